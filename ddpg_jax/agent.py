@@ -1,0 +1,190 @@
+"""One agent's whole life as three pure functions: `init`, `advance` and `evaluate`."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from ddpg_jax import keys, learner, noise, rollout
+from ddpg_jax.config import Config
+from ddpg_jax.counter import Counter
+from ddpg_jax.envs import StaticEnv
+from ddpg_jax.envs.params import checked_overrides
+from ddpg_jax.envs.task import Episode, Task
+from ddpg_jax.errors import InputError
+from ddpg_jax.learner import LearnerState
+from ddpg_jax.policy import Policy, QFunction
+from ddpg_jax.replay import Cursor, Outcome, Replay
+from ddpg_jax.schedule import Span
+
+# Random numbers are drawn for a block of steps at once: about this many, so that they stay cached.
+_BLOCK_NUMBERS = 2**14
+_LONGEST_BLOCK = 64
+
+
+class AgentState(struct.PyTreeNode):
+    learner: LearnerState
+    replay: Replay
+    episodes: Episode
+    noise: jax.Array
+    dropped: Counter
+    diverged: jax.Array
+
+
+class Evaluation(NamedTuple):
+    mean_return: jax.Array
+    metrics: dict[str, jax.Array]
+    diverged: jax.Array
+
+
+class _Draws(NamedTuple):
+    """Everything random about one vector step."""
+
+    noise: jax.Array
+    env_keys: jax.Array
+    spares: Episode
+    replay_bits: jax.Array
+
+
+def prepare(env: StaticEnv, config: Config) -> Config:
+    """Checks `config` against `env`, and returns it in the form that the functions here take.
+
+    That form leaves out what only the schedule reads, so a change there compiles nothing.
+    """
+    if not isinstance(config, Config):
+        raise InputError(f"config must be a `ddpg_jax.Config`, got {config!r}.")
+    overrides = checked_overrides(env.env.default_params, config.env_params)
+    Task(env.env, overrides)
+    unscheduled = {"steps": 1, "warmup_steps": None, "evals": 1, "buffer_size": 1}
+    return config.replace(env_params=overrides, **unscheduled).as_arrays()
+
+
+def init(env: StaticEnv, capacity: int, config: Config, root: jax.Array) -> AgentState:
+    task = Task(env.env, config.env_params)
+    key = keys.derive(root, keys.Purpose.INIT, Counter.at(0))
+    learner_key, draw_key = jax.random.split(key)
+    draws = _draw(task, config, draw_key)
+    return AgentState(
+        learner.init(config, learner_key, task.observations.size, task.bounds),
+        Replay.empty(capacity, config.num_envs, task.observations.size, task.actions.size),
+        episodes=draws.spares,
+        noise=draws.noise,
+        dropped=Counter.at(0),
+        diverged=jnp.bool_(False),
+    )
+
+
+def advance(
+    env: StaticEnv, config: Config, root: jax.Array, state: AgentState, span: Span
+) -> AgentState:
+    """Trains through `span`. Its bounds are traced, and cutting it in two changes nothing."""
+    task = Task(env.env, config.env_params)
+
+    def draw(index: jax.Array) -> _Draws:
+        return _draw(task, config, keys.derive(root, keys.Purpose.TRAIN, span.start.plus(index)))
+
+    numbers = sum(leaf.size for leaf in jax.tree.leaves((state.episodes, state.noise)))
+    numbers += config.updates_per_step * config.batch_size
+    block_size = min(max(_BLOCK_NUMBERS // numbers, 1), _LONGEST_BLOCK)
+
+    def run_block(block: jax.Array, carry: Any) -> Any:
+        first = block * block_size
+        draws = jax.vmap(draw)(first + jnp.arange(block_size, dtype=jnp.int32))
+
+        def run_step(index: jax.Array, carry: Any) -> Any:
+            drawn = jax.tree.map(functools.partial(_entry, index), draws)
+            return _step(task, config, *carry, drawn, warming_up=first + index < span.warmup)
+
+        return jax.lax.fori_loop(0, jnp.minimum(block_size, span.length - first), run_step, carry)
+
+    # The bounds may follow a parameter that has changed since the last leg.
+    units = state.learner.units.replace(bounds=task.bounds)
+    state = state.replace(learner=state.learner.replace(units=units))
+    blocks = -(-span.length // block_size)
+    return jax.lax.fori_loop(0, blocks, run_block, (state, span.cursor))[0]
+
+
+def evaluate(
+    env: StaticEnv, config: Config, root: jax.Array, state: AgentState, now: Span
+) -> Evaluation:
+    """Scores the agent at `now.start`, with random numbers that training never sees.
+
+    Losses come from a trial update on a fresh batch, so that training need not compute them.
+    """
+    task = Task(env.env, config.env_params)
+    play_key, batch_key = jax.random.split(keys.derive(root, keys.Purpose.EVALUATE, now.start))
+    act = functools.partial(learner.act, config, state.learner)
+    scores = rollout.play(task, play_key, act, config.eval_episodes)
+
+    bits = jax.random.bits(batch_key, (config.batch_size,), jnp.uint32)
+    batch = state.replay.sample(now.cursor, bits, config.n_step, config.gamma)
+    _, info = learner.update(config, state.learner, batch)
+    unit, kept = state.learner.units.value_unit(config.reward_scale), batch.weight > 0
+    metrics = {
+        "critic_loss": info.critic_loss,
+        "actor_loss": info.actor_loss,
+        "q": unit * jnp.mean(info.q, where=kept),
+        "saturation": jnp.mean(abs(info.action) > 0.99, where=kept[:, None], dtype=jnp.float32),
+        "dropped": state.dropped.as_float(),
+        "broken_episodes": scores.broken.sum(dtype=jnp.int32),
+    }
+    sound = learner.is_sound(state.learner) & config.in_range() & (task.bounds.scale >= 0).all()
+    return Evaluation(scores.mean(), metrics, state.diverged | ~sound)
+
+
+def trained(env: StaticEnv, config: Config, state: LearnerState) -> tuple[Policy, QFunction]:
+    """The learner's networks, as functions for the user."""
+    task, units = Task(env.env, config.env_params), state.units
+    actor, critic = learner.networks(config, units)
+    packings = task.observations, task.actions
+    return (
+        Policy(actor, *packings, state.actor.weights, units),
+        QFunction(
+            critic, *packings, state.critic.weights, units, units.value_unit(config.reward_scale)
+        ),
+    )
+
+
+def _draw(task: Task, config: Config, key: jax.Array) -> _Draws:
+    noise_key, env_key, reset_key, replay_key = jax.random.split(key, 4)
+    return _Draws(
+        jax.random.normal(noise_key, (config.num_envs, task.actions.size), jnp.float32),
+        jax.random.split(env_key, config.num_envs),
+        jax.vmap(task.reset)(jax.random.split(reset_key, config.num_envs)),
+        jax.random.bits(replay_key, (config.updates_per_step, config.batch_size), jnp.uint32),
+    )
+
+
+def _step(
+    task: Task,
+    config: Config,
+    state: AgentState,
+    cursor: Cursor,
+    draws: _Draws,
+    warming_up: jax.Array,
+) -> tuple[AgentState, Cursor]:
+    """One vector step: act, store, then learn."""
+    wander = noise.advance(state.noise, draws.noise, config.noise_correlation)
+    choice = learner.act(config, state.learner, state.episodes.obs) + config.noise_scale * wander
+    choice = jnp.where(warming_up, noise.as_uniform(wander), choice)
+    episodes, seen = rollout.collect(task, draws.env_keys, state.episodes, choice, draws.spares)
+
+    kept = seen.outcome != int(Outcome.DROPPED)
+    replay = state.replay.add(cursor, seen)
+    cursor = cursor.moved(config.num_envs, replay.capacity)
+    units = state.learner.units.including(seen.obs, seen.reward, kept)
+
+    def learn(index: jax.Array, current: LearnerState) -> LearnerState:
+        batch = replay.sample(cursor, _entry(index, draws.replay_bits), config.n_step, config.gamma)
+        return learner.update(config, current, batch)[0]
+
+    updates = jnp.where(warming_up, 0, config.updates_per_step)
+    learned = jax.lax.fori_loop(0, updates, learn, state.learner.replace(units=units))
+    dropped = state.dropped.plus((~kept).sum())
+    return AgentState(learned, replay, episodes, wander, dropped, state.diverged), cursor
+
+
+def _entry(index: jax.Array, array: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)

@@ -1,0 +1,67 @@
+"""gymnax environments, translated to our protocol. Importing this starts JAX's backend."""
+
+import copy
+from typing import Any
+
+import gymnax
+import jax
+import jax.numpy as jnp
+from gymnax.environments import spaces
+from gymnax.environments.environment import Environment as BaseEnvironment
+
+from ddpg_jax.envs.protocol import Environment, Step
+from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.specs import BoundedArraySpec
+
+
+class GymnaxEnvironment(Environment):
+    """A gymnax environment, bare or wrapped."""
+
+    def __init__(self, env: Any) -> None:
+        # A wrapper forwards `step_env` to the environment inside, which would bypass the wrapper.
+        self.is_bare = all(
+            getattr(type(env), method, None) is getattr(BaseEnvironment, method)
+            for method in ("reset", "step")
+        )
+        # The copy keeps later changes to the user's object out of programs compiled for this one.
+        self.env = copy.copy(env) if self.is_bare else env
+        self.default_params = env.default_params
+
+    @classmethod
+    def named(cls, name: str) -> "GymnaxEnvironment":
+        if name not in gymnax.registered_envs:
+            raise unknown_name("environment", name, gymnax.registered_envs)
+        return cls(gymnax.make(name)[0])
+
+    def observation_spec(self, params: Any) -> Any:
+        return _spec(self.env.observation_space(params), "observation")
+
+    def action_spec(self, params: Any) -> BoundedArraySpec:
+        return _spec(self.env.action_space(params), "action")
+
+    def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
+        return (self.env.reset_env if self.is_bare else self.env.reset)(key, params)
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> Step:
+        if self.is_bare:
+            obs, state, reward, terminated, _ = self.env.step_env(key, state, action, params)
+            return Step(obs, state, reward, terminated, self.env.is_truncated(state, params))
+        _, state, reward, terminated, truncated, info = self.env.step(key, state, action, params)
+        return Step(info["final_observation"], state, reward, terminated, truncated)
+
+    def time_limit(self, params: Any) -> Any:
+        # gymnax reports truncation itself, so this is a backstop that must not come first.
+        return jnp.maximum(super().time_limit(params), getattr(params, "max_steps_in_episode", 0))
+
+
+def _spec(space: Any, name: str) -> Any:
+    match space:
+        case spaces.Box():
+            return BoundedArraySpec(space.shape, space.dtype, space.low, space.high, name)
+        case spaces.Discrete():
+            return BoundedArraySpec((), space.dtype, 0, space.n - 1, name)
+        case spaces.Dict():
+            return {key: _spec(part, f"{name}[{key!r}]") for key, part in space.spaces.items()}
+        case spaces.Tuple():
+            return tuple(_spec(part, f"{name}[{i}]") for i, part in enumerate(space.spaces))
+    raise InputError(f"The {name} space must be a gymnax Box, Discrete, Dict or Tuple: {space!r}.")

@@ -1,0 +1,43 @@
+"""An agent's random numbers: a function of its seed, their purpose and the step, nothing else."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ddpg_jax.counter import Counter
+from ddpg_jax.errors import InputError
+
+# Of JAX's generators, this one gives the same numbers under any vmap or sharding.
+_GENERATOR = "threefry2x32"
+
+
+class Purpose(enum.IntEnum):
+    INIT = 0
+    TRAIN = 1
+    EVALUATE = 2
+
+
+def root(seed: Any) -> Any:
+    """The two uint32 words that an integer seed or a PRNG key stands for."""
+    dtype, shape = getattr(seed, "dtype", np.dtype(type(seed))), getattr(seed, "shape", ())
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        if jax.random.key_impl(seed) == _GENERATOR:
+            return jax.random.key_data(seed)
+        return jax.random.bits(seed, (2,), jnp.uint32)
+    if dtype == np.uint32 and shape == (2,):
+        return seed
+    if jnp.issubdtype(dtype, jnp.integer) and shape == ():
+        if isinstance(seed, jax.core.Tracer):
+            return jnp.stack([jnp.uint32(0), jnp.uint32(seed)])
+        if 0 <= int(seed) < 2**32:  # JAX would silently keep only the low word of a larger one.
+            return np.array([0, int(seed)], np.uint32)
+    raise InputError(f"A seed is an integer from 0 to 2**32 - 1, or one PRNG key; got {seed!r}.")
+
+
+def derive(root: jax.Array, purpose: Purpose, step: Counter) -> jax.Array:
+    key = jax.random.wrap_key_data(root, impl=_GENERATOR)
+    # The purpose shares a word with the top of the count, which saves a hash.
+    return jax.random.fold_in(jax.random.fold_in(key, 4 * step.high + int(purpose)), step.low)

@@ -1,0 +1,90 @@
+"""Actors and critics, as flax modules.
+
+An actor maps `[..., obs]` to `[..., action]` before tanh. A critic maps `[..., obs]` and
+`[..., action]` to one value for each pair, `[...]`.
+"""
+
+import math
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.nn.initializers import Initializer
+
+from ddpg_jax.errors import InputError
+from ddpg_jax.kernels import matmul
+
+# The paper's range for output layers: actions start central and values near zero.
+_OUTPUT_LIMIT = 3e-3
+
+
+class Actor(nn.Module):
+    """A ReLU network, initialised as the actor of the DDPG paper."""
+
+    action_size: int
+    hidden: Sequence[int] = (64, 64)
+
+    @nn.compact
+    def __call__(self, obs: jax.Array) -> jax.Array:
+        x = obs
+        for layer, width in enumerate(self.hidden, 1):
+            x = nn.relu(_dense(self, layer, x, width))
+        return _dense(self, len(self.hidden) + 1, x, self.action_size, _OUTPUT_LIMIT)
+
+
+class Critic(nn.Module):
+    """A ReLU network of observation and action, joined at its input."""
+
+    hidden: Sequence[int] = (64, 64)
+    layer_norm: bool = False
+
+    @nn.compact
+    def __call__(self, obs: jax.Array, action: jax.Array) -> jax.Array:
+        check_leading_axes(obs, action)
+        x = jnp.concatenate([obs, action], -1)
+        for layer, width in enumerate(self.hidden, 1):
+            x = _dense(self, layer, x, width)
+            x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+        return _dense(self, len(self.hidden) + 1, x, 1, _OUTPUT_LIMIT)[..., 0]
+
+
+class PaperCritic(nn.Module):
+    """The critic of Lillicrap et al. 2016, in which the action joins at the second layer."""
+
+    hidden: Sequence[int] = (400, 300)
+
+    @nn.compact
+    def __call__(self, obs: jax.Array, action: jax.Array) -> jax.Array:
+        check_leading_axes(obs, action)
+        first, second = self.hidden
+        limit = 1 / math.sqrt(first + action.shape[-1])
+        h1 = nn.relu(_dense(self, 1, obs, first))
+        from_action = matmul(action, self.param("W2a", _uniform(limit), (action.shape[-1], second)))
+        h2 = nn.relu(_dense(self, 2, h1, second, limit) + from_action)
+        return _dense(self, 3, h2, 1, _OUTPUT_LIMIT)[..., 0]
+
+
+def check_leading_axes(obs: jax.Array, action: jax.Array) -> None:
+    """Refuses flat observations and actions that do not pair up one to one."""
+    if min(obs.ndim, action.ndim) == 0 or obs.shape[:-1] != action.shape[:-1]:
+        raise InputError(
+            f"Observations and actions need the same leading axes and one last axis each; "
+            f"got shapes {obs.shape} and {action.shape}."
+        )
+
+
+def _dense(
+    module: nn.Module, layer: int, x: jax.Array, width: int, limit: float | None = None
+) -> jax.Array:
+    """`x W + b`, both starting uniform within `limit`, by default 1 / sqrt(inputs)."""
+    init = _uniform(limit or 1 / math.sqrt(x.shape[-1]))
+    product = matmul(x, module.param(f"W{layer}", init, (x.shape[-1], width)))
+    return product + jnp.broadcast_to(module.param(f"b{layer}", init, (width,)), product.shape)
+
+
+def _uniform(limit: float) -> Initializer:
+    def init(key: jax.Array, shape: Sequence[int], *_: object, **__: object) -> jax.Array:
+        return jax.random.uniform(key, shape, jnp.float32, -limit, limit)
+
+    return init

@@ -1,0 +1,63 @@
+"""A trained actor and critic, as functions in the environment's own units."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+from flax import struct
+
+from ddpg_jax.bijectors import Chain, TanhBijector
+from ddpg_jax.errors import InputError
+from ddpg_jax.normalize import Units
+from ddpg_jax.specs import Packing
+
+
+class _Trained(struct.PyTreeNode):
+    network: nn.Module = struct.field(pytree_node=False)
+    observations: Packing = struct.field(pytree_node=False)
+    actions: Packing = struct.field(pytree_node=False)
+    weights: Any
+    units: Units
+
+    def _check_one_agent(self) -> None:
+        if self.units.bounds.low.ndim != 1:
+            raise InputError(
+                "This holds a batch of agents. Call it under `jax.vmap`, or pick one agent with "
+                "`jax.tree.map(lambda x: x[i], result)`."
+            )
+
+
+class Policy(_Trained):
+    """Maps a raw observation, or any batch of them, to actions within the bounds. A pytree."""
+
+    def __call__(self, obs: Any) -> jax.Array:
+        self._check_one_agent()
+        return self._act(self.observations.pack(obs, batched=True))
+
+    @jax.jit
+    def _act(self, obs: jax.Array) -> jax.Array:
+        pre_tanh: Any = self.network.apply(self.weights, self.units.observation(obs))
+        return self.actions.unpack(Chain((TanhBijector(), self.units.bounds)).forward(pre_tanh))
+
+
+class QFunction(_Trained):
+    """Maps raw observations and actions to one discounted return for each pair. A pytree."""
+
+    value_unit: jax.Array
+
+    def __call__(self, obs: Any, action: Any) -> jax.Array:
+        self._check_one_agent()
+        flat_obs = self.observations.pack(obs, batched=True)
+        flat_action = self.actions.pack(action, batched=True)
+        if flat_obs.shape[:-1] != flat_action.shape[:-1]:
+            shapes = jax.tree.map(jax.numpy.shape, (obs, action), is_leaf=lambda x: type(x) is list)
+            raise InputError(
+                f"Observations and actions need the same leading axes; "
+                f"got shapes {shapes[0]} and {shapes[1]}."
+            )
+        return self._value(flat_obs, flat_action)
+
+    @jax.jit
+    def _value(self, obs: jax.Array, action: jax.Array) -> jax.Array:
+        obs, action = self.units.observation(obs), self.units.bounds.inverse(action)
+        return self.value_unit * self.network.apply(self.weights, obs, action)

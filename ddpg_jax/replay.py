@@ -1,0 +1,139 @@
+"""A replay buffer of packed rows, written in place and sampled as n-step windows.
+
+A row is `[obs, action, reward, outcome, next_obs]`, all raw. Each vector step writes `num_envs`
+adjacent rows, so the successor of a row lies `num_envs` rows further on.
+"""
+
+import enum
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+
+class Outcome(enum.IntEnum):
+    RUNNING = 0
+    TRUNCATED = 1
+    TERMINATED = 2
+    DROPPED = 3
+
+
+class Transition(NamedTuple):
+    """One step of each environment. Observations and actions are flat."""
+
+    obs: jax.Array
+    action: jax.Array
+    reward: jax.Array
+    outcome: jax.Array
+    next_obs: jax.Array
+
+
+class Batch(NamedTuple):
+    """Windows whose target is `reward + discount * Q(next_obs)`. A dropped one has weight 0."""
+
+    obs: jax.Array
+    action: jax.Array
+    reward: jax.Array
+    discount: jax.Array
+    next_obs: jax.Array
+    weight: jax.Array
+
+
+class Cursor(NamedTuple):
+    """The next row to write, and how many rows hold data.
+
+    It is kept apart from the rows so that a population shares one. Batched, it would turn each
+    write from a slice into a scatter.
+    """
+
+    row: Any = 0
+    filled: Any = 0
+
+    def moved(self, rows: Any, capacity: int) -> "Cursor":
+        """After `rows` more rows. Works on Python's integers, which never overflow, and JAX's."""
+        least = jnp.minimum if isinstance(self.filled + rows, jax.Array) else min
+        return Cursor((self.row + rows) % capacity, least(self.filled + rows, capacity))
+
+
+class Replay(struct.PyTreeNode):
+    """The newest `capacity` transitions."""
+
+    rows: jax.Array
+    num_envs: int = struct.field(pytree_node=False)
+    obs_size: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def empty(cls, capacity: int, num_envs: int, obs_size: int, action_size: int) -> Self:
+        if capacity % num_envs:
+            raise ValueError(f"capacity {capacity} is not a multiple of num_envs {num_envs}.")
+        rows = jnp.zeros((capacity, 2 * obs_size + action_size + 2), jnp.float32)
+        return cls(rows, num_envs, obs_size)
+
+    @property
+    def capacity(self) -> int:
+        return self.rows.shape[-2]
+
+    def add(self, cursor: Cursor, transition: Transition) -> Self:
+        """Writes one vector step at `cursor`, which the caller then moves."""
+        columns = [field.reshape(self.num_envs, -1).astype(jnp.float32) for field in transition]
+        rows = jnp.concatenate(columns, 1)
+        return self.replace(
+            rows=jax.lax.dynamic_update_slice_in_dim(
+                self.rows, rows, cursor.row, 0, allow_negative_indices=False
+            )
+        )
+
+    def sample(self, cursor: Cursor, bits: jax.Array, n_step: int, gamma: float) -> Batch:
+        """One window for each random uint32 in `bits`, starting at a uniformly chosen row.
+
+        A window stops early at the end of its episode, before a dropped row and at the cursor.
+        """
+        start = bits % jnp.uint32(cursor.filled)
+        first = last = self._read(start)
+        reward, decay = first.reward, gamma
+        if n_step > 1:
+            length, rewards = self._windows(cursor, start, n_step)
+            powers = gamma ** jnp.arange(n_step + 1, dtype=jnp.float32)
+            reward, decay = (powers[:-1, None] * rewards).sum(0), powers[length]
+            last = self._read(self._after(start, length - 1))
+        return Batch(
+            obs=first.obs,
+            action=first.action,
+            reward=reward,
+            discount=jnp.where(last.outcome == float(Outcome.TERMINATED), 0, decay),
+            next_obs=last.next_obs,
+            weight=jnp.float32(first.outcome != float(Outcome.DROPPED)),
+        )
+
+    def resized(self, cursor: Cursor, capacity: int) -> Self:
+        """Keeps the newest rows that fit in `capacity`, oldest first. `cursor` is concrete."""
+        kept = min(cursor.filled, capacity)
+        rows = jnp.roll(self.rows, kept - cursor.row, 0)[:kept]
+        return self.replace(rows=jnp.pad(rows, ((0, capacity - kept), (0, 0))))
+
+    def _windows(self, cursor: Cursor, start: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
+        """Each window's length `[B]`, and its rewards `[n, B]` padded with zeros."""
+        offset = jnp.arange(n, dtype=jnp.uint32)[:, None]
+        steps = self._read(self._after(start[None], offset))
+        newer = (jnp.uint32(cursor.row) + self.capacity - 1 - start) % self.capacity
+        missing = (offset > newer[None] // self.num_envs) | (
+            steps.outcome == float(Outcome.DROPPED)
+        )
+        ends = steps.outcome != float(Outcome.RUNNING)
+        length = jnp.maximum(jnp.where(missing, offset, jnp.where(ends, offset + 1, n)).min(0), 1)
+        return length, jnp.where(offset < length[None], steps.reward, 0)
+
+    def _after(self, row: jax.Array, steps: jax.Array) -> jax.Array:
+        return (row + steps * self.num_envs) % self.capacity
+
+    def _read(self, index: jax.Array) -> Transition:
+        rows = self.rows.at[index].get(mode="promise_in_bounds")
+        size = self.obs_size
+        return Transition(
+            obs=rows[..., :size],
+            action=rows[..., size : -size - 2],
+            reward=rows[..., -size - 2],
+            outcome=rows[..., -size - 1],
+            next_obs=rows[..., -size:],
+        )

@@ -1,0 +1,84 @@
+"""Where a run stands, and where it stops to evaluate.
+
+All of it is Python's integers, worked out before the program runs. So no count can overflow, and
+every member of a population shares one clock whatever `vmap` does to their states.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ddpg_jax.config import Config
+from ddpg_jax.counter import Counter
+from ddpg_jax.errors import InputError
+from ddpg_jax.replay import Cursor
+
+_DEFAULT_WARMUP = 1000
+_LONGEST_SPAN = 2**30
+
+
+class Span(NamedTuple):
+    """`length` vector steps from `start` on, of which the first `warmup` are warm-up."""
+
+    start: Counter
+    cursor: Cursor
+    length: Any
+    warmup: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """One leg of a run, counted in vector steps since the run began."""
+
+    num_envs: int
+    first: int
+    last: int
+    warmup: int
+    evals: int
+    capacity: int
+    first_cursor: Cursor
+
+    @classmethod
+    def of(cls, config: Config, steps_done: int = 0) -> Self:
+        num_envs = config.num_envs
+        first, last = steps_done // num_envs, -(-config.steps // num_envs)
+        if last <= first:
+            raise InputError(
+                f"steps counts from the start of the run, and this one has already taken "
+                f"{steps_done}; got steps={config.steps}."
+            )
+        if last - first > config.evals * _LONGEST_SPAN:
+            raise InputError(
+                f"Evaluations must be at most {_LONGEST_SPAN:,} vector steps apart; "
+                f"got steps={config.steps} and evals={config.evals}."
+            )
+        warmup = config.warmup_steps
+        if warmup is None:
+            warmup = min(_DEFAULT_WARMUP, config.steps // 2)
+        capacity = min(-(-config.buffer_size // num_envs), last) * num_envs
+        evals = min(config.evals, last - first)
+        return cls(num_envs, first, last, warmup // num_envs, evals, capacity, Cursor())
+
+    @property
+    def stops(self) -> list[int]:
+        """Where the evaluations are."""
+        length = self.last - self.first
+        return [self.first - (-length * i // self.evals) for i in range(1, self.evals + 1)]
+
+    @property
+    def eval_steps(self) -> tuple[int, ...]:
+        """The same, in environment steps."""
+        return tuple(stop * self.num_envs for stop in self.stops)
+
+    def cursor(self, step: int) -> Cursor:
+        return self.first_cursor.moved((step - self.first) * self.num_envs, self.capacity)
+
+    def span(self, start: int, stop: int) -> Span:
+        length = stop - start
+        return Span(
+            Counter.at(start),
+            Cursor(*map(np.int32, self.cursor(start))),
+            np.int32(length),
+            np.int32(min(max(self.warmup - start, 0), length)),
+        )

@@ -1,0 +1,194 @@
+"""What an environment's arrays look like, and how they become flat vectors."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from ddpg_jax.errors import InputError
+
+
+class BoundedArraySpec:
+    """An array of one shape and dtype whose elements lie within inclusive bounds.
+
+    A bound is a scalar, an array that broadcasts to `shape`, or `None` for no bound on that
+    side. Bounds may be traced, as they are when they follow a swept environment parameter.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        minimum: Any = None,
+        maximum: Any = None,
+        name: str | None = None,
+    ) -> None:
+        self.shape = tuple(int(size) for size in np.atleast_1d(shape))
+        self.dtype = np.dtype(dtype)
+        self.name = name
+        if any(size < 0 for size in self.shape):
+            raise InputError(f"{self._label} has a negative size in its shape {self.shape}.")
+        lowest, highest = _limits(self.dtype)
+        self.minimum = self._bound("minimum", lowest if minimum is None else minimum)
+        self.maximum = self._bound("maximum", highest if maximum is None else maximum)
+        if not self.is_traced and not np.all(self.minimum <= self.maximum):
+            raise InputError(
+                f"{self._label} needs minimum <= maximum, got {self.minimum} and {self.maximum}."
+            )
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether a bound is known only when the program runs."""
+        return any(isinstance(bound, jax.core.Tracer) for bound in (self.minimum, self.maximum))
+
+    def validate(self, value: Any) -> Any:
+        """Returns `value` if it has this shape and dtype and is within bounds, else raises."""
+        array = np.asarray(value)
+        if array.shape != self.shape:
+            raise InputError(f"{self._label} must have shape {self.shape}, got {array.shape}.")
+        if hasattr(value, "dtype"):
+            fits = array.dtype in (self.dtype, jax.dtypes.canonicalize_dtype(self.dtype))
+        else:  # Python numbers have a kind but no width.
+            fits = _is_float(self.dtype) or np.can_cast(array.dtype, np.int64)
+        if not fits:
+            raise InputError(f"{self._label} must have dtype {self.dtype}, got {array.dtype}.")
+        bounds = self.minimum, self.maximum
+        if _is_float(self.dtype):  # Compare at the narrower width, where 0.1 equals 0.1.
+            width = array.dtype if hasattr(value, "dtype") else self.dtype
+            array, bounds = array.astype(width), (bounds[0].astype(width), bounds[1].astype(width))
+        if not np.all((bounds[0] <= array) & (array <= bounds[1])):
+            raise InputError(
+                f"{self._label} must lie in [{self.minimum}, {self.maximum}], got {array}."
+            )
+        return value
+
+    def sample(self, key: jax.Array, batch_shape: tuple[int, ...] = ()) -> jax.Array:
+        """Draws valid values: uniform between two bounds, normal where one or both are missing."""
+        shape = (*batch_shape, *self.shape)
+        dtype = jax.dtypes.canonicalize_dtype(self.dtype)
+        low, high = (
+            jnp.broadcast_to(bound.clip(*_limits(dtype)).astype(dtype), shape)
+            for bound in (self.minimum, self.maximum)
+        )
+        if not _is_float(dtype):
+            # Unsigned arithmetic wraps, so even a dtype's whole range has a span.
+            unsigned = jnp.uint64 if dtype.itemsize == 8 else jnp.uint32
+            span = high.astype(unsigned) - low.astype(unsigned) + 1
+            bits = jax.random.bits(key, shape, unsigned)
+            return (low.astype(unsigned) + jnp.where(span == 0, bits, bits % span)).astype(dtype)
+        share, normal = jax.random.uniform(key, shape, dtype), jax.random.normal(key, shape, dtype)
+        has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
+        value = jnp.select(
+            [has_low & has_high, has_low, has_high],
+            [low * (1 - share) + high * share, low + abs(normal), high - abs(normal)],
+            normal,
+        )
+        return jnp.clip(value, low, high)
+
+    def __repr__(self) -> str:
+        return (
+            f"BoundedArraySpec(shape={self.shape}, dtype={self.dtype}, minimum={self.minimum}, "
+            f"maximum={self.maximum}, name={self.name!r})"
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, BoundedArraySpec)
+            and (self.shape, self.dtype, self.name) == (other.shape, other.dtype, other.name)
+            and bool(np.all(self.minimum == other.minimum) & np.all(self.maximum == other.maximum))
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype, self.name))
+
+    @property
+    def _label(self) -> str:
+        return self.name or "The array"
+
+    def _bound(self, side: str, value: Any) -> Any:
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        bound = jnp.asarray(value) if traced else np.asarray(value)
+        try:
+            np.broadcast_to(np.empty(bound.shape, bool), self.shape)
+        except ValueError:
+            raise InputError(
+                f"{self._label} has shape {self.shape}, but its {side} has shape {bound.shape}."
+            ) from None
+        if traced:
+            return bound
+        if np.isnan(bound).any():
+            raise InputError(f"{self._label} has a {side} that is NaN.")
+        if not _is_float(self.dtype):  # An infinite bound means the dtype's own limit.
+            bound = np.clip(bound.astype(object), *_limits(self.dtype))
+        with np.errstate(over="ignore"):
+            return np.array(bound, self.dtype)
+
+
+def _is_float(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def _limits(dtype: np.dtype) -> tuple[Any, Any]:
+    if _is_float(dtype):
+        return -np.inf, np.inf
+    return (False, True) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """Converts between a pytree of arrays and the flat float32 vector that networks see."""
+
+    name: str
+    structure: Any
+    paths: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[np.dtype, ...]
+
+    @classmethod
+    def of(cls, name: str, specs: Any) -> Self:
+        """The packing for a spec, or for a pytree of specs."""
+        leaves, structure = jax.tree.flatten_with_path(specs)
+        return cls(
+            name,
+            structure,
+            paths=tuple(name + jax.tree_util.keystr(path) for path, _ in leaves),
+            shapes=tuple(spec.shape for _, spec in leaves),
+            dtypes=tuple(spec.dtype for _, spec in leaves),
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def pack(self, tree: Any, *, batched: bool = False) -> jax.Array:
+        """Returns `[size]`, or `[..., size]` if leading axes are allowed by `batched`."""
+        try:
+            leaves = [jnp.asarray(leaf, jnp.float32) for leaf in self.structure.flatten_up_to(tree)]
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"The {self.name} is declared as {self.structure}, "
+                f"but is {jax.tree.structure(tree)}: {error}"
+            ) from None
+        leading = leaves[0].shape[: leaves[0].ndim - len(self.shapes[0])] if batched else ()
+        for path, shape, leaf in zip(self.paths, self.shapes, leaves, strict=True):
+            if leaf.shape != (*leading, *shape):
+                axes = f" after the leading axes {leading}" if leading else ""
+                raise InputError(
+                    f"{path} is declared with shape {shape}{axes}, but has shape {leaf.shape}."
+                )
+        sizes = map(math.prod, self.shapes)
+        return jnp.concatenate(
+            [leaf.reshape(*leading, size) for leaf, size in zip(leaves, sizes, strict=True)], -1
+        )
+
+    def unpack(self, flat: ArrayLike) -> Any:
+        """The inverse of `pack`, with the declared dtypes and any leading axes."""
+        pieces = jnp.split(flat, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1], -1)
+        return self.structure.unflatten(
+            piece.reshape((*piece.shape[:-1], *shape)).astype(jax.dtypes.canonicalize_dtype(dtype))
+            for piece, shape, dtype in zip(pieces, self.shapes, self.dtypes, strict=True)
+        )
