@@ -6,7 +6,9 @@ from ddpg_jax.config import Config
 from ddpg_jax.envs import Environment, Step
 from ddpg_jax.errors import InputError
 from ddpg_jax.policy import Policy
+from ddpg_jax.runs import Runs
 from ddpg_jax.specs import BoundedArraySpec
+from ddpg_jax.sweep import sweep
 from ddpg_jax.train import Result, TrainState, train
 
 __all__ = [
@@ -18,9 +20,11 @@ __all__ = [
     "InputError",
     "Policy",
     "Result",
+    "Runs",
     "Step",
     "TanhBijector",
     "TrainState",
     "networks",
+    "sweep",
     "train",
 ]

@@ -30,7 +30,6 @@ class AgentState(struct.PyTreeNode):
     episodes: Episode
     noise: jax.Array
     dropped: Counter
-    diverged: jax.Array
 
 
 class Evaluation(NamedTuple):
@@ -61,6 +60,7 @@ def prepare(env: StaticEnv, config: Config) -> Config:
     return config.replace(env_params=overrides, **unscheduled).as_arrays()
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def init(env: StaticEnv, capacity: int, config: Config, root: jax.Array) -> AgentState:
     task = Task(env.env, config.env_params)
     key = keys.derive(root, keys.Purpose.INIT, Counter.at(0))
@@ -72,7 +72,6 @@ def init(env: StaticEnv, capacity: int, config: Config, root: jax.Array) -> Agen
         episodes=draws.spares,
         noise=draws.noise,
         dropped=Counter.at(0),
-        diverged=jnp.bool_(False),
     )
 
 
@@ -131,7 +130,7 @@ def evaluate(
         "broken_episodes": scores.broken.sum(dtype=jnp.int32),
     }
     sound = learner.is_sound(state.learner) & config.in_range() & (task.bounds.scale >= 0).all()
-    return Evaluation(scores.mean(), metrics, state.diverged | ~sound)
+    return Evaluation(scores.mean(), metrics, ~sound)
 
 
 def trained(env: StaticEnv, config: Config, state: LearnerState) -> tuple[Policy, QFunction]:
@@ -183,7 +182,7 @@ def _step(
     updates = jnp.where(warming_up, 0, config.updates_per_step)
     learned = jax.lax.fori_loop(0, updates, learn, state.learner.replace(units=units))
     dropped = state.dropped.plus((~kept).sum())
-    return AgentState(learned, replay, episodes, wander, dropped, state.diverged), cursor
+    return AgentState(learned, replay, episodes, wander, dropped), cursor
 
 
 def _entry(index: jax.Array, array: jax.Array) -> jax.Array:

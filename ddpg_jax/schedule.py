@@ -71,6 +71,10 @@ class Schedule:
         """The same, in environment steps."""
         return tuple(stop * self.num_envs for stop in self.stops)
 
+    @property
+    def learning_steps(self) -> int:
+        return self.last - max(self.first, self.warmup)
+
     def cursor(self, step: int) -> Cursor:
         return self.first_cursor.moved((step - self.first) * self.num_envs, self.capacity)
 

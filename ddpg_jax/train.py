@@ -88,9 +88,7 @@ def train(
     )
     steps = schedule.eval_steps
     state = TrainState(final, steps[-1], schedule.cursor(schedule.last))
-    return Result(
-        evaluations.mean_return, evaluations.metrics, final.diverged, policy, q, state, steps
-    )
+    return Result(*evaluations, policy, q, state, steps)
 
 
 def _continued(config: Config, state: TrainState) -> tuple[Schedule, Cursor | None]:
@@ -134,10 +132,10 @@ def _run(
 
     def leg(state: AgentState, spans: tuple[Span, Span]) -> tuple[AgentState, agent.Evaluation]:
         state = agent.advance(env, config, root, state, spans[0])
-        evaluation = agent.evaluate(env, config, root, state, spans[1])
-        return state.replace(diverged=evaluation.diverged), evaluation
+        return state, agent.evaluate(env, config, root, state, spans[1])
 
     state, evaluations = jax.lax.scan(leg, state, spans)
+    evaluations = evaluations._replace(diverged=evaluations.diverged.any())
     return state, evaluations, agent.trained(env, config, state.learner)
 
 

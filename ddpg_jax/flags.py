@@ -1,0 +1,52 @@
+"""Reading numbers in flags as people type them."""
+
+from typing import Any
+
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
+
+registry = ConstructorRegistry()
+
+
+def number(text: str) -> int | float:
+    """Takes `3e-4`, `1e6` and `1_000_000`, and gives an int for a whole number."""
+    try:
+        return int(text)
+    except ValueError:
+        value = float(text)
+        return int(value) if value.is_integer() else value
+
+
+def assignments(words: list[str]) -> dict[str, Any]:
+    """Takes `g=9.8 dense_reward=true`."""
+    values: dict[str, Any] = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not equals:
+            raise ValueError(f"expected NAME=VALUE, got {word!r}")
+        if name in values:
+            raise ValueError(f"{name} is given twice")
+        flag = {"true": True, "false": False}.get(text.lower())
+        values[name] = number(text) if flag is None else flag
+    return values
+
+
+@registry.primitive_rule
+def _rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
+    if info.type is int:
+        # A fraction gets through, for `Config` to refuse in its own words.
+        return PrimitiveConstructorSpec(
+            nargs=1,
+            metavar="INT",
+            instance_from_str=lambda words: number(words[0]),
+            is_instance=lambda value: isinstance(value, int),
+            str_from_instance=lambda value: [str(value)],
+        )
+    if info.type_origin is dict:
+        return PrimitiveConstructorSpec(
+            nargs="*",
+            metavar="[NAME=VALUE ...]",
+            instance_from_str=assignments,
+            is_instance=lambda value: isinstance(value, dict),
+            str_from_instance=lambda values: [f"{name}={value}" for name, value in values.items()],
+        )
+    return None

@@ -1,0 +1,172 @@
+"""Training many members of one structure with one set of compiled programs."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ddpg_jax import agent, kernels
+from ddpg_jax.agent import AgentState, Evaluation
+from ddpg_jax.config import Config
+from ddpg_jax.envs import StaticEnv
+from ddpg_jax.placement import Placement, available_devices
+from ddpg_jax.policy import Policy
+from ddpg_jax.schedule import Schedule, Span
+
+# Long enough to hide the host's work between chunks, short enough for Ctrl-C and progress.
+_CHUNK_SECONDS = 0.4
+
+
+class Member(NamedTuple):
+    """What tells one agent from another: a prepared configuration and a root key."""
+
+    config: Config
+    root: Any
+
+
+class Finished(NamedTuple):
+    """A member's evaluations, stacked over time, and its last policy, all in host memory."""
+
+    evaluations: Evaluation
+    policy: Policy
+
+
+class Programs(NamedTuple):
+    init: Any
+    advance: Any
+    evaluate: Any
+
+
+class Wave:
+    """Members that train in the same calls. A short wave is padded with copies of its last."""
+
+    def __init__(self, population: "Population", members: Sequence[Member]) -> None:
+        self._programs, self._schedule = population.programs, population.schedule
+        self._members = population.stack(members)
+        self._state = self._programs.init(self._members)
+        self.step = 0
+
+    def advance(self, steps: int) -> None:
+        span = self._schedule.span(self.step, self.step + steps)
+        self._state = self._programs.advance(self._members, self._state, span)
+        self._state.noise.block_until_ready()
+        self.step += steps
+
+    def evaluate(self) -> tuple[Evaluation, Policy]:
+        now = self._schedule.span(self.step, self.step)
+        return self._programs.evaluate(self._members, self._state, now)
+
+
+class Population:
+    """Members that differ only in their seeds and traced numbers. Making one compiles for it."""
+
+    def __init__(
+        self,
+        env: StaticEnv,
+        schedule: Schedule,
+        members: Sequence[Member],
+        placement: Placement | None = None,
+    ) -> None:
+        self.members, self.schedule = members, schedule
+        state = agent.init.eval_shape(env, schedule.capacity, *members[0])
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+        self.placement = placement or Placement.choose(len(members), size, available_devices())
+        self.programs = self._compile(env, state)
+        self._chunk_steps = {True: 16, False: 16}  # By whether it is warm-up, which is far faster.
+
+    def stack(self, members: Sequence[Member]) -> Member:
+        padded = [*members, *[members[-1]] * (self.placement.wave_size - len(members))]
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *padded)
+        return jax.device_put(stacked, self.placement.sharding)
+
+    def groups(self) -> list[Sequence[Member]]:
+        """The members of each wave."""
+        size = self.placement.wave_size
+        return [self.members[start : start + size] for start in range(0, len(self.members), size)]
+
+    def train(self, on_steps: Callable[[int], None]) -> Iterator[Finished]:
+        """Yields each member in order. Only the waves that are running hold a replay buffer.
+
+        `on_steps` is told of environment steps as they are taken, from any thread.
+        """
+        cancelled = threading.Event()
+        train_wave = functools.partial(self._train_wave, on_steps, cancelled)
+        with ThreadPoolExecutor(self.placement.workers) as pool:
+            try:
+                for finished in pool.map(train_wave, self.groups()):
+                    yield from finished
+            finally:
+                cancelled.set()
+                pool.shutdown(cancel_futures=True)
+
+    def _train_wave(
+        self, on_steps: Callable[[int], None], cancelled: threading.Event, members: Sequence[Member]
+    ) -> list[Finished]:
+        wave, evaluations = Wave(self, members), []
+        for stop in self.schedule.stops:
+            while wave.step < stop:
+                if cancelled.is_set():
+                    return []
+                on_steps(self._advance_chunk(wave, stop) * self.schedule.num_envs * len(members))
+            evaluation, policy = wave.evaluate()
+            evaluations.append(evaluation)
+        evaluations, policy = jax.device_get((evaluations, policy))
+        history = jax.tree.map(lambda *leaves: np.stack(leaves, 1), *evaluations)
+        finished = Finished(history._replace(diverged=history.diverged.any(1)), policy)
+        return [jax.tree.map(lambda x, i=i: x[i], finished) for i in range(len(members))]
+
+    def _advance_chunk(self, wave: Wave, stop: int) -> int:
+        warming_up = wave.step < self.schedule.warmup
+        end = min(stop, self.schedule.warmup) if warming_up else stop
+        steps = min(self._chunk_steps[warming_up], end - wave.step)
+        start = time.perf_counter()
+        wave.advance(steps)
+        self._chunk_steps[warming_up] = 1 + int(
+            steps * _CHUNK_SECONDS / (time.perf_counter() - start)
+        )
+        return steps
+
+    def _compile(self, env: StaticEnv, state: AgentState) -> Programs:
+        """Traces on this thread, under the user's JAX settings, while others compile."""
+        placement = self.placement
+
+        def in_wave(leaf: Any) -> jax.ShapeDtypeStruct:
+            shape = (placement.wave_size, *leaf.shape)
+            return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=placement.sharding)
+
+        members, state = self.stack(self.members[:1]), jax.tree.map(in_wave, state)
+        span = self.schedule.span(0, 0)
+        jitted = _jitted(env, self.schedule.capacity, placement)
+        with ThreadPoolExecutor(3) as pool:
+            advance = pool.submit(jitted.advance.lower(members, state, span).compile)
+            evaluate = pool.submit(jitted.evaluate.lower(members, state, span).compile)
+            init = pool.submit(jitted.init.lower(members).compile)
+        return Programs(init.result(), advance.result(), evaluate.result())
+
+
+@functools.lru_cache(maxsize=64)
+def _jitted(env: StaticEnv, capacity: int, placement: Placement) -> Programs:
+    """Cached, because JAX reuses what it has compiled only for the same function object."""
+    options = kernels.compiler_options(placement.devices[0].platform)
+    jit = functools.partial(jax.jit, compiler_options=options or None)
+
+    def init(members: Member) -> AgentState:
+        return placement.spread(lambda own, _: agent.init(env, capacity, *own))(members, None)
+
+    def advance(members: Member, state: AgentState, span: Span) -> AgentState:
+        one = placement.spread(lambda own, span: agent.advance(env, *own, span))
+        return one((*members, state), span)
+
+    def evaluate(members: Member, state: AgentState, now: Span) -> tuple[Evaluation, Policy]:
+        def one(own: Any, now: Span) -> tuple[Evaluation, Policy]:
+            config, _, state = own
+            return agent.evaluate(env, *own, now), agent.trained(env, config, state.learner)[0]
+
+        return placement.spread(one)((*members, state), now)
+
+    return Programs(jit(init), jit(advance, donate_argnums=1), jit(evaluate))
