@@ -94,7 +94,8 @@ def advance(
 
         def run_step(index: jax.Array, carry: Any) -> Any:
             drawn = jax.tree.map(functools.partial(_entry, index), draws)
-            return _step(task, config, *carry, drawn, warming_up=first + index < span.warmup)
+            state, cursor = carry
+            return _step(task, config, state, cursor, drawn, first + index < span.warmup)
 
         return jax.lax.fori_loop(0, jnp.minimum(block_size, span.length - first), run_step, carry)
 

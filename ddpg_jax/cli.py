@@ -20,7 +20,7 @@ from ddpg_jax.sweep import sweep
 class Train:
     """Train one agent per seed, on every core or device, and show how they did."""
 
-    env: tyro.conf.Positional[str]
+    env: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="ENV")]
     """A gymnax environment with continuous actions, such as Pendulum-v1."""
     config: tyro.conf.OmitArgPrefixes[Config]
     preset: Annotated[str, tyro.conf.arg(metavar=f"{{{','.join(PRESETS)}}}")] = "default"

@@ -99,19 +99,18 @@ class Config(struct.PyTreeNode):
         return cls(**{**PRESETS[name], **changes})
 
     def as_arrays(self) -> Self:
-        """With float32 scalars for numbers, so that `1`, `1.0` and `np.float64(1)` share a program."""
+        """With float32 numbers, so that `1`, `1.0` and `np.float64(1)` share a program."""
         changes = {}
         for name, limits in _NUMBERS.items():
             value = getattr(self, name)
             if value is None and limits.get("optional"):
                 continue
-            if not isinstance(value, numbers.Real | np.ndarray | jax.Array) or np.ndim(value):
+            if not _is_numeric(value) or np.ndim(value):
                 raise InputError(
                     f"{name} must be one number, got {value!r}. For several, use `sweep` or `vmap`."
                 )
-            changes[name] = (value if isinstance(value, jax.Array) else np.asarray(value)).astype(
-                np.float32
-            )
+            array = value if isinstance(value, jax.Array) else np.asarray(value)
+            changes[name] = array.astype(np.float32)
         return self.replace(**changes)
 
     def in_range(self) -> Any:
@@ -172,8 +171,7 @@ def _checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
         return limits["choices"][limits["choices"].index(value)]
     if "number" in limits:
         # JAX also rebuilds a Config around tracers and placeholders, which have nothing to check.
-        known = isinstance(value, numbers.Real | np.ndarray | jax.Array)
-        known &= not isinstance(value, jax.core.Tracer)
+        known = _is_numeric(value) and not isinstance(value, jax.core.Tracer)
         if isinstance(value, str) or (known and not np.all(_within(np.asarray(value), limits))):
             least, most = limits["number"]
             opening, closing = "(" if limits.get("positive") else "[", ")]"[most < math.inf]
@@ -189,6 +187,10 @@ def _checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
             raise InputError(f"env_params must be a dict such as {{'g': 9.8}}, got {value!r}.")
         return dict(value)
     return value
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, numbers.Real | np.ndarray | jax.Array)
 
 
 def _within(value: Any, limits: Mapping[str, Any]) -> Any:

@@ -52,6 +52,6 @@ def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
         leaves, structure = jax.tree.flatten(jax.jit(function)(*args))
         # Tagging an output tags the call, with the attribute that XLA gives its own small loops.
         leaves[0] = set_xla_metadata(leaves[0], xla_cpu_small_call="true", inlineable="false")
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     return lax.platform_dependent(*args, cpu=fused, default=jax.jit(function))

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -43,8 +42,8 @@ class UpdateInfo(NamedTuple):
     action: jax.Array
 
 
-def networks(config: Config, units: Units) -> tuple[nn.Module, nn.Module]:
-    """The actor and critic modules."""
+def networks(config: Config, units: Units) -> tuple[Any, Any]:
+    """The actor's and the critic's flax modules."""
     actor = Actor(units.bounds.low.shape[-1], config.hidden)
     if config.architecture == "paper":
         return actor, PaperCritic(config.hidden)
@@ -68,12 +67,11 @@ def init(config: Config, key: jax.Array, obs_size: int, bounds: AffineBijector) 
 def act(config: Config, state: LearnerState, obs: jax.Array) -> jax.Array:
     """The actor's choice in [-1, 1] for flat raw observations."""
     actor, _ = networks(config, state.units)
-    pre_tanh: Any = actor.apply(state.actor.weights, state.units.observation(obs))
-    return state.units.squash(pre_tanh)
+    return state.units.squash(actor.apply(state.actor.weights, state.units.observation(obs)))
 
 
 def update(config: Config, state: LearnerState, batch: Batch) -> tuple[LearnerState, UpdateInfo]:
-    """One step for the critic, one for the actor against the new critic, and one for each target."""
+    """One step for the critic, one for the actor against the new critic, one for each target."""
     units = state.units
     pi, q = (network.apply for network in networks(config, units))
     obs, next_obs = units.observation(batch.obs), units.observation(batch.next_obs)

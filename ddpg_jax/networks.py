@@ -45,7 +45,7 @@ class Critic(nn.Module):
         x = jnp.concatenate([obs, action], -1)
         for layer, width in enumerate(self.hidden, 1):
             x = _dense(self, layer, x, width)
-            x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+            x = nn.relu(_layer_norm(self, layer, x) if self.layer_norm else x)
         return _dense(self, len(self.hidden) + 1, x, 1, _OUTPUT_LIMIT)[..., 0]
 
 
@@ -80,7 +80,17 @@ def _dense(
     """`x W + b`, both starting uniform within `limit`, by default 1 / sqrt(inputs)."""
     init = _uniform(limit or 1 / math.sqrt(x.shape[-1]))
     product = matmul(x, module.param(f"W{layer}", init, (x.shape[-1], width)))
-    return product + jnp.broadcast_to(module.param(f"b{layer}", init, (width,)), product.shape)
+    return product + _per_feature(module, f"b{layer}", init, product)
+
+
+def _layer_norm(module: nn.Module, layer: int, x: jax.Array) -> jax.Array:
+    scale = _per_feature(module, f"scale{layer}", nn.initializers.ones, x)
+    shift = _per_feature(module, f"shift{layer}", nn.initializers.zeros, x)
+    return jax.nn.standardize(x, epsilon=1e-6) * scale + shift
+
+
+def _per_feature(module: nn.Module, name: str, init: Initializer, x: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(module.param(name, init, x.shape[-1:], jnp.float32), x.shape)
 
 
 def _uniform(limit: float) -> Initializer:

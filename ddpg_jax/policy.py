@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import flax.linen as nn
 import jax
 from flax import struct
 
@@ -13,7 +12,7 @@ from ddpg_jax.specs import Packing
 
 
 class _Trained(struct.PyTreeNode):
-    network: nn.Module = struct.field(pytree_node=False)
+    network: Any = struct.field(pytree_node=False)
     observations: Packing = struct.field(pytree_node=False)
     actions: Packing = struct.field(pytree_node=False)
     weights: Any
@@ -36,7 +35,7 @@ class Policy(_Trained):
 
     @jax.jit
     def _act(self, obs: jax.Array) -> jax.Array:
-        pre_tanh: Any = self.network.apply(self.weights, self.units.observation(obs))
+        pre_tanh = self.network.apply(self.weights, self.units.observation(obs))
         return self.actions.unpack(Chain((TanhBijector(), self.units.bounds)).forward(pre_tanh))
 
 

@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -89,7 +89,7 @@ class Population:
         size = self.placement.wave_size
         return [self.members[start : start + size] for start in range(0, len(self.members), size)]
 
-    def train(self, on_steps: Callable[[int], None]) -> Iterator[Finished]:
+    def train(self, on_steps: Callable[[int], None]) -> Generator[Finished, None, None]:
         """Yields each member in order. Only the waves that are running hold a replay buffer.
 
         `on_steps` is told of environment steps as they are taken, from any thread.
@@ -159,14 +159,18 @@ def _jitted(env: StaticEnv, capacity: int, placement: Placement) -> Programs:
         return placement.spread(lambda own, _: agent.init(env, capacity, *own))(members, None)
 
     def advance(members: Member, state: AgentState, span: Span) -> AgentState:
-        one = placement.spread(lambda own, span: agent.advance(env, *own, span))
-        return one((*members, state), span)
+        def one(own: Any, span: Span) -> AgentState:
+            (config, root), state = own
+            return agent.advance(env, config, root, state, span)
+
+        return placement.spread(one)((members, state), span)
 
     def evaluate(members: Member, state: AgentState, now: Span) -> tuple[Evaluation, Policy]:
         def one(own: Any, now: Span) -> tuple[Evaluation, Policy]:
-            config, _, state = own
-            return agent.evaluate(env, *own, now), agent.trained(env, config, state.learner)[0]
+            (config, root), state = own
+            policy, _ = agent.trained(env, config, state.learner)
+            return agent.evaluate(env, config, root, state, now), policy
 
-        return placement.spread(one)((*members, state), now)
+        return placement.spread(one)((members, state), now)
 
     return Programs(jit(init), jit(advance, donate_argnums=1), jit(evaluate))

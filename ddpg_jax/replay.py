@@ -84,7 +84,7 @@ class Replay(struct.PyTreeNode):
             )
         )
 
-    def sample(self, cursor: Cursor, bits: jax.Array, n_step: int, gamma: float) -> Batch:
+    def sample(self, cursor: Cursor, bits: jax.Array, n_step: int, gamma: Any) -> Batch:
         """One window for each random uint32 in `bits`, starting at a uniformly chosen row.
 
         A window stops early at the end of its episode, before a dropped row and at the cursor.

@@ -77,7 +77,7 @@ def train(
     # JAX takes compiler options only for the outermost `jit`; beneath one, even constants trace.
     outermost = not isinstance(jax.lax.iota(jnp.int32, 1), jax.core.Tracer)
     run = _program(jax.default_backend() if outermost else "")
-    final, evaluations, (policy, q) = run(
+    final, (returns, metrics, diverged), (policy, q) = run(
         env,
         schedule.capacity,
         old_cursor,
@@ -88,7 +88,7 @@ def train(
     )
     steps = schedule.eval_steps
     state = TrainState(final, steps[-1], schedule.cursor(schedule.last))
-    return Result(*evaluations, policy, q, state, steps)
+    return Result(returns, metrics, diverged, policy, q, state, steps)
 
 
 def _continued(config: Config, state: TrainState) -> tuple[Schedule, Cursor | None]:

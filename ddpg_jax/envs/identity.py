@@ -23,7 +23,7 @@ class StaticEnv:
         return cls(copy.copy(env), _fingerprint((env, env.default_params), frozenset()))
 
 
-def _fingerprint(value: Any, enclosing: frozenset[int]) -> Hashable:
+def _fingerprint(value: Any, enclosing: frozenset[int]) -> Any:
     if id(value) in enclosing or isinstance(value, jax.core.Tracer):
         return _Identity(value)
     enclosing |= {id(value)}

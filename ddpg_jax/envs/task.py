@@ -52,10 +52,11 @@ class Task:
         episode = Episode(state, self.observations.pack(obs), jnp.int32(0))
         # A loop's carry needs one type, and `reset` often gives 0 where `step` gives a float.
         stepped = jax.eval_shape(self.step, key, episode, self.bounds.low)[0].state
-        if jax.tree.structure(state) != jax.tree.structure(stepped):
+        structures: list[Any] = [jax.tree.structure(state), jax.tree.structure(stepped)]
+        if structures[0] != structures[1]:
             raise InputError(
-                f"The environment's state is {jax.tree.structure(state)} after reset, "
-                f"but {jax.tree.structure(stepped)} after a step."
+                f"The environment's state is {structures[0]} after reset, "
+                f"but {structures[1]} after a step."
             )
         return episode.replace(state=jax.tree.map_with_path(_as_stepped, state, stepped))
 

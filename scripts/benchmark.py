@@ -1,0 +1,270 @@
+"""Measures every figure in docs/benchmarks.md and prints its tables. Needs the `bench` extra.
+
+    python scripts/benchmark.py [SECTION ...]
+
+Run it on an idle machine. The sides of each ratio take turns, and each has the whole machine.
+"""
+
+import argparse
+import re
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from baselines import textbook
+
+import ddpg_jax as dj
+from ddpg_jax import agent, envs, keys, placement
+from ddpg_jax.population import Member, Population, Wave
+from ddpg_jax.schedule import Schedule
+
+ENV = "Pendulum-v1"
+TURNS = 5
+COMMAND = [sys.executable, "-m", "ddpg_jax"]
+PACKAGES = [sys.executable, Path(__file__).parent / "baselines" / "stable_baselines.py"]
+
+
+class Workload(NamedTuple):
+    name: str
+    members: int
+    hidden: int
+    batch: int
+    buffer: int
+    updates: int  # Of each member in each turn.
+    target: str = ""
+
+    def config(self, **changes):
+        sizes = {"hidden": (self.hidden,) * 2, "batch_size": self.batch, "buffer_size": self.buffer}
+        return dj.Config.preset("plain", **{**sizes, "warmup_steps": 0, **changes})
+
+    def baseline(self):
+        return self.rate(textbook.build(*self[1:6]))
+
+    def rate(self, job):
+        return lambda: self.members * self.updates / seconds(job)
+
+    @property
+    def flops(self):
+        """Of the matmuls in one update: four passes over the actor and six over the critic."""
+        actor, critic = (self.hidden * (inputs + self.hidden + 1) for inputs in (3, 4))
+        return 2 * self.batch * (4 * actor + 6 * critic)
+
+
+SINGLE = Workload("single", 1, 64, 128, 100_000, 10_000, "1.5x")
+SMALL = Workload("small", 64, 64, 128, 100_000, 400, "1.5x")
+MANY = Workload("many", 512, 64, 128, 20_000, 50, "2x")
+WIDE = Workload("wide", 8, 256, 256, 1_000_000, 200, "1.15x")
+BETWEEN = [
+    Workload("3 members", 3, 64, 128, 100_000, 5000),
+    Workload("13 members", 13, 64, 128, 100_000, 2000),
+    Workload("200 members", 200, 64, 128, 50_000, 120),
+    Workload("hidden 32, batch 32", 101, 32, 32, 100_000, 1500),
+    Workload("hidden 128", 24, 128, 128, 100_000, 300),
+    Workload("one wide", 1, 256, 256, 1_000_000, 800),
+]
+ON_ACCELERATOR = [
+    SMALL._replace(name="small, 1,024", members=1024, target="2x"),
+    WIDE._replace(name="wide, 1,024", members=1024, buffer=100_000, target="2x"),
+]
+
+
+def seconds(job):
+    start = time.perf_counter()
+    jax.block_until_ready(job())
+    return time.perf_counter() - start
+
+
+def output(*command):
+    words = [str(word) for word in command]
+    return subprocess.run(words, check=True, capture_output=True, text=True).stdout
+
+
+def take_turns(ours, theirs, discard=1):
+    """Each side's median, and the median and range of their ratio."""
+    turns = [(ours(), theirs()) for _ in range(discard + TURNS)][discard:]
+    ratios = [a / b for a, b in turns]
+    ratio = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    return *np.median(turns, 0), ratio
+
+
+def row(*cells):
+    cells = (f"{cell:,.0f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def header(*names):
+    print()
+    row(*names)
+    row(*["---"] * len(names))
+
+
+def engine(workload, config):
+    """The calls that `sweep` makes, with every member kept so that turns can go on from it."""
+    env = envs.resolve(ENV)
+    members = [Member(agent.prepare(env, config), keys.root(s)) for s in range(workload.members)]
+    population = Population(env, Schedule.of(config), members)
+    waves = [Wave(population, group) for group in population.groups()]
+
+    def advance(steps=workload.updates):
+        with ThreadPoolExecutor(population.placement.workers) as pool:
+            list(pool.map(lambda wave: wave.advance(steps), waves))
+
+    return advance
+
+
+def matmul_peak():
+    """The best float32 FLOP/s found, with one large product and with a small one per core."""
+
+    def measure(size, workers):
+        repeats = 2 * 2048**3 // size**3 * (1 if jax.default_backend() == "cpu" else 500)
+        x = jnp.eye(size)
+        loop = jax.jit(lambda x, w: jax.lax.fori_loop(0, repeats, lambda _, y: y @ w @ w, x))
+        with ThreadPoolExecutor(workers) as pool:
+
+            def job():
+                return list(pool.map(lambda _: loop(x, x).block_until_ready(), range(workers)))
+
+            return workers * repeats * 4 * size**3 / min(seconds(job) for _ in range(TURNS))
+
+    return max(measure(2048, 1), measure(512, placement.cores()))
+
+
+def compare(workloads):
+    peak = matmul_peak()
+    print(f"\nMatmul peak: {peak / 1e9:,.0f} GFLOP/s")
+    header("Workload", "Ours", "Baseline", "Ratio", "Target", "Of peak", "Compile, s")
+    for workload in workloads:
+        start = time.perf_counter()
+        advance = engine(workload, workload.config(steps=10**9))  # Allocates the whole buffer.
+        middle = time.perf_counter()
+        baseline = workload.baseline()
+        compiles = f"{middle - start:.1f} / {time.perf_counter() - middle:.1f}"
+        ours, theirs, ratio = take_turns(workload.rate(advance), baseline)
+        share = f"{ours * workload.flops / peak:.0%}"
+        row(workload.name, ours, theirs, ratio, workload.target, share, compiles)
+
+
+def throughput():
+    on_cpu = jax.default_backend() == "cpu"
+    compare([SINGLE, SMALL, MANY, WIDE, *([] if on_cpu else ON_ACCELERATOR)])
+
+
+def between():
+    compare(BETWEEN)
+
+
+def interfaces():
+    """Whole runs, with set-up and ten evaluations. Both sides' buffers hold just the run."""
+
+    def report(name, workload, ours):
+        row(name, *take_turns(ours, workload._replace(buffer=workload.updates).baseline()))
+
+    header("Interface", "Ours", "Baseline", "Ratio")
+    one, config = SINGLE._replace(updates=20_000), SINGLE.config(steps=20_000)
+    report("`train`, single", one, one.rate(lambda: dj.train(ENV, config, 0)))
+    jitted = jax.jit(lambda seed: dj.train(ENV, config, seed).returns)
+    report("`jit(train)`, single", one, one.rate(lambda: jitted(0)))
+
+    small, short = SMALL._replace(updates=2000), SMALL.config(steps=2000)
+    mapped = jax.jit(jax.vmap(lambda seed: dj.train(ENV, short, seed).returns))
+    report("`jit(vmap(train))`, small", small, small.rate(lambda: mapped(np.arange(64))))
+    report("`sweep`, small", small, small.rate(lambda: dj.sweep(ENV, short, seeds=64, quiet=True)))
+
+    def command():
+        flags = ["--preset", "plain", "--seeds", 64, "--steps", 2000, "--warmup-steps", 0]
+        printed = re.search(r"([\d,]+) a second", output(*COMMAND, "train", ENV, *flags))
+        return float(printed[1].replace(",", ""))
+
+    report("`ddpg-jax train`, small", small, command)
+
+
+def cost():
+    def filled(preset, buffer):
+        config = dj.Config.preset(preset, steps=10**9, buffer_size=buffer, warmup_steps=buffer)
+        advance = engine(SINGLE, config)
+        advance(buffer // config.num_envs)
+        return lambda: seconds(advance)
+
+    def swept(seeds, steps):
+        return lambda: seconds(lambda: dj.sweep(ENV, dj.Config(steps), seeds=seeds, quiet=True))
+
+    def process(*arguments):
+        return lambda: seconds(lambda: output(sys.executable, *arguments))
+
+    bare = process("-c", "import jax, flax.linen, optax")
+    header("Time of", "Against", "Ratio", "At most")
+    for name, against, sides, limit in [
+        *(
+            (f"`{p}` update, 1M filled", "10k", (filled(p, 10**6), filled(p, 10**4)), 1.2)
+            for p in ("plain", "default")
+        ),
+        ("40 members", "4", (swept(40, 10_000), swept(4, 10_000)), 11),
+        ("200k steps", "20k", (swept(2, 200_000), swept(2, 20_000)), 11),
+        ("`import ddpg_jax`", "jax, flax, optax", (process("-c", "import ddpg_jax"), bare), 1.5),
+        ("`ddpg-jax --help`", "jax, flax, optax", (process(*COMMAND[1:], "--help"), bare), 1.5),
+    ]:
+        row(name, against, take_turns(*sides)[2], f"{limit}x")
+
+
+def learning():
+    header("Task", "Steps", "IQM", "95% interval", "Worst", "Seeds that succeed", "Target")
+    for env, steps, target, success in [
+        (ENV, 10_000, -160, -200),
+        ("MountainCarContinuous-v0", 30_000, 93.5, 90),
+        ("Reacher-misc", 30_000, 50, 40),
+    ]:
+        runs = dj.sweep(env, dj.Config(steps, evals=1, eval_episodes=128), seeds=32, quiet=True)
+        summary, returns = runs.summary.iloc[0], runs.members.final_return
+        interval = f"{summary.iqm_low:.1f} to {summary.iqm_high:.1f}"
+        succeed = f"{(returns > success).sum()} of 32 above {success}"
+        row(env, f"{steps:,}", f"{summary.iqm:.1f}", interval, returns.min(), succeed, target)
+
+
+def packages():
+    header("Workload", "Package", "Ours", "Theirs", "Ratio")
+    for workload in (SINGLE, WIDE._replace(name="one wide", members=1, updates=800)):
+        ours = workload.rate(engine(workload, workload.config(steps=10**9)))
+        for package in ("sbx", "stable_baselines3"):
+            command = [*PACKAGES, package, "rate", *workload[2:5], 1000]
+            turns = take_turns(ours, lambda command=command: float(output(*command)), discard=0)
+            row(workload.name, package, *turns)
+
+
+def cold():
+    """Whole processes, from nothing to a result."""
+    scores = []
+
+    def ours():
+        printed = output(*COMMAND, "train", ENV, "--seeds", 64, "--steps", 10_000)
+        scores.append(re.search(r"Final return (\S+)", printed)[1])
+
+    sides = (
+        lambda job=job: seconds(job) for job in (ours, lambda: output(*PACKAGES, "sbx", "zoo"))
+    )
+    ours_seconds, sbx_seconds, ratio = take_turns(*sides, discard=0)
+    header("Ours, 64 seeds", "Their IQM", "SBX, one seed", "Ratio", "At most")
+    row(f"{ours_seconds:.1f} s", scores[-1], f"{sbx_seconds:.1f} s", ratio, "0.5x")
+
+
+SECTIONS = {
+    f.__name__: f for f in (throughput, between, interfaces, cost, learning, packages, cold)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"by default all of: {', '.join(SECTIONS)}")
+    names = parser.parse_args().sections or SECTIONS
+    if unknown := set(names) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(unknown)}")
+    devices = jax.local_devices()
+    print(f"jax {jax.__version__}, {len(devices)} x {devices[0].device_kind},", end=" ")
+    print(f"{placement.cores()} cores")
+    for name in names:
+        SECTIONS[name]()

@@ -1,0 +1,85 @@
+import dataclasses
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import ddpg_jax as dj
+from ddpg_jax.cli import main
+
+SMALL = "train Pendulum-v1 --steps 4e2 --hidden 16 8 --batch-size 1_6 --evals 2 --quiet"
+
+
+def run(command):
+    try:
+        return main(command.split())
+    except SystemExit as exit:
+        return exit.code
+
+
+def test_flags_and_preset_give_the_run_that_python_gives(capsys):
+    flags = "--actor-lr 3e-4 --preset plain --buffer-size 1_000_000 --env-params g=4.5 --seeds 5"
+    assert run(f"{SMALL} {flags} --noise-correlation 0.5") == 0
+    config = dj.Config.preset("plain", steps=400, hidden=(16, 8), batch_size=16, evals=2)
+    config = config.replace(actor_lr=3e-4, noise_correlation=0.5, env_params={"g": 4.5})
+    runs = dj.sweep("Pendulum-v1", config, seeds=5, quiet=True)
+    out, err = capsys.readouterr()
+    assert f"Final return {runs.summary.iqm[0]:.5g} (interquartile mean of 5 seeds; 95%" in out
+    assert re.search(rf"400 +{runs.members.final_return.median():.5g}", out)
+    assert err == ""
+
+
+def test_divergence_is_reported_and_fails_the_command(capsys):
+    assert run(f"{SMALL} --seeds 2 --critic-lr 1e30") == 1
+    assert "2 of 2 diverged" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train Pendulum-v0", "Did you mean 'Pendulum-v1'"),
+        ("train Pendulum-v1 --actor-rl 1e-3", "--actor-lr"),
+        ("train Pendulum-v1 --preset plane", "Did you mean 'plain'"),
+        ("train Pendulum-v1 --gamma 1.5", "gamma must be a number in [0, 1]"),
+        ("train Pendulum-v1 --steps 10.5", "steps must be a whole number"),
+        ("train Pendulum-v1 --steps many", "--steps"),
+        ("train Pendulum-v1 --seeds 0", "seeds must be"),
+        ("train Pendulum-v1 --env-params g", "NAME=VALUE"),
+        ("train Pendulum-v1 --env-params g=1 g=2", "g is given twice"),
+        ("train", "ENV"),
+        ("", "train"),
+    ],
+)
+def test_a_mistake_gives_a_message_and_exit_code_2(command, message, capsys):
+    assert run(command) == 2
+    assert message in "".join(capsys.readouterr())
+
+
+def test_help_lists_every_field(capsys):
+    assert run("train --help") == 0
+    text = capsys.readouterr().out
+    for field in dataclasses.fields(dj.Config):
+        assert "--" + field.name.replace("_", "-") in text
+
+
+def test_ctrl_c_ends_a_long_run_cleanly():
+    command = [sys.executable, "-m", "ddpg_jax", "train", "Pendulum-v1", "--steps", "1e9"]
+    with subprocess.Popen([*command, "--seeds", "9"], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            next(line for line in process.stderr if "members done" in line)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+            assert "Traceback" not in process.stderr.read()
+        finally:
+            process.kill()
+
+
+def test_importing_starts_no_backend_and_loads_nothing_heavy():
+    script = """
+import sys, ddpg_jax.cli, jax
+assert not {"gymnax", "pandas", "matplotlib", "orbax.checkpoint"} & set(sys.modules)
+jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,78 @@
+"""Learning reaches answers that are known in closed form, and the published targets."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from toys import TINY, Bandit, Constant, Slider
+
+import ddpg_jax as dj
+
+LONG = TINY.replace(steps=40_000, hidden=(32, 32), batch_size=32)
+
+
+@pytest.mark.parametrize(("preset", "n_step"), [("default", 3), ("default", 25), ("plain", 1)])
+def test_values_bootstrap_through_a_time_limit(preset, n_step):
+    config = dj.Config.preset(
+        preset, steps=12_000, num_envs=1, n_step=n_step, hidden=(32, 32), tau=0.1, gamma=0.99
+    )
+    run = dj.train(Constant(), config, 0)
+    assert run.q([0], [0]) == pytest.approx(100, rel=0.03)
+    assert run.metrics["q"][-1] == pytest.approx(100, rel=0.03)
+    assert run.returns[-1] == 10
+
+
+@pytest.mark.parametrize("reward", [1, -1e4])
+def test_values_stop_at_termination_and_are_in_reward_units(reward):
+    run = dj.train(Constant(terminates=True), LONG.replace(env_params={"reward": reward}), 0)
+    time = np.arange(10)
+    truth = (1 - LONG.gamma ** (10 - time)) / (1 - LONG.gamma)
+    np.testing.assert_allclose(run.q(time[:, None], np.zeros((10, 1))) / reward, truth, atol=0.3)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [Bandit(), Bandit(low=(0.0, 3.3, -5.0), high=(1.0, 3.3, 20.0), best=(0.1, 3.3, 15.0))],
+    ids=["asymmetric", "one dimension fixed"],
+)
+def test_the_best_action_is_found(env):
+    action = dj.train(env, LONG, 0).policy(np.zeros(len(env.low)))
+    assert (abs(action - np.float32(env.best)) <= 0.06 * np.subtract(env.high, env.low)).all()
+
+
+def test_the_default_learns_equally_in_any_units():
+    changes = [
+        {},
+        {"obs_scale": 1e4},
+        {"obs_scale": 1e-4},
+        {"obs_offset": 1e3},
+        {"constant": 123.4},
+        {"reward_scale": 1e4},
+        {"reward_scale": 1e-4},
+    ]
+    space = {"env_params": [Slider.default_params | change for change in changes]}
+    runs = dj.sweep(Slider(), dj.Config(steps=6000, eval_episodes=512), space, seeds=2, quiet=True)
+    returns = runs.members.final_return / [p["reward_scale"] for p in runs.members.env_params]
+    # From a uniform start, full force until the goal costs 0.8 on average. Doing nothing costs 10.
+    assert (returns > -1.2).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "steps", "target", "success"),
+    [
+        ("Pendulum-v1", 10_000, -160, -200),
+        ("MountainCarContinuous-v0", 30_000, 93.5, 90),
+        ("Reacher-misc", 30_000, 50, 40),
+    ],
+)
+def test_the_default_reaches_the_targets(env, steps, target, success):
+    runs = dj.sweep(env, dj.Config(steps=steps, evals=1, eval_episodes=128), seeds=32, quiet=True)
+    assert stats.trim_mean(runs.members.final_return, 0.25) >= target
+    assert (runs.members.final_return > success).sum() >= 31
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("preset", "steps"), [("plain", 25_000), ("paper", 40_000)])
+def test_the_textbook_presets_learn_pendulum(preset, steps):
+    config = dj.Config.preset(preset, steps=steps, evals=1, eval_episodes=128)
+    assert dj.sweep("Pendulum-v1", config, seeds=4, quiet=True).members.final_return.median() > -200

@@ -1,0 +1,168 @@
+"""`train` as a function: purity, transformations, continuing, compiling."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from toys import TINY, Slider, assert_close, assert_same_bits, stored
+
+import ddpg_jax as dj
+from ddpg_jax.counter import Counter
+
+ENV = Slider()
+TEN_UPDATES = TINY.replace(steps=80)
+
+
+@pytest.fixture(scope="module")
+def result():
+    return dj.train(ENV, TINY, 0)
+
+
+def test_a_seed_and_its_keys_are_one_run_and_another_seed_is_not(result):
+    for seed in (np.int64(0), jnp.int32(0), jax.random.key(0), jax.random.PRNGKey(0)):
+        assert_same_bits(dj.train(ENV, TINY, seed), result)
+    assert (dj.train(ENV, TINY, 1).returns != result.returns).all()
+    assert not dj.train(ENV, TINY, jax.random.key(0, impl="rbg")).diverged
+
+
+@pytest.mark.parametrize("seed", [-1, 2**32 + 5, 0.5, "7", None, [0, 1]])
+def test_a_bad_seed_is_refused(seed):
+    with pytest.raises(dj.InputError, match="A seed is an integer from 0"):
+        dj.train(ENV, TINY, seed)
+
+
+def test_train_works_under_jit_and_vmap():
+    def run(rate, seed):
+        return dj.train(ENV, TEN_UPDATES.replace(actor_lr=rate), seed)
+
+    rates = np.float32([1e-3, 1e-2, -1])
+    batch = jax.jit(jax.vmap(run))(rates, np.arange(3))
+    for i in range(2):
+        assert_close(jax.tree.map(lambda x, i=i: x[i], batch), run(rates[i], i))
+    assert batch.diverged.tolist() == [False, False, True]  # A traced value cannot raise.
+    assert jax.vmap(lambda policy: policy(jnp.zeros(2)))(batch.policy).shape == (3, 1)
+    with pytest.raises(dj.InputError, match="batch of agents"):
+        batch.policy(jnp.zeros(2))
+
+
+def test_a_vmapped_run_has_no_callback_or_scatter_and_lowers_for_accelerators(result):
+    def go_on(state):
+        return dj.train(ENV, TINY.replace(steps=800), 0, state=state)
+
+    states = jax.tree.map(lambda x: jnp.stack([x, x]), result.state)
+    traced = jax.jit(jax.vmap(go_on)).trace(states)
+    for platform in ("cpu", "cuda", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert "callback" not in text
+        assert "scatter" not in text
+        assert ("xla_cpu_small_call" in text) == (platform == "cpu")
+
+
+@pytest.mark.parametrize("buffer_size", [10**6, 90])
+def test_a_continued_run_ends_as_an_uninterrupted_one(buffer_size):
+    config = TINY.replace(buffer_size=buffer_size)
+    whole, state = dj.train(ENV, config, 3), None
+    for steps in (66, 400):
+        leg = dj.train(ENV, config.replace(steps=steps), 3, state=state)
+        state = leg.state
+    assert_same_bits(leg.state, whole.state)
+    assert leg.steps.tolist() == [236, 400]
+    assert leg.returns[-1] == whole.returns[-1]
+
+
+def test_continuing_honours_new_numbers_and_keeps_the_old_state(result):
+    before = jax.device_get(result.state)
+    frozen = dj.train(ENV, TINY.replace(steps=800, actor_lr=0), 0, state=result.state)
+    assert_same_bits(frozen.state.agent.learner.actor.weights, before.agent.learner.actor.weights)
+    assert (frozen.q([0.5, 0], [0]) != result.q([0.5, 0], [0])).all()
+    assert_same_bits(result.state, before)
+
+
+def test_a_smaller_buffer_keeps_the_newest_transitions(result):
+    leg = dj.train(ENV, TINY.replace(steps=408, buffer_size=100), 0, state=result.state)
+    np.testing.assert_array_equal(stored(leg)["obs"][8:], stored(result)["obs"][-92:])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"steps": 400}, "already taken 400"),
+        ({"num_envs": 2}, "num_envs cannot change"),
+        ({"hidden": (8, 8)}, r"W1.* is \(2, 16\) and should be \(2, 8\)"),
+        ({"normalize_observations": False}, "observations.* should be absent"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused(result, change, message):
+    with pytest.raises(dj.InputError, match=message):
+        dj.train(ENV, TINY.replace(**{"steps": 800, **change}), 0, state=result.state)
+
+
+def test_evaluation_never_disturbs_training(result):
+    assert_same_bits(dj.train(ENV, TINY.replace(evals=7, eval_episodes=1), 0).state, result.state)
+
+
+@pytest.mark.parametrize(
+    ("steps", "num_envs", "evals", "expected"),
+    [(1100, 1, 3, [367, 734, 1100]), (1100, 8, 3, [368, 736, 1104]), (3, 8, 10, [8])],
+)
+def test_steps_round_up_to_a_vector_step_and_no_further(steps, num_envs, evals, expected):
+    config = TINY.replace(steps=steps, num_envs=num_envs, evals=evals, warmup_steps=None)
+    run = dj.train(ENV, config, 0)
+    assert run.steps.tolist() == expected
+    assert run.returns.shape == run.metrics["q"].shape == run.steps.shape
+    assert run.state.agent.learner.units.rewards.count == expected[-1]
+    assert run.state.agent.replay.capacity == expected[-1]
+    assert run.state.agent.learner.critic.optimizer[0].count > 0
+
+
+def test_updates_follow_warm_up_at_the_stated_rate():
+    run = dj.train(ENV, TINY.replace(updates_per_step=3), 0)
+    assert run.state.agent.learner.actor.optimizer[0].count == 3 * (400 - 40) // 4
+
+
+def test_changing_a_traced_number_compiles_nothing(count_compiles):
+    with count_compiles() as first:
+        dj.train(Slider(), TINY.replace(steps=404, env_params={"force": 1.0}), 0)
+    assert first
+    rng = np.random.default_rng(0)
+    names = [name for name, value in vars(TINY).items() if isinstance(value, float)]
+    with count_compiles() as later:
+        for seed, kind in enumerate([float, np.float32, np.float64, np.array] * 25):
+            numbers = {name: kind(rng.uniform(0.001, 0.01)) for name in names} | {"gamma": 1}
+            config = TINY.replace(steps=404, env_params={"force": kind(seed + 1)}, **numbers)
+            dj.train(Slider(), config, seed)
+    assert later == []
+
+
+@pytest.mark.parametrize("start", [2**31 - 40, 2**32 - 40, 4 * 2**31 - 40, 4 * 2**32 - 40])
+def test_counters_go_on_rising(start):
+    config = TINY.replace(buffer_size=400, env_params={"fault_rate": 0.5, "bad_reward": np.inf})
+    state = dj.train(ENV, config, 0).state
+    state = state.replace(steps=start, agent=state.agent.replace(dropped=Counter.at(start)))
+    leg = dj.train(ENV, config.replace(steps=start + 400), 0, state=state)
+    assert leg.steps.tolist() == [start + 200, start + 400]
+    dropped = leg.state.agent.dropped
+    assert (int(dropped.high) << 32) + int(dropped.low) - start == (
+        stored(leg)["outcome"] == 3
+    ).sum()
+    assert leg.state.agent.learner.actor.optimizer[0].count == 90 + 100
+    assert not leg.diverged
+
+
+def test_policy_and_q_take_one_input_or_any_batch(result):
+    obs = np.random.default_rng(0).normal(size=(3, 5, 2))
+    actions = result.policy(obs)
+    assert (actions.shape, result.q(obs, actions).shape) == ((3, 5, 1), (3, 5))
+    assert_close(result.policy(obs[1, 2].tolist()), actions[1, 2])
+    assert_close(result.q(obs[1, 2], actions[1, 2]), result.q(obs, actions)[1, 2])
+    with pytest.raises(dj.InputError, match=r"\(3, 2\) and \(3, 5, 1\)"):
+        result.q(obs[:, 0], actions)
+    with pytest.raises(dj.InputError, match=r"shape \(2,\).*shape \(3,\)"):
+        result.policy(np.zeros(3))
+
+
+def test_training_holds_under_64_bit_mode_and_strict_promotion():
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"):
+        run = dj.train("Pendulum-v1", TINY, 0)
+    assert run.returns.dtype == np.float32
+    assert not run.diverged

@@ -1,0 +1,127 @@
+"""Small environments whose right answers are known, and helpers that several tests share."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import ddpg_jax as dj
+
+# One small structure for most tests, so that they share compiled programs.
+TINY = dj.Config(
+    steps=400, num_envs=4, warmup_steps=40, batch_size=16, hidden=(16, 16), evals=2, eval_episodes=4
+)
+
+
+@dataclasses.dataclass
+class Constant(dj.Environment):
+    """Pays `reward` on each of ten steps, then is truncated or also terminates."""
+
+    terminates: bool = False
+    default_params = {"reward": 1.0}  # noqa: RUF012
+
+    def observation_spec(self, params):
+        return dj.BoundedArraySpec((1,), np.float32)
+
+    def action_spec(self, params):
+        return dj.BoundedArraySpec((1,), np.float32, -1, 1)
+
+    def time_limit(self, params):
+        return 10
+
+    def reset(self, key, params):
+        return jnp.zeros(1), 0
+
+    def step(self, key, time, action, params):
+        # Only where the end is real does the value depend on the time.
+        obs = jnp.full(1, (time + 1) * self.terminates)
+        return dj.Step(obs, time + 1, params["reward"], self.terminates & (time == 9))
+
+
+@dataclasses.dataclass
+class Bandit(dj.Environment):
+    """Pays more the nearer the action is to `best`, and observes the action it was given."""
+
+    low: Any = (0.0, -5.0)
+    high: Any = (1.0, 20.0)
+    best: Any = (0.1, 15.0)
+
+    def observation_spec(self, params):
+        return dj.BoundedArraySpec(np.shape(self.low), np.float32)
+
+    def action_spec(self, params):
+        return dj.BoundedArraySpec(np.shape(self.low), np.float32, self.low, self.high)
+
+    def reset(self, key, params):
+        return jnp.zeros(np.shape(self.low)), ()
+
+    def step(self, key, state, action, params):
+        assert action.shape == np.shape(self.low)
+        width = np.maximum(np.float32(self.high) - np.float32(self.low), 1)
+        return dj.Step(
+            action, state, -jnp.sum(((action - np.float32(self.best)) / width) ** 2), True
+        )
+
+
+class Slider(dj.Environment):
+    """Push a point towards 0, for 20 steps. Its parameters change only the units, or add faults."""
+
+    default_params = {  # noqa: RUF012
+        "obs_scale": 1.0,
+        "obs_offset": 0.0,
+        "constant": 0.0,
+        "reward_scale": 1.0,
+        "bad_obs": 0.0,
+        "bad_reward": 0.0,
+        "fault_rate": 0.0,
+        "force": 1.0,
+    }
+
+    def observation_spec(self, params):
+        return dj.BoundedArraySpec((2,), np.float32)
+
+    def action_spec(self, params):
+        return dj.BoundedArraySpec((1,), np.float32, -params["force"], params["force"])
+
+    def time_limit(self, params):
+        return 20
+
+    def reset(self, key, params):
+        x = jax.random.uniform(key, (), jnp.float32, -1, 1)
+        return self.observe(x, params), x
+
+    def step(self, key, x, action, params):
+        x = x + 0.2 * action[0]
+        fault = jax.random.uniform(key) < params["fault_rate"]
+        obs = self.observe(x, params) + jnp.where(fault, params["bad_obs"] * 0, 0)
+        reward = -abs(x) * params["reward_scale"] + jnp.where(fault, params["bad_reward"], 0)
+        return dj.Step(obs, x, reward, False)
+
+    def observe(self, x, params):
+        return jnp.stack([x * params["obs_scale"] + params["obs_offset"], params["constant"]])
+
+
+def stored(result):
+    """The columns of a run's replay buffer, as NumPy arrays."""
+    replay = result.state.agent.replay
+    size, rows = replay.obs_size, np.asarray(replay.rows)[: result.state.cursor.filled]
+    obs, action, reward, outcome, next_obs = np.split(rows, [size, -size - 2, -size - 1, -size], 1)
+    return {
+        "obs": obs,
+        "action": action,
+        "reward": reward[:, 0],
+        "outcome": outcome[:, 0],
+        "next_obs": next_obs,
+    }
+
+
+def assert_same_bits(first, second):
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def assert_close(first, second, tolerance=1e-4):
+    close = functools.partial(np.testing.assert_allclose, rtol=tolerance, atol=tolerance)
+    jax.tree.map(close, first, second)
