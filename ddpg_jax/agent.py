@@ -1,4 +1,4 @@
-"""One agent's whole life as three pure functions: `init`, `advance` and `evaluate`."""
+"""One agent's whole life in pure functions: `init`, then `advance` any number of times."""
 
 import functools
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from ddpg_jax import keys, learner, noise, rollout
+from ddpg_jax import kernels, keys, learner, noise, rollout
 from ddpg_jax.config import Config
 from ddpg_jax.counter import Counter
 from ddpg_jax.envs import StaticEnv
@@ -30,12 +30,6 @@ class AgentState(struct.PyTreeNode):
     episodes: Episode
     noise: jax.Array
     dropped: Counter
-
-
-class Evaluation(NamedTuple):
-    mean_return: jax.Array
-    metrics: dict[str, jax.Array]
-    diverged: jax.Array
 
 
 class _Draws(NamedTuple):
@@ -97,41 +91,15 @@ def advance(
             state, cursor = carry
             return _step(task, config, state, cursor, drawn, first + index < span.warmup)
 
-        return jax.lax.fori_loop(0, jnp.minimum(block_size, span.length - first), run_step, carry)
+        steps, state = jnp.minimum(block_size, span.length - first), carry[0]
+        in_place = state.learner.actor, state.learner.critic, state.replay
+        return kernels.packed_loop(steps, run_step, carry, leave_alone=in_place)
 
     # The bounds may follow a parameter that has changed since the last leg.
     units = state.learner.units.replace(bounds=task.bounds)
     state = state.replace(learner=state.learner.replace(units=units))
     blocks = -(-span.length // block_size)
     return jax.lax.fori_loop(0, blocks, run_block, (state, span.cursor))[0]
-
-
-def evaluate(
-    env: StaticEnv, config: Config, root: jax.Array, state: AgentState, now: Span
-) -> Evaluation:
-    """Scores the agent at `now.start`, with random numbers that training never sees.
-
-    Losses come from a trial update on a fresh batch, so that training need not compute them.
-    """
-    task = Task(env.env, config.env_params)
-    play_key, batch_key = jax.random.split(keys.derive(root, keys.Purpose.EVALUATE, now.start))
-    act = functools.partial(learner.act, config, state.learner)
-    scores = rollout.play(task, play_key, act, config.eval_episodes)
-
-    bits = jax.random.bits(batch_key, (config.batch_size,), jnp.uint32)
-    batch = state.replay.sample(now.cursor, bits, config.n_step, config.gamma)
-    _, info = learner.update(config, state.learner, batch)
-    unit, kept = state.learner.units.value_unit(config.reward_scale), batch.weight > 0
-    metrics = {
-        "critic_loss": info.critic_loss,
-        "actor_loss": info.actor_loss,
-        "q": unit * jnp.mean(info.q, where=kept),
-        "saturation": jnp.mean(abs(info.action) > 0.99, where=kept[:, None], dtype=jnp.float32),
-        "dropped": state.dropped.as_float(),
-        "broken_episodes": scores.broken.sum(dtype=jnp.int32),
-    }
-    sound = learner.is_sound(state.learner) & config.in_range() & (task.bounds.scale >= 0).all()
-    return Evaluation(scores.mean(), metrics, ~sound)
 
 
 def trained(env: StaticEnv, config: Config, state: LearnerState) -> tuple[Policy, QFunction]:
@@ -148,13 +116,11 @@ def trained(env: StaticEnv, config: Config, state: LearnerState) -> tuple[Policy
 
 
 def _draw(task: Task, config: Config, key: jax.Array) -> _Draws:
-    noise_key, env_key, reset_key, replay_key = jax.random.split(key, 4)
-    return _Draws(
-        jax.random.normal(noise_key, (config.num_envs, task.actions.size), jnp.float32),
-        jax.random.split(env_key, config.num_envs),
-        jax.vmap(task.reset)(jax.random.split(reset_key, config.num_envs)),
-        jax.random.bits(replay_key, (config.updates_per_step, config.batch_size), jnp.uint32),
-    )
+    envs, updates = config.num_envs, (config.updates_per_step, config.batch_size)
+    words = keys.words(key, (envs, task.actions.size), (envs, 2), (envs, 2), updates)
+    fresh, env_keys, reset_keys, replay_bits = words
+    spares = jax.vmap(task.reset)(keys.wrap(reset_keys))
+    return _Draws(noise.standard_normal(fresh), keys.wrap(env_keys), spares, replay_bits)
 
 
 def _step(
@@ -178,7 +144,7 @@ def _step(
 
     def learn(index: jax.Array, current: LearnerState) -> LearnerState:
         batch = replay.sample(cursor, _entry(index, draws.replay_bits), config.n_step, config.gamma)
-        return learner.update(config, current, batch)[0]
+        return learner.update(config, current, batch)
 
     updates = jnp.where(warming_up, 0, config.updates_per_step)
     learned = jax.lax.fori_loop(0, updates, learn, state.learner.replace(units=units))

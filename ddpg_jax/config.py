@@ -59,7 +59,7 @@ class Config(struct.PyTreeNode):
     """Adam's learning rate for the actor."""
     critic_lr: float = _number(2e-3)
     """Adam's learning rate for the critic."""
-    tau: float = _number(0.02, most=1)
+    tau: float = _number(0.05, most=1)
     """Share of the way that the targets move towards the networks in each update."""
     gamma: float = _number(0.99, most=1)
     """Discount per step."""
@@ -67,9 +67,9 @@ class Config(struct.PyTreeNode):
     """Standard deviation of the exploration noise, in half-widths of the action range."""
     noise_correlation: float | None = _number(0.9, most=1, optional=True)
     """Correlation of the noise from one step to the next (Ornstein-Uhlenbeck). None: white."""
-    reward_scale: float | None = _number(0.1, optional=True, positive=True)
+    reward_scale: float | None = _number(0.3, optional=True, positive=True)
     """Root mean square to which the critic's rewards are scaled. None: raw rewards."""
-    saturation_penalty: float | None = _number(1e-3, optional=True)
+    saturation_penalty: float | None = _number(5e-3, optional=True)
     """Weight on the actor's squared output before tanh. None: no penalty."""
     env_params: dict[str, Any] = struct.field(default_factory=dict)
     """Overrides of the environment's parameters, by name."""

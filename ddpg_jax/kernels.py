@@ -1,51 +1,44 @@
-"""Hints that change how XLA runs a computation on a CPU, but not what it computes."""
+"""Forms of ordinary computations that XLA runs faster. None changes what is computed.
 
+An update of a small agent is about a hundred kernels of under a microsecond, around ten matmuls.
+When more than eight kernels are ready at once, XLA's CPU runtime wakes another thread, and the
+agent's working set moves to another core's cache. So most of what is here makes fewer kernels.
+"""
+
+import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+Carry = TypeVar("Carry")
+
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     # Splitting a loop of a few microseconds between threads costs more than the loop.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+# Up to this many inputs, a layer takes less time than calling the matmul library does.
+_THIN = 8
+_LARGEST_PACKED = 4096
 
 
-def compiler_options(platform: str) -> dict[str, Any]:
+def compiler_options(platform: str) -> dict[str, Any] | None:
     """Options for an outermost `jit`, less any that the user has set in `XLA_FLAGS`."""
+    if platform != "cpu":
+        return None
     flags = os.environ.get("XLA_FLAGS", "")
-    options = _CPU_OPTIONS if platform == "cpu" else {}
-    return {name: value for name, value in options.items() if name not in flags}
-
-
-@jax.custom_jvp
-def matmul(x: jax.Array, weights: jax.Array) -> jax.Array:
-    """`x @ weights`, with a faster gradient for `weights`."""
-    return x @ weights
-
-
-@matmul.defjvp
-def _matmul_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (x, weights), (dx, dweights) = primals, tangents
-    if x.ndim != 2 or weights.shape[1] == 1:
-        return x @ weights, dx @ weights + x @ dweights
-    # The gradient is x.T @ g. XLA's fast CPU matmul does not take a transposed left operand, so
-    # the barrier makes XLA lay out x.T first, where it would fall back to a slower routine.
-    transposed = lax.platform_dependent(x.T, cpu=lax.optimization_barrier, default=jnp.asarray)
-    through_weights = lax.dot_general(transposed, dweights, (((0,), (0,)), ((), ())))
-    return x @ weights, dx @ weights + through_weights
+    return {name: value for name, value in _CPU_OPTIONS.items() if name not in flags}
 
 
 def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls an elementwise function of pytrees as a single CPU kernel.
+    """Calls a function of pytrees as one kernel on a CPU, and plainly elsewhere.
 
-    As one kernel per leaf, an optimiser step has so many ready at once that XLA's runtime spreads
-    them over threads, and the agent's working set then moves from one core's cache to another's.
+    The function must be elementwise: XLA cannot put a matmul, a large sum or a scatter in there.
     """
 
     def fused(*args: Any) -> Any:
@@ -55,3 +48,75 @@ def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
         return jax.tree.unflatten(structure, leaves)
 
     return lax.platform_dependent(*args, cpu=fused, default=jax.jit(function))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def dense(x: jax.Array, weights: jax.Array, bias: jax.Array, relu: bool) -> jax.Array:
+    """`x @ weights + bias` for `x` with any leading axes, then a ReLU if asked."""
+
+    def finish(product: jax.Array, bias: jax.Array) -> jax.Array:
+        y = product + jnp.broadcast_to(bias, product.shape)
+        return jnp.maximum(y, 0) if relu else y
+
+    def thin(x: jax.Array, weights: jax.Array, bias: jax.Array) -> jax.Array:
+        terms = (x[:, i : i + 1] * weights[i : i + 1] for i in range(len(weights)))
+        return finish(functools.reduce(jnp.add, terms), bias)
+
+    if x.ndim == 2 and len(weights) <= _THIN:
+        return one_kernel(thin, x, weights, bias)
+    return finish(_matmul(x, weights), bias)
+
+
+@dense.defjvp
+def _dense_jvp(relu: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, weights, bias), (dx, dweights, dbias) = primals, tangents
+    y = dense(x, weights, bias, relu)
+    if x.ndim == 2 and weights.shape[1] > 1:
+        # The weights' gradient is x.T @ g, but XLA's fast CPU matmul takes no transposed left
+        # operand: the barrier makes it lay out x.T first. A row of ones gives the bias's too.
+        rows = jnp.concatenate([x.T, jnp.ones((1, len(x)), x.dtype)])
+        rows = lax.platform_dependent(rows, cpu=lax.optimization_barrier, default=jnp.asarray)
+        dboth = jnp.concatenate([dweights, dbias[None]])
+        from_parameters = lax.dot_general(rows, dboth, (((0,), (0,)), ((), ())))
+    else:
+        from_parameters = _matmul(x, dweights) + jnp.broadcast_to(dbias, y.shape)
+    dy = _matmul(dx, weights) + from_parameters
+    return y, jnp.where(y > 0, dy, 0) if relu else dy
+
+
+def _matmul(x: jax.Array, weights: jax.Array) -> jax.Array:
+    # XLA would copy a matrix of one column into another layout.
+    return (x @ weights[:, 0])[..., None] if weights.shape[1] == 1 else x @ weights
+
+
+def packed_loop(
+    count: jax.Array, body: Callable[[jax.Array, Carry], Carry], carry: Carry, leave_alone: Any
+) -> Carry:
+    """`fori_loop(0, count, body, carry)`, with its small arrays carried as one for each dtype.
+
+    Each array in a carry costs a kernel to write, and often another to copy. `leave_alone` is a
+    pytree of those in `carry` that the body already updates in place.
+    """
+    leaves, structure = jax.tree.flatten(carry)
+    alone = {id(leaf) for leaf in jax.tree.leaves(leave_alone)}
+    by_kind: dict[Any, list[int]] = {}
+    for i, leaf in enumerate(leaves):
+        small = id(leaf) not in alone and leaf.size <= _LARGEST_PACKED
+        by_kind.setdefault(str(leaf.dtype) if small else i, []).append(i)
+    groups = list(by_kind.values())
+
+    def pack(carry: Carry) -> list[jax.Array]:
+        parts = jax.tree.leaves(carry)
+        return [
+            jnp.concatenate([parts[i].ravel() for i in group]) if group[1:] else parts[group[0]]
+            for group in groups
+        ]
+
+    def unpack(arrays: list[jax.Array]) -> Carry:
+        parts = {}
+        for array, group in zip(arrays, groups, strict=True):
+            pieces = lax.split(array, [leaves[i].size for i in group]) if group[1:] else [array]
+            parts |= {i: x.reshape(leaves[i].shape) for i, x in zip(group, pieces, strict=True)}
+        return jax.tree.unflatten(structure, [parts[i] for i in range(len(leaves))])
+
+    return unpack(lax.fori_loop(0, count, lambda i, x: pack(body(i, unpack(x))), pack(carry)))

@@ -1,6 +1,7 @@
 """An agent's random numbers: a function of its seed, their purpose and the step, nothing else."""
 
 import enum
+import math
 from typing import Any
 
 import jax
@@ -38,6 +39,18 @@ def root(seed: Any) -> Any:
 
 
 def derive(root: jax.Array, purpose: Purpose, step: Counter) -> jax.Array:
-    key = jax.random.wrap_key_data(root, impl=_GENERATOR)
     # The purpose shares a word with the top of the count, which saves a hash.
-    return jax.random.fold_in(jax.random.fold_in(key, 4 * step.high + int(purpose)), step.low)
+    key = jax.random.fold_in(wrap(root), 4 * step.high + int(purpose))
+    return jax.random.fold_in(key, step.low)
+
+
+def words(key: jax.Array, *shapes: tuple[int, ...]) -> list[jax.Array]:
+    """Random uint32 arrays from one call, as each call to the generator is slow to compile."""
+    sizes = [math.prod(shape) for shape in shapes]
+    pieces = jax.lax.split(jax.random.bits(key, (sum(sizes),), jnp.uint32), sizes)
+    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def wrap(words: jax.Array) -> jax.Array:
+    """A key from each pair of words on the last axis."""
+    return jax.random.wrap_key_data(words, impl=_GENERATOR)

@@ -1,13 +1,14 @@
 """The DDPG learner: its networks, how it acts and the one update."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
+from jax.flatten_util import ravel_pytree
 
-from ddpg_jax import losses
 from ddpg_jax.bijectors import AffineBijector
 from ddpg_jax.config import Config
 from ddpg_jax.kernels import one_kernel
@@ -31,15 +32,6 @@ class LearnerState(struct.PyTreeNode):
     actor: Network
     critic: Network
     units: Units
-
-
-class UpdateInfo(NamedTuple):
-    """Measured on the way through an update, in the networks' units."""
-
-    critic_loss: jax.Array
-    actor_loss: jax.Array
-    q: jax.Array
-    action: jax.Array
 
 
 def networks(config: Config, units: Units) -> tuple[Any, Any]:
@@ -70,41 +62,62 @@ def act(config: Config, state: LearnerState, obs: jax.Array) -> jax.Array:
     return state.units.squash(actor.apply(state.actor.weights, state.units.observation(obs)))
 
 
-def update(config: Config, state: LearnerState, batch: Batch) -> tuple[LearnerState, UpdateInfo]:
+def update(config: Config, state: LearnerState, batch: Batch) -> LearnerState:
     """One step for the critic, one for the actor against the new critic, one for each target."""
-    units = state.units
-    pi, q = (network.apply for network in networks(config, units))
-    obs, next_obs = units.observation(batch.obs), units.observation(batch.next_obs)
-    action = units.bounds.inverse(batch.action)
-    reward = batch.reward / units.value_unit(config.reward_scale)
+    batch = in_network_units(config, state.units, batch)
 
-    next_action = units.squash(pi(state.actor.target, next_obs))
-    target = reward + batch.discount * q(state.critic.target, next_obs, next_action)
-
-    def critic_loss(weights: Any) -> tuple[jax.Array, jax.Array]:
-        value = q(weights, obs, action)
-        return losses.critic_loss(value, target, batch.weight), value
-
-    (td, value), gradient = jax.value_and_grad(critic_loss, has_aux=True)(state.critic.weights)
+    gradient, _ = jax.grad(critic_loss, has_aux=True)(state.critic.weights, config, state, batch)
     critic = one_kernel(_descend, state.critic, gradient, config.critic_lr, config.tau)
+    state = state.replace(critic=critic)
 
-    def actor_loss(weights: Any) -> tuple[jax.Array, jax.Array]:
-        pre_tanh = pi(weights, obs)
-        choice = units.squash(pre_tanh)
-        value = q(critic.weights, obs, choice)
-        return losses.actor_loss(value, pre_tanh, batch.weight, config.saturation_penalty), choice
-
-    (cost, choice), gradient = jax.value_and_grad(actor_loss, has_aux=True)(state.actor.weights)
+    gradient, _ = jax.grad(actor_loss, has_aux=True)(state.actor.weights, config, state, batch)
     actor = one_kernel(_descend, state.actor, gradient, config.actor_lr, config.tau)
+    return state.replace(actor=actor)
 
-    return LearnerState(actor, critic, units), UpdateInfo(td, cost, value, choice)
+
+def critic_loss(
+    weights: Any, config: Config, state: LearnerState, batch: Batch
+) -> tuple[jax.Array, jax.Array]:
+    """The mean squared error against the targets' n-step return, and the critic's values."""
+    actor, critic = networks(config, state.units)
+    next_action = state.units.squash(actor.apply(state.actor.target, batch.next_obs))
+    next_value = critic.apply(state.critic.target, batch.next_obs, next_action)
+    value = critic.apply(weights, batch.obs, batch.action)
+    chex.assert_equal_shape([value, next_value, batch.reward, batch.discount, batch.weight])
+    error = value - (batch.reward + batch.discount * next_value)
+    return jnp.mean(batch.weight * error**2), value
+
+
+def actor_loss(
+    weights: Any, config: Config, state: LearnerState, batch: Batch
+) -> tuple[jax.Array, jax.Array]:
+    """Minus the mean value of the actor's actions, and those actions."""
+    actor, critic = networks(config, state.units)
+    pre_tanh = actor.apply(weights, batch.obs)
+    action = state.units.squash(pre_tanh)
+    loss = -critic.apply(state.critic.weights, batch.obs, action)
+    if config.saturation_penalty is not None:
+        # Deep in tanh's tails the gradient vanishes, and an actor that got there would stay.
+        loss += config.saturation_penalty * jnp.mean(pre_tanh**2, -1)
+    return jnp.mean(batch.weight * loss), action
+
+
+def in_network_units(config: Config, units: Units, batch: Batch) -> Batch:
+    return batch._replace(
+        obs=units.observation(batch.obs),
+        action=units.bounds.inverse(batch.action),
+        reward=batch.reward / units.value_unit(config.reward_scale),
+        next_obs=units.observation(batch.next_obs),
+    )
 
 
 def is_sound(state: LearnerState) -> jax.Array:
     """False once a number is not finite or a weight has blown up."""
-    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]
-    weights = jax.tree.leaves((state.actor.weights, state.critic.weights))
-    return jnp.stack(finite + [(abs(leaf) < _LARGEST_WEIGHT).all() for leaf in weights]).all()
+    weights, _ = ravel_pytree((state.actor.weights, state.critic.weights))
+    # An optimiser whose squared gradients overflow stops for good, with finite weights.
+    squares = [optax.tree.get(net.optimizer, "nu") for net in (state.actor, state.critic)]
+    others, _ = ravel_pytree((squares, state.units))
+    return (abs(weights) < _LARGEST_WEIGHT).all() & jnp.isfinite(others).all()
 
 
 def _optimizer(learning_rate: float) -> optax.GradientTransformation:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
 from ddpg_jax.errors import InputError
-from ddpg_jax.kernels import matmul
+from ddpg_jax.kernels import dense
 
 # The paper's range for output layers: actions start central and values near zero.
 _OUTPUT_LIMIT = 3e-3
@@ -29,12 +29,15 @@ class Actor(nn.Module):
     def __call__(self, obs: jax.Array) -> jax.Array:
         x = obs
         for layer, width in enumerate(self.hidden, 1):
-            x = nn.relu(_dense(self, layer, x, width))
+            x = _dense(self, layer, x, width, relu=True)
         return _dense(self, len(self.hidden) + 1, x, self.action_size, _OUTPUT_LIMIT)
 
 
 class Critic(nn.Module):
-    """A ReLU network of observation and action, joined at its input."""
+    """A ReLU network of observation and action, joined at its input.
+
+    Its LayerNorm has no learned scale or shift, which cost time and did not help learning.
+    """
 
     hidden: Sequence[int] = (64, 64)
     layer_norm: bool = False
@@ -44,8 +47,10 @@ class Critic(nn.Module):
         check_leading_axes(obs, action)
         x = jnp.concatenate([obs, action], -1)
         for layer, width in enumerate(self.hidden, 1):
-            x = _dense(self, layer, x, width)
-            x = nn.relu(_layer_norm(self, layer, x) if self.layer_norm else x)
+            if self.layer_norm:
+                x = nn.relu(jax.nn.standardize(_dense(self, layer, x, width), epsilon=1e-6))
+            else:
+                x = _dense(self, layer, x, width, relu=True)
         return _dense(self, len(self.hidden) + 1, x, 1, _OUTPUT_LIMIT)[..., 0]
 
 
@@ -59,8 +64,8 @@ class PaperCritic(nn.Module):
         check_leading_axes(obs, action)
         first, second = self.hidden
         limit = 1 / math.sqrt(first + action.shape[-1])
-        h1 = nn.relu(_dense(self, 1, obs, first))
-        from_action = matmul(action, self.param("W2a", _uniform(limit), (action.shape[-1], second)))
+        h1 = _dense(self, 1, obs, first, relu=True)
+        from_action = action @ self.param("W2a", _uniform(limit), (action.shape[-1], second))
         h2 = nn.relu(_dense(self, 2, h1, second, limit) + from_action)
         return _dense(self, 3, h2, 1, _OUTPUT_LIMIT)[..., 0]
 
@@ -75,22 +80,17 @@ def check_leading_axes(obs: jax.Array, action: jax.Array) -> None:
 
 
 def _dense(
-    module: nn.Module, layer: int, x: jax.Array, width: int, limit: float | None = None
+    module: nn.Module,
+    layer: int,
+    x: jax.Array,
+    width: int,
+    limit: float | None = None,
+    relu: bool = False,
 ) -> jax.Array:
     """`x W + b`, both starting uniform within `limit`, by default 1 / sqrt(inputs)."""
     init = _uniform(limit or 1 / math.sqrt(x.shape[-1]))
-    product = matmul(x, module.param(f"W{layer}", init, (x.shape[-1], width)))
-    return product + _per_feature(module, f"b{layer}", init, product)
-
-
-def _layer_norm(module: nn.Module, layer: int, x: jax.Array) -> jax.Array:
-    scale = _per_feature(module, f"scale{layer}", nn.initializers.ones, x)
-    shift = _per_feature(module, f"shift{layer}", nn.initializers.zeros, x)
-    return jax.nn.standardize(x, epsilon=1e-6) * scale + shift
-
-
-def _per_feature(module: nn.Module, name: str, init: Initializer, x: jax.Array) -> jax.Array:
-    return jnp.broadcast_to(module.param(name, init, x.shape[-1:], jnp.float32), x.shape)
+    weights = module.param(f"W{layer}", init, (x.shape[-1], width))
+    return dense(x, weights, module.param(f"b{layer}", init, (width,)), relu)
 
 
 def _uniform(limit: float) -> Initializer:

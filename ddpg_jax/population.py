@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ddpg_jax import agent, kernels
-from ddpg_jax.agent import AgentState, Evaluation
+from ddpg_jax import agent, evaluation, kernels
+from ddpg_jax.agent import AgentState
 from ddpg_jax.config import Config
 from ddpg_jax.envs import StaticEnv
+from ddpg_jax.evaluation import Evaluation
 from ddpg_jax.placement import Placement, available_devices
 from ddpg_jax.policy import Policy
 from ddpg_jax.schedule import Schedule, Span
@@ -113,8 +114,8 @@ class Population:
                 if cancelled.is_set():
                     return []
                 on_steps(self._advance_chunk(wave, stop) * self.schedule.num_envs * len(members))
-            evaluation, policy = wave.evaluate()
-            evaluations.append(evaluation)
+            scores, policy = wave.evaluate()
+            evaluations.append(scores)
         evaluations, policy = jax.device_get((evaluations, policy))
         history = jax.tree.map(lambda *leaves: np.stack(leaves, 1), *evaluations)
         finished = Finished(history._replace(diverged=history.diverged.any(1)), policy)
@@ -153,7 +154,7 @@ class Population:
 def _jitted(env: StaticEnv, capacity: int, placement: Placement) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
     options = kernels.compiler_options(placement.devices[0].platform)
-    jit = functools.partial(jax.jit, compiler_options=options or None)
+    jit = functools.partial(jax.jit, compiler_options=options)
 
     def init(members: Member) -> AgentState:
         return placement.spread(lambda own, _: agent.init(env, capacity, *own))(members, None)
@@ -169,7 +170,7 @@ def _jitted(env: StaticEnv, capacity: int, placement: Placement) -> Programs:
         def one(own: Any, now: Span) -> tuple[Evaluation, Policy]:
             (config, root), state = own
             policy, _ = agent.trained(env, config, state.learner)
-            return agent.evaluate(env, config, root, state, now), policy
+            return evaluation.evaluate(env, config, root, state, now), policy
 
         return placement.spread(one)((members, state), now)
 

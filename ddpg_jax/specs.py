@@ -53,7 +53,7 @@ class BoundedArraySpec:
         if hasattr(value, "dtype"):
             fits = array.dtype in (self.dtype, jax.dtypes.canonicalize_dtype(self.dtype))
         else:  # Python numbers have a kind but no width.
-            fits = _is_float(self.dtype) or np.can_cast(array.dtype, np.int64)
+            fits = np.can_cast(array.dtype, np.float64 if _is_float(self.dtype) else np.int64)
         if not fits:
             raise InputError(f"{self._label} must have dtype {self.dtype}, got {array.dtype}.")
         bounds = self.minimum, self.maximum

@@ -14,6 +14,7 @@ from ddpg_jax import agent, envs, kernels, keys
 from ddpg_jax.agent import AgentState
 from ddpg_jax.config import Config
 from ddpg_jax.errors import InputError
+from ddpg_jax.evaluation import Evaluation, evaluate
 from ddpg_jax.policy import Policy, QFunction
 from ddpg_jax.replay import Cursor
 from ddpg_jax.schedule import Schedule, Span
@@ -68,9 +69,7 @@ def train(
     config = Config() if config is None else config
     root, env = keys.root(seed), envs.resolve(env)
     prepared = agent.prepare(env, config)
-    schedule, old_cursor = Schedule.of(config), None
-    if state is not None:
-        schedule, old_cursor = _continued(config, state)
+    schedule, old_cursor = _continued(config, state) if state else (Schedule.of(config), None)
     bounds = itertools.pairwise([schedule.first, *schedule.stops])
     spans = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
 
@@ -110,7 +109,7 @@ def _continued(config: Config, state: TrainState) -> tuple[Schedule, Cursor | No
 @functools.cache
 def _program(platform: str) -> Any:
     options = kernels.compiler_options(platform)
-    return jax.jit(_run, static_argnums=(0, 1, 2), compiler_options=options or None)
+    return jax.jit(_run, static_argnums=(0, 1, 2), compiler_options=options)
 
 
 def _run(
@@ -121,7 +120,7 @@ def _run(
     root: jax.Array,
     state: AgentState | None,
     spans: tuple[Span, Span],
-) -> tuple[AgentState, agent.Evaluation, tuple[Policy, QFunction]]:
+) -> tuple[AgentState, Evaluation, tuple[Policy, QFunction]]:
     init = functools.partial(agent.init, env, capacity, config, root)
     if state is None:
         state = init()
@@ -130,9 +129,9 @@ def _run(
             state = state.replace(replay=state.replay.resized(old_cursor, capacity))
         _check_fits(state, jax.eval_shape(init))
 
-    def leg(state: AgentState, spans: tuple[Span, Span]) -> tuple[AgentState, agent.Evaluation]:
+    def leg(state: AgentState, spans: tuple[Span, Span]) -> tuple[AgentState, Evaluation]:
         state = agent.advance(env, config, root, state, spans[0])
-        return state, agent.evaluate(env, config, root, state, spans[1])
+        return state, evaluate(env, config, root, state, spans[1])
 
     state, evaluations = jax.lax.scan(leg, state, spans)
     evaluations = evaluations._replace(diverged=evaluations.diverged.any())

@@ -24,7 +24,7 @@ def install():
     venv.create(HOME, clear=True, symlinks=True, with_pip=True)
     # uv installs these packages several times faster than pip does.
     subprocess.run([BIN / "python", "-m", "pip", "install", "--quiet", "uv"], check=True)
-    into = ["--python", BIN / "python", "--quiet"]
+    into = ["--python", BIN / "python", "--quiet", "--compile-bytecode"]
     subprocess.run([BIN / "uv", "pip", "install", *into, "-e", ".[dev]"], cwd=ROOT, check=True)
     stamp.write_bytes(wanted)
 

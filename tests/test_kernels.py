@@ -2,17 +2,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.test_util import check_grads
+from toys import assert_close, assert_same_bits
 
 from ddpg_jax import kernels
 
 
-@pytest.mark.parametrize("leading", [(), (6,), (2, 3)])
-@pytest.mark.parametrize("width", [1, 5])
-def test_matmul_has_the_derivatives_of_a_matmul(leading, width):
+@pytest.mark.parametrize("shape", [(4,), (6, 4), (6, 20), (2, 3, 4)])
+@pytest.mark.parametrize(("width", "relu"), [(1, False), (5, False), (5, True)])
+def test_dense_equals_the_plain_layer_in_value_and_derivatives(shape, width, relu):
+    def plain(x, weights, bias, relu):
+        return jax.nn.relu(x @ weights + bias) if relu else x @ weights + bias
+
+    def derivatives(layer):
+        def loss(args):
+            return jnp.sin(layer(*args, relu)).sum()
+
+        return jax.jit(lambda x: jax.jvp(jax.value_and_grad(loss), (x,), (x,)))(args)
+
     rng = np.random.default_rng(0)
-    x, w = (jnp.float32(rng.normal(size=shape)) for shape in [(*leading, 4), (4, width)])
-    check_grads(lambda x, w: jnp.tanh(kernels.matmul(x, w)), (x, w), order=2, eps=1e-3, atol=3e-2)
+    args = [jnp.float32(rng.normal(size=size)) for size in [shape, (shape[-1], width), width]]
+    assert_close(derivatives(kernels.dense), derivatives(plain))
+
+
+def test_a_packed_loop_equals_a_plain_one():
+    def body(i, carry):
+        first, second, flags, count, numbers, large = carry
+        numbers = [x + i + jax.random.uniform(second) for x in numbers]
+        return second, jax.random.fold_in(first, i), [~x for x in flags], count + 1, numbers, -large
+
+    flags, numbers = [jnp.bool_(True), jnp.zeros(3, bool)], [jnp.ones(n) for n in [(), 0, (2, 3)]]
+    carry = *jax.random.split(jax.random.key(0)), flags, jnp.int32(2**30), numbers, jnp.ones(5000)
+    packed = kernels.packed_loop(5, body, carry, leave_alone=numbers[2])
+    assert_same_bits(packed[2:], jax.lax.fori_loop(0, 5, body, carry)[2:])
 
 
 def test_one_kernel_is_one_kernel_and_changes_no_value():
@@ -29,4 +50,4 @@ def test_the_users_xla_flags_win(monkeypatch):
     assert "xla_cpu_prefer_vector_width" in kernels.compiler_options("cpu")
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_prefer_vector_width=128")
     assert "xla_cpu_prefer_vector_width" not in kernels.compiler_options("cpu")
-    assert kernels.compiler_options("gpu") == {}
+    assert kernels.compiler_options("gpu") is None

@@ -30,7 +30,6 @@ def critic(architecture, p, s, a):
             x = x @ p["W" + layer] + p["b" + layer]
             if architecture == "layer_norm":
                 x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-6)
-                x = x * p["scale" + layer] + p["shift" + layer]
             x = relu(x)
     return (x @ p["W3"] + p["b3"])[:, 0]
 
@@ -58,7 +57,6 @@ class Network:
             size = np.sqrt(self.square[name] / (1 - 0.999**self.steps)) + 1e-8
             self.weights[name] = value - rate * self.mean[name] / (1 - 0.9**self.steps) / size
             self.target[name] = (1 - tau) * self.target[name] + tau * self.weights[name]
-        return loss(before)
 
 
 def oracle_update(config, pi, q, batch, seen):
@@ -79,10 +77,10 @@ def oracle_update(config, pi, q, batch, seen):
         penalty = (config.saturation_penalty or 0) * np.mean(raw**2, 1)
         return np.mean(batch.weight * (penalty - critic(kind, q.weights, s, free * np.tanh(raw))))
 
-    return (
-        q.descend(critic_loss, config.critic_lr, config.tau),
-        pi.descend(actor_loss, config.actor_lr, config.tau),
-    )
+    losses = critic_loss(q.weights), actor_loss(pi.weights)
+    q.descend(critic_loss, config.critic_lr, config.tau)
+    pi.descend(actor_loss, config.actor_lr, config.tau)
+    return losses
 
 
 def random_batch(rng, size=12):
@@ -99,7 +97,7 @@ def random_batch(rng, size=12):
 @pytest.mark.parametrize("preset", ["default", "plain", "paper"])
 def test_updates_equal_the_numpy_oracle(preset):
     rng = np.random.default_rng(0)
-    config = Config.preset(preset, hidden=(7, 5), actor_lr=0.01, critic_lr=0.03, tau=0.2)
+    config = Config.preset(preset, hidden=(9, 5), actor_lr=0.01, critic_lr=0.03, tau=0.2)
     bounds = AffineBijector(np.float32(LOW), np.float32(HIGH))
     state = learner.init(config, jax.random.key(0), 4, bounds)
 
@@ -117,8 +115,14 @@ def test_updates_equal_the_numpy_oracle(preset):
     # Adam's first step is the gradient's sign alone, so later ones are needed to check its size.
     for _ in range(3):
         batch = random_batch(rng)
-        state, info = jax.jit(learner.update)(config, state, jax.tree.map(np.float32, batch))
-        assert_close((info.critic_loss, info.actor_loss), oracle_update(config, pi, q, batch, seen))
+        raw = jax.tree.map(np.float32, batch)
+        given = config, state, learner.in_network_units(config, units, raw)
+        losses = (
+            learner.critic_loss(state.critic.weights, *given)[0],
+            learner.actor_loss(state.actor.weights, *given)[0],
+        )
+        state = jax.jit(learner.update)(config, state, raw)
+        assert_close(losses, oracle_update(config, pi, q, batch, seen))
         for ours, truth in [(state.actor, pi), (state.critic, q)]:
             assert_close(ours.weights["params"], truth.weights)
             assert_close(ours.target["params"], truth.target)
