@@ -5,6 +5,7 @@ When more than eight kernels are ready at once, XLA's CPU runtime wakes another 
 agent's working set moves to another core's cache. So most of what is here makes fewer kernels.
 """
 
+import contextvars
 import functools
 import os
 from collections.abc import Callable
@@ -19,35 +20,53 @@ Carry = TypeVar("Carry")
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
-    # Splitting a loop of a few microseconds between threads costs more than the loop.
+    # Splitting a loop of a few microseconds between threads costs more than the loop. The pass
+    # also fails on what `one_kernel` makes.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+# Whoever sets one of these in XLA_FLAGS is tuning the same things, and gets no tuning from us.
+_RIVAL_FLAGS = ("vector_width", "hlo_pass", "fusion_type", "onednn")
+_tuned = contextvars.ContextVar("tuned", default=False)
+
 # Up to this many inputs, a layer takes less time than calling the matmul library does.
 _THIN = 8
+# Past this many numbers, adding a row while transposing is slower than summing the gradient.
+_LARGEST_WITH_ONES = 2**14
 _LARGEST_PACKED = 4096
 
 
-def compiler_options(platform: str) -> dict[str, Any] | None:
-    """Options for an outermost `jit`, less any that the user has set in `XLA_FLAGS`."""
-    if platform != "cpu":
-        return None
+def can_tune(platform: str) -> bool:
+    """Whether a program compiled from here can be tuned: only an outermost `jit` takes options."""
+    under_jit = isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
     flags = os.environ.get("XLA_FLAGS", "")
-    return {name: value for name, value in _CPU_OPTIONS.items() if name not in flags}
+    return platform == "cpu" and not under_jit and not any(name in flags for name in _RIVAL_FLAGS)
+
+
+def jit(function: Callable[..., Any], tuned: bool, **settings: Any) -> Any:
+    """`jax.jit`, if `tuned` with the CPU's options and the kernels that depend on them."""
+
+    @functools.wraps(function)
+    def traced(*args: Any) -> Any:
+        token = _tuned.set(tuned)
+        try:
+            return function(*args)
+        finally:
+            _tuned.reset(token)
+
+    return jax.jit(traced, compiler_options=_CPU_OPTIONS if tuned else None, **settings)
 
 
 def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls a function of pytrees as one kernel on a CPU, and plainly elsewhere.
+    """Calls a function of pytrees, as one kernel if the program is tuned.
 
     The function must be elementwise: XLA cannot put a matmul, a large sum or a scatter in there.
     """
-
-    def fused(*args: Any) -> Any:
-        leaves, structure = jax.tree.flatten(jax.jit(function)(*args))
-        # Tagging an output tags the call, with the attribute that XLA gives its own small loops.
-        leaves[0] = set_xla_metadata(leaves[0], xla_cpu_small_call="true", inlineable="false")
-        return jax.tree.unflatten(structure, leaves)
-
-    return lax.platform_dependent(*args, cpu=fused, default=jax.jit(function))
+    if not _tuned.get():
+        return function(*args)
+    leaves, structure = jax.tree.flatten(jax.jit(function)(*args))
+    # Tagging an output tags the call, with the attribute that XLA gives its own small loops.
+    leaves[0] = set_xla_metadata(leaves[0], xla_cpu_small_call="true", inlineable="false")
+    return jax.tree.unflatten(structure, leaves)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -62,7 +81,7 @@ def dense(x: jax.Array, weights: jax.Array, bias: jax.Array, relu: bool) -> jax.
         terms = (x[:, i : i + 1] * weights[i : i + 1] for i in range(len(weights)))
         return finish(functools.reduce(jnp.add, terms), bias)
 
-    if x.ndim == 2 and len(weights) <= _THIN:
+    if _tuned.get() and x.ndim == 2 and len(weights) <= _THIN:
         return one_kernel(thin, x, weights, bias)
     return finish(_matmul(x, weights), bias)
 
@@ -71,17 +90,29 @@ def dense(x: jax.Array, weights: jax.Array, bias: jax.Array, relu: bool) -> jax.
 def _dense_jvp(relu: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (x, weights, bias), (dx, dweights, dbias) = primals, tangents
     y = dense(x, weights, bias, relu)
-    if x.ndim == 2 and weights.shape[1] > 1:
-        # The weights' gradient is x.T @ g, but XLA's fast CPU matmul takes no transposed left
-        # operand: the barrier makes it lay out x.T first. A row of ones gives the bias's too.
-        rows = jnp.concatenate([x.T, jnp.ones((1, len(x)), x.dtype)])
-        rows = lax.platform_dependent(rows, cpu=lax.optimization_barrier, default=jnp.asarray)
-        dboth = jnp.concatenate([dweights, dbias[None]])
-        from_parameters = lax.dot_general(rows, dboth, (((0,), (0,)), ((), ())))
+    if x.ndim != 2 or weights.shape[1] == 1:
+        own = _matmul(x, dweights) + jnp.broadcast_to(dbias, y.shape)
+    elif x.size <= _LARGEST_WITH_ONES:
+        own = _transposed_matmul(_over_ones, x, jnp.concatenate([dweights, dbias[None]]))
     else:
-        from_parameters = _matmul(x, dweights) + jnp.broadcast_to(dbias, y.shape)
-    dy = _matmul(dx, weights) + from_parameters
+        own = _transposed_matmul(jnp.transpose, x, dweights) + dbias[None]
+    dy = _matmul(dx, weights) + own
     return y, jnp.where(y > 0, dy, 0) if relu else dy
+
+
+def _transposed_matmul(transpose: Callable[..., Any], x: jax.Array, dweights: Any) -> jax.Array:
+    """`x @ dweights`, written so that the gradient `x.T @ g` finds `x.T` laid out in memory.
+
+    XLA's fast CPU matmul takes no transposed left operand.
+    """
+    rows = one_kernel(transpose, x)
+    rows = lax.platform_dependent(rows, cpu=lax.optimization_barrier, default=jnp.asarray)
+    return lax.dot_general(rows, dweights, (((0,), (0,)), ((), ())))
+
+
+def _over_ones(x: jax.Array) -> jax.Array:
+    """`x.T` and a row of ones, so that one matmul gives the bias's gradient too."""
+    return jnp.concatenate([x.T, jnp.ones((1, len(x)), x.dtype)])
 
 
 def _matmul(x: jax.Array, weights: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """How a population is spread over the cores and devices at hand."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -8,8 +9,17 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from ddpg_jax import kernels
+from ddpg_jax.config import Config
+
 # The rest is left for activations, and for the allocator's fragments.
 _SHARE_OF_MEMORY = 0.6
+# The second-level cache of a recent core.
+_CACHE_BYTES = 2**20
+# Measured: smaller tiles gain nothing over single members, and larger ones nothing more.
+_CPU_TILES = range(4, 17)
+# Multiply-adds in one pass from which a member gains by spreading over idle cores.
+_LARGE_PASS = 2**23
 _AXIS = "members"
 
 
@@ -17,9 +27,9 @@ _AXIS = "members"
 class Placement:
     """Each call trains `tile` members on each of `devices`, and `workers` calls run at once.
 
-    An accelerator wants one large batch. A CPU wants each core to have one member, whose networks
-    then stay in that core's cache. Host threads give it that with JAX's one CPU device, so no
-    setting has to be made before JAX starts.
+    An accelerator wants one large batch. A CPU wants each core to have only the members whose
+    networks fit in its cache. Host threads give it that with JAX's one CPU device, so no setting
+    has to be made before JAX starts.
     """
 
     devices: tuple[Any, ...]
@@ -27,15 +37,27 @@ class Placement:
     workers: int
 
     @classmethod
-    def choose(cls, members: int, member_bytes: int, devices: Sequence[Any]) -> Self:
+    def choose(
+        cls, config: Config, members: int, member_bytes: int, devices: Sequence[Any]
+    ) -> Self:
         devices = tuple(devices[:members])
-        per_device = -(-members // len(devices))
-        if devices[0].platform == "cpu":
-            return cls(devices, 1, min(-(-cores() // len(devices)), per_device))
-        memory = devices[0].memory_stats()
-        room = _SHARE_OF_MEMORY * (memory["bytes_limit"] - memory["bytes_in_use"])
-        waves = -(-per_device // max(int(room // member_bytes), 1))
-        return cls(devices, -(-per_device // waves), 1)
+        per_device = _divide_up(members, len(devices))
+        if devices[0].platform != "cpu":
+            memory = devices[0].memory_stats()
+            room = _SHARE_OF_MEMORY * (memory["bytes_limit"] - memory["bytes_in_use"])
+            waves = _divide_up(per_device, max(int(room // member_bytes), 1))
+            return cls(devices, _divide_up(per_device, waves), 1)
+
+        lanes = _divide_up(cores(), len(devices))
+        # Five copies of two networks' weights, and about eight arrays of a layer's activations.
+        cached = 4 * (10 * _inner_weights(config) + 8 * config.batch_size * max(config.hidden))
+        rounds = _divide_up(per_device, lanes * max(min(_CACHE_BYTES // cached, _CPU_TILES[-1]), 1))
+        tile = _divide_up(per_device, lanes * rounds)
+        tile = tile if tile in _CPU_TILES else 1
+        # A few more workers than cores take turns, where the last waves would leave cores idle.
+        waves = _divide_up(per_device, tile)
+        counts = range(min(lanes, waves), waves + 1)
+        return cls(devices, tile, next(n for n in counts if not 0 < waves % n < lanes))
 
     @property
     def wave_size(self) -> int:
@@ -69,6 +91,12 @@ class Placement:
         return f"{len(self.devices)} x {self.devices[0].device_kind}"
 
 
+def should_tune(config: Config, members: int, platform: str) -> bool:
+    """Tuned programs keep to one core, which suits all but a large member with cores to spare."""
+    is_large = config.batch_size * _inner_weights(config) >= _LARGE_PASS
+    return kernels.can_tune(platform) and not (is_large and 2 * members <= cores())
+
+
 def available_devices() -> list[Any]:
     """Every local device, unless the user has chosen one, or a platform, with `default_device`."""
     chosen = jax.default_device.value
@@ -79,3 +107,11 @@ def available_devices() -> list[Any]:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _inner_weights(config: Config) -> int:
+    return sum(a * b for a, b in itertools.pairwise(config.hidden))
+
+
+def _divide_up(total: int, part: int) -> int:
+    return -(-total // part)

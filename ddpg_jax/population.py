@@ -15,7 +15,7 @@ from ddpg_jax.agent import AgentState
 from ddpg_jax.config import Config
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.evaluation import Evaluation
-from ddpg_jax.placement import Placement, available_devices
+from ddpg_jax.placement import Placement, available_devices, should_tune
 from ddpg_jax.policy import Policy
 from ddpg_jax.schedule import Schedule, Span
 
@@ -76,7 +76,9 @@ class Population:
         self.members, self.schedule = members, schedule
         state = agent.init.eval_shape(env, schedule.capacity, *members[0])
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-        self.placement = placement or Placement.choose(len(members), size, available_devices())
+        self.placement = placement or Placement.choose(
+            members[0].config, len(members), size, available_devices()
+        )
         self.programs = self._compile(env, state)
         self._chunk_steps = {True: 16, False: 16}  # By whether it is warm-up, which is far faster.
 
@@ -142,7 +144,10 @@ class Population:
 
         members, state = self.stack(self.members[:1]), jax.tree.map(in_wave, state)
         span = self.schedule.span(0, 0)
-        jitted = _jitted(env, self.schedule.capacity, placement)
+        tuned = should_tune(
+            self.members[0].config, len(self.members), placement.devices[0].platform
+        )
+        jitted = _jitted(env, self.schedule.capacity, placement, tuned)
         with ThreadPoolExecutor(3) as pool:
             advance = pool.submit(jitted.advance.lower(members, state, span).compile)
             evaluate = pool.submit(jitted.evaluate.lower(members, state, span).compile)
@@ -151,10 +156,9 @@ class Population:
 
 
 @functools.lru_cache(maxsize=64)
-def _jitted(env: StaticEnv, capacity: int, placement: Placement) -> Programs:
+def _jitted(env: StaticEnv, capacity: int, placement: Placement, tuned: bool) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
-    options = kernels.compiler_options(placement.devices[0].platform)
-    jit = functools.partial(jax.jit, compiler_options=options)
+    jit = functools.partial(kernels.jit, tuned=tuned)
 
     def init(members: Member) -> AgentState:
         return placement.spread(lambda own, _: agent.init(env, capacity, *own))(members, None)

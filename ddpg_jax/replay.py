@@ -43,8 +43,8 @@ class Batch(NamedTuple):
 class Cursor(NamedTuple):
     """The next row to write, and how many rows hold data.
 
-    It is kept apart from the rows so that a population shares one. Batched, it would turn each
-    write from a slice into a scatter.
+    It is kept apart from the rows so that a population shares one. Batched, it would send each
+    member's write to a place of its own.
     """
 
     row: Any = 0

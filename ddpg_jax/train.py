@@ -6,7 +6,6 @@ import itertools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
@@ -15,6 +14,7 @@ from ddpg_jax.agent import AgentState
 from ddpg_jax.config import Config
 from ddpg_jax.errors import InputError
 from ddpg_jax.evaluation import Evaluation, evaluate
+from ddpg_jax.placement import should_tune
 from ddpg_jax.policy import Policy, QFunction
 from ddpg_jax.replay import Cursor
 from ddpg_jax.schedule import Schedule, Span
@@ -73,9 +73,7 @@ def train(
     bounds = itertools.pairwise([schedule.first, *schedule.stops])
     spans = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
 
-    # JAX takes compiler options only for the outermost `jit`; beneath one, even constants trace.
-    outermost = not isinstance(jax.lax.iota(jnp.int32, 1), jax.core.Tracer)
-    run = _program(jax.default_backend() if outermost else "")
+    run = _program(should_tune(config, 1, jax.default_backend()))
     final, (returns, metrics, diverged), (policy, q) = run(
         env,
         schedule.capacity,
@@ -107,9 +105,8 @@ def _continued(config: Config, state: TrainState) -> tuple[Schedule, Cursor | No
 
 
 @functools.cache
-def _program(platform: str) -> Any:
-    options = kernels.compiler_options(platform)
-    return jax.jit(_run, static_argnums=(0, 1, 2), compiler_options=options)
+def _program(tuned: bool) -> Any:
+    return kernels.jit(_run, tuned, static_argnums=(0, 1, 2))
 
 
 def _run(

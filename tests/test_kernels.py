@@ -6,10 +6,13 @@ from toys import assert_close, assert_same_bits
 
 from ddpg_jax import kernels
 
+ON_CPU = jax.default_backend() == "cpu"
 
-@pytest.mark.parametrize("shape", [(4,), (6, 4), (6, 20), (2, 3, 4)])
+
+@pytest.mark.parametrize("shape", [(4,), (6, 4), (6, 20), (200, 100), (2, 3, 4)])
 @pytest.mark.parametrize(("width", "relu"), [(1, False), (5, False), (5, True)])
-def test_dense_equals_the_plain_layer_in_value_and_derivatives(shape, width, relu):
+@pytest.mark.parametrize("tuned", [False, ON_CPU])
+def test_dense_equals_the_plain_layer_in_value_and_derivatives(shape, width, relu, tuned):
     def plain(x, weights, bias, relu):
         return jax.nn.relu(x @ weights + bias) if relu else x @ weights + bias
 
@@ -17,10 +20,10 @@ def test_dense_equals_the_plain_layer_in_value_and_derivatives(shape, width, rel
         def loss(args):
             return jnp.sin(layer(*args, relu)).sum()
 
-        return jax.jit(lambda x: jax.jvp(jax.value_and_grad(loss), (x,), (x,)))(args)
+        return kernels.jit(lambda x: jax.jvp(jax.value_and_grad(loss), (x,), (x,)), tuned)(args)
 
     rng = np.random.default_rng(0)
-    args = [jnp.float32(rng.normal(size=size)) for size in [shape, (shape[-1], width), width]]
+    args = [jnp.float32(rng.normal(0, 0.3, size)) for size in [shape, (shape[-1], width), width]]
     assert_close(derivatives(kernels.dense), derivatives(plain))
 
 
@@ -36,18 +39,20 @@ def test_a_packed_loop_equals_a_plain_one():
     assert_same_bits(packed[2:], jax.lax.fori_loop(0, 5, body, carry)[2:])
 
 
-def test_one_kernel_is_one_kernel_and_changes_no_value():
+@pytest.mark.parametrize("tuned", [False, ON_CPU])
+def test_one_kernel_is_used_only_where_its_options_are_set(tuned):
     def function(tree):
         return jax.tree.map(lambda x: 2 * x + 1, tree)
 
-    tree = [jnp.arange(3.0), jnp.ones((2, 2))]
-    compiled = jax.jit(lambda tree: kernels.one_kernel(function, tree)).lower(tree).compile()
-    jax.tree.map(np.testing.assert_array_equal, compiled(tree), function(tree))
-    assert ("xla_cpu_small_call" in compiled.as_text()) == (jax.default_backend() == "cpu")
+    tree = [jnp.arange(3.0), jnp.ones((1000, 1000))]
+    compiled = kernels.jit(lambda x: kernels.one_kernel(function, x), tuned).lower(tree).compile()
+    assert_same_bits(compiled(tree), function(tree))
+    assert ("xla_cpu_small_call" in compiled.as_text()) == tuned
 
 
-def test_the_users_xla_flags_win(monkeypatch):
-    assert "xla_cpu_prefer_vector_width" in kernels.compiler_options("cpu")
+def test_tuning_gives_way_to_an_outer_jit_and_to_the_users_flags(monkeypatch):
+    assert kernels.can_tune("cpu")
+    assert not kernels.can_tune("gpu")
+    assert not jax.jit(lambda: kernels.can_tune("cpu"))()
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_prefer_vector_width=128")
-    assert "xla_cpu_prefer_vector_width" not in kernels.compiler_options("cpu")
-    assert kernels.compiler_options("gpu") is None
+    assert not kernels.can_tune("cpu")

@@ -48,7 +48,7 @@ def test_each_member_is_the_run_that_train_gives():
 
 
 def test_a_member_does_not_depend_on_its_neighbours_or_on_where_chunks_fall():
-    config = TINY.replace(steps=4000)
+    config = dj.Config(steps=4000)
     crowd, alone = sweep(ENV, config, seeds=7), sweep(ENV, config.replace(evals=9), seeds=[4])
     assert_same_bits(crowd.policy(4), alone.policy(0))
 
@@ -155,8 +155,20 @@ def test_replay_is_updated_in_place(tile):
 def test_accelerators_get_even_waves_that_fit(members, cards, expected):
     memory = {"bytes_limit": 1100, "bytes_in_use": 100}
     card = SimpleNamespace(platform="gpu", memory_stats=lambda: memory)
-    placement = Placement.choose(members, 1, [card] * cards)
+    placement = Placement.choose(TINY, members, 1, [card] * cards)
     assert (len(placement.devices), placement.tile) == expected
+
+
+@pytest.mark.parametrize("cores", [1, 2, 7, 64])
+@pytest.mark.parametrize("config", [TINY, dj.Config()])
+def test_any_member_count_keeps_every_core_busy_to_the_end(cores, config, monkeypatch):
+    monkeypatch.setattr("ddpg_jax.placement.cores", lambda: cores)
+    for members in [*range(1, 300), 10_007]:
+        placement = Placement.choose(config, members, 1, jax.devices("cpu")[:1])
+        waves = -(-members // placement.tile)
+        last_round = waves % placement.workers or placement.workers
+        assert last_round >= 0.8 * min(cores, members)
+        assert placement.workers <= 2 * cores + 3
 
 
 def test_the_users_own_devices_are_all_used_with_no_communication():

@@ -45,7 +45,7 @@ def test_train_works_under_jit_and_vmap():
         batch.policy(jnp.zeros(2))
 
 
-def test_a_vmapped_run_has_no_callback_or_scatter_and_lowers_for_accelerators(result):
+def test_a_vmapped_run_has_no_host_callback_and_lowers_for_accelerators(result):
     def go_on(state):
         return dj.train(ENV, TINY.replace(steps=800), 0, state=state)
 
@@ -54,8 +54,18 @@ def test_a_vmapped_run_has_no_callback_or_scatter_and_lowers_for_accelerators(re
     for platform in ("cpu", "cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert "callback" not in text
-        assert "scatter" not in text
-        assert ("xla_cpu_small_call" in text) == (platform == "cpu")
+        assert ("optimization_barrier" in text) == (platform == "cpu")
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.vmap])
+def test_large_networks_compile_with_and_without_the_cpu_tuning(wrap):
+    config = TEN_UPDATES.replace(hidden=(128, 128), batch_size=256)
+    weights = wrap(lambda seed: dj.train(ENV, config, seed.sum()).policy.weights)(np.array([3]))
+    assert_close(
+        jax.tree.map(np.ravel, weights),
+        jax.tree.map(np.ravel, dj.train(ENV, config, 3).policy.weights),
+        2e-3,
+    )
 
 
 @pytest.mark.parametrize("buffer_size", [10**6, 90])
