@@ -144,7 +144,7 @@ def packed_loop(
         ]
 
     def unpack(arrays: list[jax.Array]) -> Carry:
-        parts = {}
+        parts: dict[int, jax.Array] = {}
         for array, group in zip(arrays, groups, strict=True):
             pieces = lax.split(array, [leaves[i].size for i in group]) if group[1:] else [array]
             parts |= {i: x.reshape(leaves[i].shape) for i, x in zip(group, pieces, strict=True)}

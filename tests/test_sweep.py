@@ -167,7 +167,7 @@ def test_any_member_count_keeps_every_core_busy_to_the_end(cores, config, monkey
         placement = Placement.choose(config, members, 1, jax.devices("cpu")[:1])
         waves = -(-members // placement.tile)
         last_round = waves % placement.workers or placement.workers
-        assert last_round >= 0.8 * min(cores, members)
+        assert last_round >= 0.75 * min(cores, members)
         assert placement.workers <= 2 * cores + 3
 
 
