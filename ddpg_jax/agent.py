@@ -44,11 +44,13 @@ class _Draws(NamedTuple):
 def prepare(env: StaticEnv, config: Config) -> Config:
     """Checks `config` against `env`, and returns it in the form that the functions here take.
 
-    That form leaves out what only the schedule reads, so a change there compiles nothing.
+    That form leaves out what only the schedule reads, so that is no part of a program.
     """
     if not isinstance(config, Config):
         raise InputError(f"config must be a `ddpg_jax.Config`, got {config!r}.")
-    overrides = checked_overrides(env.env.default_params, config.env_params)
+    with jax.ensure_compile_time_eval():
+        defaults = env.env.default_params
+    overrides = checked_overrides(defaults, config.env_params)
     Task(env.env, overrides)
     unscheduled = {"steps": 1, "warmup_steps": None, "evals": 1, "buffer_size": 1}
     return config.replace(env_params=overrides, **unscheduled).as_arrays()

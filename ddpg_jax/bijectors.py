@@ -91,7 +91,7 @@ class AffineBijector(struct.PyTreeNode):
 
     def forward(self, x: ArrayLike) -> jax.Array:
         x, low, high, scale = _broadcast(x, self.low, self.high, self.scale)
-        y = (low / 2 + high / 2) + scale * x
+        y = (low / 2 + high / 2) + scale * jnp.where(scale == 0, 0, x)
         inside = jnp.clip(y, jnp.minimum(low, high), jnp.maximum(low, high))
         y = jnp.where(abs(x) < 1, inside, y)
         end = jnp.where(x > 0, high, low)

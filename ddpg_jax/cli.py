@@ -32,7 +32,7 @@ class Train:
 
 
 def main(args: Sequence[str] | None = None) -> int:
-    """Exits with 0, 1 if every agent diverged, 2 for bad input or 130 after Ctrl-C."""
+    """Exits with 0, 1 if every agent failed, 2 for bad input or 130 after Ctrl-C."""
     parser = argparse.ArgumentParser(prog="ddpg-jax", description="DDPG, compiled end to end.")
     commands = parser.add_subparsers(required=True, dest="command")
     # The preset sets the defaults of the other flags, so it is read before them.
@@ -52,7 +52,7 @@ def main(args: Sequence[str] | None = None) -> int:
         print("ddpg-jax: interrupted.", file=sys.stderr)
         return 130
     print(describe(runs))
-    return int(runs.members.diverged.all())
+    return int(runs.summary.failure_rate.iloc[0] == 1)
 
 
 def describe(runs: Runs) -> str:
@@ -71,6 +71,8 @@ def describe(runs: Runs) -> str:
     lines += ["", f"Final return {row.iqm:.5g} ({over}; {spread})."]
     if diverged := runs.members.diverged.sum():
         lines.append(f"{diverged:,} of {seeds:,} diverged: not in the table, worst in the mean.")
+    if unscored := runs.members.final_return.isna().sum():
+        lines.append(f"{unscored:,} of {seeds:,} have no return: every evaluation episode broke.")
     if dropped := runs.curves.groupby("member").dropped.last().sum():
         lines.append(f"{dropped:,.0f} transitions were dropped for numbers that were not finite.")
     rate = cost.updates / cost.train_seconds

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
@@ -67,11 +68,11 @@ class Config(struct.PyTreeNode):
     """Standard deviation of the exploration noise, in half-widths of the action range."""
     noise_correlation: float | None = _number(0.9, most=1, optional=True)
     """Correlation of the noise from one step to the next (Ornstein-Uhlenbeck). None: white."""
-    reward_scale: float | None = _number(0.3, optional=True, positive=True)
+    reward_scale: float | None = _number(0.3, optional=True)
     """Root mean square to which the critic's rewards are scaled. None: raw rewards."""
     saturation_penalty: float | None = _number(5e-3, optional=True)
     """Weight on the actor's squared output before tanh. None: no penalty."""
-    env_params: dict[str, Any] = struct.field(default_factory=dict)
+    env_params: dict[str, Any] = struct.field(default_factory=dict, hash=False)
     """Overrides of the environment's parameters, by name."""
 
     def __new__(cls, *_: Any, **fields: Any) -> Self:
@@ -111,14 +112,19 @@ class Config(struct.PyTreeNode):
                 )
             array = value if isinstance(value, jax.Array) else np.asarray(value)
             changes[name] = array.astype(np.float32)
+        # Not refused on construction, because `jax.tree.map` is often used to make zeros.
+        if isinstance(changes.get("reward_scale"), np.ndarray) and changes["reward_scale"] == 0:
+            raise InputError("reward_scale must be above 0, or None for raw rewards; got 0.")
         return self.replace(**changes)
 
     def in_range(self) -> Any:
         """Whether every number is in its range: the check for values that were traced."""
-        verdict = True
+        verdict = jnp.asarray(self.reward_scale != 0)
         for name, limits in _NUMBERS.items():
             if getattr(self, name) is not None:
                 verdict &= _within(getattr(self, name), limits)
+        for value in self.env_params.values():
+            verdict &= ~jnp.isnan(value).any()
         return verdict
 
 
@@ -172,11 +178,11 @@ def _checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
     if "number" in limits:
         # JAX also rebuilds a Config around tracers and placeholders, which have nothing to check.
         known = _is_numeric(value) and not isinstance(value, jax.core.Tracer)
-        if isinstance(value, str) or (known and not np.all(_within(np.asarray(value), limits))):
+        if isinstance(value, str) or (known and not _within(np.float64(value), limits).all()):
             least, most = limits["number"]
-            opening, closing = "(" if limits.get("positive") else "[", ")]"[most < math.inf]
+            closing = "]" if most < math.inf else ")"
             raise InputError(
-                f"{name} must be a number in {opening}{least}, {most}{closing}, got {value!r}."
+                f"{name} must be a number in [{least}, {most}{closing}, got {value!r}."
             )
     elif name == "hidden":
         if not isinstance(value, tuple | list | np.ndarray) or len(value) == 0:
@@ -195,8 +201,7 @@ def _is_numeric(value: Any) -> bool:
 
 def _within(value: Any, limits: Mapping[str, Any]) -> Any:
     least, most = limits["number"]
-    above = value > least if limits.get("positive") else value >= least
-    return above & (value <= min(most, float(np.finfo(np.float32).max)))
+    return (value >= least) & (value <= min(most, float(np.finfo(np.float32).max)))
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:

@@ -17,7 +17,7 @@ _ENV_PARAM = "env_params."
 
 def expand(config: Config, space: Any, seeds: Any) -> tuple[list[Config], list[int]]:
     """Every combination of the values in `space`, the last axis changing fastest, and the seeds."""
-    if not isinstance(space, Mapping):
+    if not isinstance(space, Mapping) or not all(isinstance(name, str) for name in space):
         raise InputError(f"space must be a dict such as {{'tau': [0.01, 0.02]}}, got {space!r}.")
     axes = {name: _axis(f"space[{name!r}]", values) for name, values in space.items()}
     if np.ndim(seeds) == 0:

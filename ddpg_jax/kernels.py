@@ -5,7 +5,6 @@ When more than eight kernels are ready at once, XLA's CPU runtime wakes another 
 agent's working set moves to another core's cache. So most of what is here makes fewer kernels.
 """
 
-import contextvars
 import functools
 import os
 from collections.abc import Callable
@@ -26,7 +25,8 @@ _CPU_OPTIONS = {
 }
 # Whoever sets one of these in XLA_FLAGS is tuning the same things, and gets no tuning from us.
 _RIVAL_FLAGS = ("vector_width", "hlo_pass", "fusion_type", "onednn")
-_tuned = contextvars.ContextVar("tuned", default=False)
+# Part of every `jit`'s cache key, so a tuned trace is never reused in an untuned program.
+_tuned = jax.make_user_context(default_value=False)
 
 # Up to this many inputs, a layer takes less time than calling the matmul library does.
 _THIN = 8
@@ -47,11 +47,8 @@ def jit(function: Callable[..., Any], tuned: bool, **settings: Any) -> Any:
 
     @functools.wraps(function)
     def traced(*args: Any) -> Any:
-        token = _tuned.set(tuned)
-        try:
+        with _tuned(tuned):
             return function(*args)
-        finally:
-            _tuned.reset(token)
 
     return jax.jit(traced, compiler_options=_CPU_OPTIONS if tuned else None, **settings)
 
@@ -61,7 +58,7 @@ def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
 
     The function must be elementwise: XLA cannot put a matmul, a large sum or a scatter in there.
     """
-    if not _tuned.get():
+    if not _tuned.value:
         return function(*args)
     leaves, structure = jax.tree.flatten(jax.jit(function)(*args))
     # Tagging an output tags the call, with the attribute that XLA gives its own small loops.
@@ -81,7 +78,7 @@ def dense(x: jax.Array, weights: jax.Array, bias: jax.Array, relu: bool) -> jax.
         terms = (x[:, i : i + 1] * weights[i : i + 1] for i in range(len(weights)))
         return finish(functools.reduce(jnp.add, terms), bias)
 
-    if _tuned.get() and x.ndim == 2 and len(weights) <= _THIN:
+    if _tuned.value and x.ndim == 2 and len(weights) <= _THIN:
         return one_kernel(thin, x, weights, bias)
     return finish(_matmul(x, weights), bias)
 

@@ -10,6 +10,7 @@ from ddpg_jax.bijectors import AffineBijector, TanhBijector
 
 # A feature that has been constant until now would otherwise arrive as an enormous input.
 _MOST_DEVIATIONS = 10.0
+_SETTLED_COUNT = 30
 
 
 class Moments(struct.PyTreeNode):
@@ -37,10 +38,19 @@ class Moments(struct.PyTreeNode):
         return type(self)(count, mean, variance)
 
     def standardize(self, x: jax.Array) -> jax.Array:
-        # The floor is relative, so that tiny features count and rounding noise does not.
-        deviation = jnp.sqrt(self.variance) + 1e-6 * abs(self.mean) + 1e-18
-        mean, factor = (jnp.broadcast_to(value, x.shape) for value in (self.mean, 1 / deviation))
+        mean, factor = (jnp.broadcast_to(value, x.shape) for value in (self.mean, 1 / self._unit))
         return jnp.clip((x - mean) * factor, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+
+    def tamed(self, batch: jax.Array) -> jax.Array:
+        """`batch` without outliers, one of which could swell the variance for the rest of a run."""
+        settled = (self.count >= _SETTLED_COUNT) & (self.variance > 0)
+        reach = jnp.where(settled, _MOST_DEVIATIONS * self._unit, jnp.inf)
+        return jnp.clip(batch, (self.mean - reach)[None], (self.mean + reach)[None])
+
+    @property
+    def _unit(self) -> jax.Array:
+        # The floor is relative, so that tiny features count and rounding noise does not.
+        return jnp.sqrt(self.variance) + 1e-6 * abs(self.mean) + 1e-18
 
 
 class Units(struct.PyTreeNode):
@@ -51,8 +61,10 @@ class Units(struct.PyTreeNode):
     rewards: Moments | None
 
     def including(self, obs: jax.Array, reward: jax.Array, valid: jax.Array) -> Self:
+        # Rewards are not tamed: a rare large one is often the point of the task.
+        seen = self.observations
         return self.replace(
-            observations=self.observations and self.observations.including(obs, valid),
+            observations=seen and seen.including(seen.tamed(obs), valid),
             rewards=self.rewards and self.rewards.including(reward, valid),
         )
 

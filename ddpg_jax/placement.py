@@ -12,7 +12,7 @@ import numpy as np
 from ddpg_jax import kernels
 from ddpg_jax.config import Config
 
-# The rest is left for activations, and for the allocator's fragments.
+# The rest is left for evaluation, and for the allocator's fragments.
 _SHARE_OF_MEMORY = 0.6
 # The second-level cache of a recent core.
 _CACHE_BYTES = 2**20
@@ -42,16 +42,18 @@ class Placement:
     ) -> Self:
         devices = tuple(devices[:members])
         per_device = _divide_up(members, len(devices))
+        # Five copies of two networks' weights, and about eight arrays of a layer's activations.
+        working = 4 * (10 * _inner_weights(config) + 8 * config.batch_size * max(config.hidden))
         if devices[0].platform != "cpu":
-            memory = devices[0].memory_stats()
-            room = _SHARE_OF_MEMORY * (memory["bytes_limit"] - memory["bytes_in_use"])
-            waves = _divide_up(per_device, max(int(room // member_bytes), 1))
+            memory, waves = devices[0].memory_stats() or {}, 1
+            if memory.get("bytes_limit"):  # Not every back end or allocator reports one.
+                room = _SHARE_OF_MEMORY * (memory["bytes_limit"] - memory["bytes_in_use"])
+                waves = _divide_up(per_device, max(int(room // (member_bytes + working)), 1))
             return cls(devices, _divide_up(per_device, waves), 1)
 
         lanes = _divide_up(cores(), len(devices))
-        # Five copies of two networks' weights, and about eight arrays of a layer's activations.
-        cached = 4 * (10 * _inner_weights(config) + 8 * config.batch_size * max(config.hidden))
-        rounds = _divide_up(per_device, lanes * max(min(_CACHE_BYTES // cached, _CPU_TILES[-1]), 1))
+        fits = max(min(_CACHE_BYTES // working, _CPU_TILES[-1]), 1)
+        rounds = _divide_up(per_device, lanes * fits)
         tile = _divide_up(per_device, lanes * rounds)
         tile = tile if tile in _CPU_TILES else 1
         # A few more workers than cores take turns, where the last waves would leave cores idle.

@@ -74,6 +74,7 @@ class Population:
         placement: Placement | None = None,
     ) -> None:
         self.members, self.schedule = members, schedule
+        self._x64 = jax.enable_x64.value
         state = agent.init.eval_shape(env, schedule.capacity, *members[0])
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
         self.placement = placement or Placement.choose(
@@ -85,7 +86,8 @@ class Population:
     def stack(self, members: Sequence[Member]) -> Member:
         padded = [*members, *[members[-1]] * (self.placement.wave_size - len(members))]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *padded)
-        return jax.device_put(stacked, self.placement.sharding)
+        with jax.enable_x64(self._x64):  # JAX's settings belong to the thread that made them.
+            return jax.device_put(stacked, self.placement.sharding)
 
     def groups(self) -> list[Sequence[Member]]:
         """The members of each wave."""
@@ -147,30 +149,30 @@ class Population:
         tuned = should_tune(
             self.members[0].config, len(self.members), placement.devices[0].platform
         )
-        jitted = _jitted(env, self.schedule.capacity, placement, tuned)
+        jitted = _jitted(placement, tuned)
         with ThreadPoolExecutor(3) as pool:
-            advance = pool.submit(jitted.advance.lower(members, state, span).compile)
-            evaluate = pool.submit(jitted.evaluate.lower(members, state, span).compile)
-            init = pool.submit(jitted.init.lower(members).compile)
+            advance = pool.submit(jitted.advance.lower(env, members, state, span).compile)
+            evaluate = pool.submit(jitted.evaluate.lower(env, members, state, span).compile)
+            init = pool.submit(jitted.init.lower(env, self.schedule.capacity, members).compile)
         return Programs(init.result(), advance.result(), evaluate.result())
 
 
 @functools.lru_cache(maxsize=64)
-def _jitted(env: StaticEnv, capacity: int, placement: Placement, tuned: bool) -> Programs:
+def _jitted(placement: Placement, tuned: bool) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
     jit = functools.partial(kernels.jit, tuned=tuned)
 
-    def init(members: Member) -> AgentState:
+    def init(env: StaticEnv, capacity: int, members: Member) -> AgentState:
         return placement.spread(lambda own, _: agent.init(env, capacity, *own))(members, None)
 
-    def advance(members: Member, state: AgentState, span: Span) -> AgentState:
+    def advance(env: StaticEnv, members: Member, state: AgentState, span: Span) -> AgentState:
         def one(own: Any, span: Span) -> AgentState:
             (config, root), state = own
             return agent.advance(env, config, root, state, span)
 
         return placement.spread(one)((members, state), span)
 
-    def evaluate(members: Member, state: AgentState, now: Span) -> tuple[Evaluation, Policy]:
+    def evaluate(env: StaticEnv, members: Member, state: AgentState, now: Span) -> Any:
         def one(own: Any, now: Span) -> tuple[Evaluation, Policy]:
             (config, root), state = own
             policy, _ = agent.trained(env, config, state.learner)
@@ -178,4 +180,8 @@ def _jitted(env: StaticEnv, capacity: int, placement: Placement, tuned: bool) ->
 
         return placement.spread(one)((members, state), now)
 
-    return Programs(jit(init), jit(advance, donate_argnums=1), jit(evaluate))
+    return Programs(
+        jit(init, static_argnums=(0, 1)),
+        jit(advance, static_argnums=0, donate_argnums=2),
+        jit(evaluate, static_argnums=0),
+    )

@@ -1,5 +1,6 @@
 """Showing how far a sweep has come, on standard error."""
 
+import math
 import threading
 import time
 from typing import Self
@@ -15,7 +16,7 @@ class Progress:
 
     def __init__(self, members: int, steps: int, quiet: bool) -> None:
         self._members, self._steps, self._returns = members, steps, 0.0
-        self._finished = self._diverged = self._done = 0
+        self._finished = self._failed = self._done = 0
         self._console = Console(stderr=True, quiet=quiet, highlight=False, markup=False)
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=24),
@@ -54,13 +55,14 @@ class Progress:
                 self._next_line = now + max(_SECONDS_BETWEEN_LINES, (now - self._started) / 10)
 
     def add_member(self, final_return: float, diverged: bool) -> None:
+        failed = diverged or math.isnan(final_return)
         with self._lock:
             self._finished += 1
-            self._diverged += diverged
-            self._returns += 0 if diverged else final_return
+            self._failed += failed
+            self._returns += 0 if failed else final_return
 
     def _status(self) -> str:
         status = f"{self._finished:,}/{self._members:,} members done"
-        if self._finished > self._diverged:
-            status += f", mean return {self._returns / (self._finished - self._diverged):.4g}"
-        return status + (f", {self._diverged:,} diverged" if self._diverged else "")
+        if self._finished > self._failed:
+            status += f", mean return {self._returns / (self._finished - self._failed):.4g}"
+        return status + (f", {self._failed:,} failed" if self._failed else "")

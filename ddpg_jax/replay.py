@@ -5,6 +5,7 @@ adjacent rows, so the successor of a row lies `num_envs` rows further on.
 """
 
 import enum
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -106,6 +107,7 @@ class Replay(struct.PyTreeNode):
             weight=jnp.float32(first.outcome != float(Outcome.DROPPED)),
         )
 
+    @functools.partial(jax.jit, static_argnums=(1, 2))
     def resized(self, cursor: Cursor, capacity: int) -> Self:
         """Keeps the newest rows that fit in `capacity`, oldest first. `cursor` is concrete."""
         kept = min(cursor.filled, capacity)

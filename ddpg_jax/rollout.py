@@ -11,6 +11,9 @@ from ddpg_jax.bijectors import AffineBijector
 from ddpg_jax.envs.task import Episode, Task
 from ddpg_jax.replay import Outcome, Transition
 
+# A number this large is as good as infinite: sums of its square overflow float32.
+_LARGEST_SOUND = 1e16
+
 
 def collect(
     task: Task, keys: jax.Array, episodes: Episode, choice: jax.Array, spares: Episode
@@ -22,7 +25,7 @@ def collect(
     """
     action = _executable(task.bounds, choice)
     after, reward, terminated, truncated = jax.vmap(task.step)(keys, episodes, action)
-    sound = _is_sound(episodes, after, reward)
+    sound = _is_sound(episodes.obs, reward) & _is_sound(after.obs, reward)
     outcome = jnp.where(truncated, int(Outcome.TRUNCATED), int(Outcome.RUNNING))
     outcome = jnp.where(terminated, int(Outcome.TERMINATED), outcome)
     outcome = jnp.where(sound, outcome, int(Outcome.DROPPED))
@@ -33,41 +36,43 @@ def collect(
 
 
 class Scores(NamedTuple):
-    """For each episode, its return and whether a number that was not finite cut it short."""
+    """For each episode, its return and whether the environment broke down in it."""
 
     returns: jax.Array
     broken: jax.Array
 
     def mean(self) -> jax.Array:
-        """Of whole episodes, since a short one would flatter a task of costs; else of all."""
-        return jnp.mean(self.returns, where=~self.broken | self.broken.all())
+        """Of whole episodes, since a short one would flatter a task of costs. NaN without any."""
+        return jnp.mean(self.returns, where=~self.broken)
 
 
 class _Play(struct.PyTreeNode):
     step: jax.Array
     episodes: Episode
     running: jax.Array
+    faulty: jax.Array
     scores: Scores
 
 
 def play(task: Task, key: jax.Array, act: Callable[[jax.Array], jax.Array], count: int) -> Scores:
-    """Plays `count` fresh episodes, each to its own end, so that short ones are not favoured."""
+    """Plays `count` fresh episodes, each to its own end, so that short ones are not favoured.
+
+    One unsound step only loses its reward. An episode that does not recover from it is broken.
+    """
 
     def step(now: _Play) -> _Play:
         keys = jax.random.split(jax.random.fold_in(step_key, now.step), count)
         action = _executable(task.bounds, act(now.episodes.obs))
         after, reward, terminated, truncated = jax.vmap(task.step)(keys, now.episodes, action)
-        sound = _is_sound(now.episodes, after, reward)
-        scores = Scores(
-            now.scores.returns + jnp.where(now.running & sound, reward, 0),
-            now.scores.broken | (now.running & ~sound),
-        )
-        return _Play(now.step + 1, after, now.running & sound & ~(terminated | truncated), scores)
+        faulty, ended = ~_is_sound(after.obs, reward), terminated | truncated
+        breaks = now.running & faulty & (now.faulty | ended)
+        returns = now.scores.returns + jnp.where(now.running & ~faulty, reward, 0)
+        scores = Scores(returns, now.scores.broken | breaks)
+        return _Play(now.step + 1, after, now.running & ~ended & ~breaks, faulty, scores)
 
     reset_key, step_key = jax.random.split(key)
-    episodes = jax.vmap(task.reset)(jax.random.split(reset_key, count))
-    scores = Scores(jnp.zeros(count, jnp.float32), jnp.zeros(count, bool))
-    start = _Play(jnp.int32(0), episodes, jnp.ones(count, bool), scores)
+    episodes, no = jax.vmap(task.reset)(jax.random.split(reset_key, count)), jnp.zeros(count, bool)
+    start = _Play(jnp.int32(0), episodes, ~no, no, Scores(jnp.zeros(count, jnp.float32), no))
     return jax.lax.while_loop(lambda now: now.running.any(), step, start).scores
 
 
@@ -76,8 +81,8 @@ def _executable(bounds: AffineBijector, choice: jax.Array) -> jax.Array:
     return bounds.forward(jnp.clip(jnp.where(jnp.isnan(choice), 0, choice), -1, 1))
 
 
-def _is_sound(before: Episode, after: Episode, reward: jax.Array) -> jax.Array:
-    return (jnp.isfinite(before.obs) & jnp.isfinite(after.obs)).all(1) & jnp.isfinite(reward)
+def _is_sound(obs: jax.Array, reward: jax.Array) -> jax.Array:
+    return (abs(obs) < _LARGEST_SOUND).all(1) & (abs(reward) < _LARGEST_SOUND)
 
 
 def _where(condition: jax.Array, this: Any, that: Any) -> Any:

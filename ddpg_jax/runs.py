@@ -90,7 +90,7 @@ class Runs:
     def best(self) -> Config:
         """The configuration with the highest interquartile mean."""
         if np.isneginf(self._scores).all():
-            raise RuntimeError("Every member diverged, so no configuration is best.")
+            raise RuntimeError("Every member diverged or had no return, so none is best.")
         return self.configs[self._ranking[0]]
 
     def policy(self, member: int) -> Policy:

@@ -56,9 +56,14 @@ class Schedule:
         warmup = config.warmup_steps
         if warmup is None:
             warmup = min(_DEFAULT_WARMUP, config.steps // 2)
-        capacity = min(-(-config.buffer_size // num_envs), last) * num_envs
+        capacity = cls.capacity_for(config, last)
         evals = min(config.evals, last - first)
         return cls(num_envs, first, last, warmup // num_envs, evals, capacity, Cursor())
+
+    @staticmethod
+    def capacity_for(config: Config, steps: int) -> int:
+        """The rows of replay that so many vector steps can fill."""
+        return min(-(-config.buffer_size // config.num_envs), steps) * config.num_envs
 
     @property
     def stops(self) -> list[int]:

@@ -27,14 +27,14 @@ class BoundedArraySpec:
         maximum: Any = None,
         name: str | None = None,
     ) -> None:
-        self.shape = tuple(int(size) for size in np.atleast_1d(shape))
         self.dtype = np.dtype(dtype)
         self.name = name
-        if any(size < 0 for size in self.shape):
-            raise InputError(f"{self._label} has a negative size in its shape {self.shape}.")
+        if any(size < 0 or size % 1 for size in np.atleast_1d(shape)):
+            raise InputError(f"{self._label} needs a shape of whole sizes, got {shape}.")
+        self.shape = tuple(int(size) for size in np.atleast_1d(shape))
         lowest, highest = _limits(self.dtype)
-        self.minimum = self._bound("minimum", lowest if minimum is None else minimum)
-        self.maximum = self._bound("maximum", highest if maximum is None else maximum)
+        self.minimum = self._bound("minimum", minimum, lowest)
+        self.maximum = self._bound("maximum", maximum, highest)
         if not self.is_traced and not np.all(self.minimum <= self.maximum):
             raise InputError(
                 f"{self._label} needs minimum <= maximum, got {self.minimum} and {self.maximum}."
@@ -109,23 +109,33 @@ class BoundedArraySpec:
     def _label(self) -> str:
         return self.name or "The array"
 
-    def _bound(self, side: str, value: Any) -> Any:
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-        bound = jnp.asarray(value) if traced else np.asarray(value)
+    def _bound(self, side: str, value: Any, limit: Any) -> Any:
+        filled = jax.tree.map(
+            lambda x: limit if x is None else x, value, is_leaf=lambda x: x is None
+        )
+        bound = as_array(filled)
         try:
             np.broadcast_to(np.empty(bound.shape, bool), self.shape)
         except ValueError:
             raise InputError(
                 f"{self._label} has shape {self.shape}, but its {side} has shape {bound.shape}."
             ) from None
-        if traced:
+        if isinstance(bound, jax.core.Tracer):
             return bound
         if np.isnan(bound).any():
             raise InputError(f"{self._label} has a {side} that is NaN.")
-        if not _is_float(self.dtype):  # An infinite bound means the dtype's own limit.
-            bound = np.clip(bound.astype(object), *_limits(self.dtype))
+        if not _is_float(self.dtype):  # Inwards to a whole number that the dtype can hold.
+            if _is_float(bound.dtype):
+                bound = np.ceil(bound) if side == "minimum" else np.floor(bound)
+            bound = np.clip(np.asarray(bound, object), *_limits(self.dtype))
         with np.errstate(over="ignore"):
             return np.array(bound, self.dtype)
+
+
+def as_array(value: Any) -> Any:
+    """A NumPy array, which can be inspected even under `jit`, unless `value` holds a tracer."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return jnp.asarray(value) if traced else np.asarray(value)
 
 
 def _is_float(dtype: np.dtype) -> bool:
@@ -152,6 +162,8 @@ class Packing:
     def of(cls, name: str, specs: Any) -> Self:
         """The packing for a spec, or for a pytree of specs."""
         leaves, structure = jax.tree.flatten_with_path(specs)
+        if not all(isinstance(spec, BoundedArraySpec) for _, spec in leaves):
+            raise InputError(f"The {name} must be described by BoundedArraySpecs, got {specs!r}.")
         return cls(
             name,
             structure,

@@ -55,64 +55,72 @@ class Result(struct.PyTreeNode):
 
 
 def train(
-    env: Any, config: Config | None = None, seed: Any = 0, *, state: TrainState | None = None
+    env: Any, config: Config | None = None, seed: Any = None, *, state: TrainState | None = None
 ) -> Result:
     """Trains one agent. Pure, so it works under `jit` and `vmap`.
 
     Args:
         env: A gymnax name, a gymnax environment or an `Environment`.
         config: By default `Config()`.
-        seed: An integer or a PRNG key.
+        seed: An integer or a PRNG key. By default 0, for a new run only.
         state: An earlier result's state, to go on from there to `config.steps` in all. With the
             same seed, the run ends as an uninterrupted one would.
     """
     config = Config() if config is None else config
-    root, env = keys.root(seed), envs.resolve(env)
+    if state is not None:
+        _check_can_continue(config, seed, state)
+    root, env = keys.root(0 if seed is None else seed), envs.resolve(env)
     prepared = agent.prepare(env, config)
-    schedule, old_cursor = _continued(config, state) if state else (Schedule.of(config), None)
+    schedule = Schedule.of(config, state.steps if state else 0)
+    capacity = schedule.capacity
+    if state is not None:
+        # Room to the next power of two, so that a loop of short legs compiles for few sizes.
+        roomy = Schedule.capacity_for(config, 1 << (schedule.last - 1).bit_length())
+        state = _resized(state, roomy)
+        schedule = dataclasses.replace(schedule, capacity=roomy, first_cursor=state.cursor)
     bounds = itertools.pairwise([schedule.first, *schedule.stops])
     spans = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
+    spans = jax.tree.map(lambda *leaves: np.stack(leaves), *spans)
 
     run = _program(should_tune(config, 1, jax.default_backend()))
     final, (returns, metrics, diverged), (policy, q) = run(
-        env,
-        schedule.capacity,
-        old_cursor,
-        prepared,
-        root,
-        state and state.agent,
-        jax.tree.map(lambda *leaves: np.stack(leaves), *spans),
+        env, schedule.capacity, prepared, root, state and state.agent, spans
     )
     steps = schedule.eval_steps
-    state = TrainState(final, steps[-1], schedule.cursor(schedule.last))
+    state = _resized(TrainState(final, steps[-1], schedule.cursor(schedule.last)), capacity)
     return Result(returns, metrics, diverged, policy, q, state, steps)
 
 
-def _continued(config: Config, state: TrainState) -> tuple[Schedule, Cursor | None]:
-    """The next leg's schedule and, if replay must be resized for it, the cursor before that."""
+def _check_can_continue(config: Config, seed: Any, state: TrainState) -> None:
     if not isinstance(state, TrainState):
         raise InputError(f"state must be an earlier `result.state`, got a {type(state).__name__}.")
+    if seed is None:
+        raise InputError("Give the run's seed with `state`, or another seed to branch off.")
     replay = state.agent.replay
+    if replay.rows.ndim != 2:
+        raise InputError("state holds a batch of agents. Continue them under `jax.vmap`.")
     if replay.num_envs != config.num_envs:
         raise InputError(
             f"num_envs cannot change in a run: it was {replay.num_envs}, got {config.num_envs}."
         )
-    schedule = Schedule.of(config, state.steps)
-    if schedule.capacity == replay.capacity:
-        return dataclasses.replace(schedule, first_cursor=state.cursor), None
-    cursor = Cursor().moved(min(state.cursor.filled, schedule.capacity), schedule.capacity)
-    return dataclasses.replace(schedule, first_cursor=cursor), state.cursor
+
+
+def _resized(state: TrainState, capacity: int) -> TrainState:
+    if capacity == state.agent.replay.capacity:
+        return state
+    replay = state.agent.replay.resized(state.cursor, capacity)
+    cursor = Cursor().moved(min(state.cursor.filled, capacity), capacity)
+    return state.replace(agent=state.agent.replace(replay=replay), cursor=cursor)
 
 
 @functools.cache
 def _program(tuned: bool) -> Any:
-    return kernels.jit(_run, tuned, static_argnums=(0, 1, 2))
+    return kernels.jit(_run, tuned, static_argnums=(0, 1))
 
 
 def _run(
     env: envs.StaticEnv,
     capacity: int,
-    old_cursor: Cursor | None,
     config: Config,
     root: jax.Array,
     state: AgentState | None,
@@ -122,8 +130,6 @@ def _run(
     if state is None:
         state = init()
     else:
-        if old_cursor is not None:
-            state = state.replace(replay=state.replay.resized(old_cursor, capacity))
         _check_fits(state, jax.eval_shape(init))
 
     def leg(state: AgentState, spans: tuple[Span, Span]) -> tuple[AgentState, Evaluation]:

@@ -139,8 +139,9 @@ def matmul_peak():
 def compare(workloads):
     peak = matmul_peak()
     print(f"\nMatmul peak: {peak / 1e9:,.0f} GFLOP/s")
-    header("Workload", "Ours", "Baseline", "Ratio", "Target", "Of peak", "Compile, s")
+    header("Workload", "Ours", "Baseline", "Ratio", "Target", "Of peak", "Set-up, s")
     for workload in workloads:
+        jax.clear_caches()
         start = time.perf_counter()
         advance = engine(workload, workload.config(steps=10**9))  # Allocates the whole buffer.
         middle = time.perf_counter()
@@ -227,6 +228,21 @@ def learning():
         row(env, f"{steps:,}", f"{summary.iqm:.1f}", interval, returns.min(), succeed, target)
 
 
+def untuned():
+    """Tasks that had no say in the defaults."""
+    header("Task", "Untrained", "`plain`", "Default")
+    for env, params in [
+        ("Swimmer-misc", {}),
+        ("PointRobot-misc", {}),
+        ("PointRobot-misc", {"dense_reward": True}),
+    ]:
+        shared = {"steps": 30_000, "evals": 1, "eval_episodes": 128, "env_params": params}
+        default = dj.Config(**shared)
+        configs = default.replace(actor_lr=0), dj.Config.preset("plain", **shared), default
+        scores = (dj.sweep(env, c, seeds=16, quiet=True).summary.iqm.iloc[0] for c in configs)
+        row(" ".join([env, *params]), *(f"{score:.1f}" for score in scores))
+
+
 def packages():
     header("Workload", "Package", "Ours", "Theirs", "Ratio")
     for workload in (SINGLE, WIDE._replace(name="one wide", members=1, updates=800)):
@@ -254,7 +270,8 @@ def cold():
 
 
 SECTIONS = {
-    f.__name__: f for f in (throughput, between, interfaces, cost, learning, packages, cold)
+    f.__name__: f
+    for f in (throughput, between, interfaces, cost, learning, untuned, packages, cold)
 }
 
 if __name__ == "__main__":

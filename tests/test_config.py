@@ -18,7 +18,7 @@ from ddpg_jax import Config, InputError
         ({"tau": -1}, "tau must be a number in [0, 1], got -1"),
         ({"actor_lr": float("nan")}, "actor_lr must be a number in [0, inf), got nan"),
         ({"critic_lr": 1e300}, "critic_lr must be a number in [0, inf)"),
-        ({"reward_scale": 0}, "reward_scale must be a number in (0, inf)"),
+        ({"critic_lr": np.float16("inf")}, "critic_lr must be a number in [0, inf)"),
         ({"batch_size": 0}, "batch_size must be a whole number in [1, "),
         ({"batch_size": True}, "batch_size must be a whole number"),
         ({"steps": 10.5}, "steps must be a whole number"),
@@ -54,6 +54,13 @@ def test_numbers_are_leaves_and_counts_are_not():
         Config().tau = 0.5
     with pytest.raises(InputError, match=r"batch_size .* cannot be traced"):
         jax.jit(lambda size: Config(batch_size=size).tau)(8)
+
+
+def test_a_config_works_as_a_tree_of_axes_and_as_a_static_argument():
+    assert set(jax.tree.leaves(jax.tree.map(lambda _: 0, Config()))) == {0}
+    assert jax.jit(lambda c: c.tau, static_argnums=0)(Config(tau=0.5, env_params={"g": 1})) == 0.5
+    with pytest.raises(InputError, match="reward_scale must be above 0"):
+        Config(reward_scale=0).as_arrays()
 
 
 def test_the_paper_preset_has_the_papers_values():

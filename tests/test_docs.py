@@ -9,8 +9,12 @@ import ddpg_jax as dj
 from ddpg_jax.cli import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-COMMANDS = re.findall(r"^(?:python3 scripts/run.py )?ddpg-jax (.*)", "\n".join(PAGES.values()), re.M)
+PAGES = {
+    page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+COMMANDS = re.findall(
+    r"^(?:python3 scripts/run.py )?ddpg-jax (.*)", "\n".join(PAGES.values()), re.M
+)
 
 
 @pytest.mark.parametrize("name", sorted(name for name in PAGES if "```python" in PAGES[name]))

@@ -1,4 +1,6 @@
 import dataclasses
+import functools
+import threading
 from typing import Any
 
 import gymnax
@@ -6,11 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import struct
+from gymnax.environments import spaces
 from gymnax.wrappers.purerl import GymnaxWrapper, LogWrapper
 from toys import TINY, Bandit, Constant, Slider, assert_close, stored
 
 import ddpg_jax as dj
 from ddpg_jax.envs import resolve
+from ddpg_jax.envs.task import Task
 
 Spec = dj.BoundedArraySpec
 BOX_TASKS = {
@@ -65,13 +70,106 @@ def test_a_wrapper_is_not_bypassed():
     assert abs(kept["next_obs"] - kept["obs"])[:, :2].max() < 0.5  # Never a reset's observation.
 
 
-def test_environments_compare_by_value_at_the_time_of_the_call():
-    env = Bandit(best=np.array([0.1, 15]))
+def test_a_wrapper_that_forgets_the_final_observation_is_refused():
+    class Scaled(GymnaxWrapper):
+        def step(self, *args):
+            obs, *rest = self._env.step(*args)
+            return 100 * obs, *rest
+
+    with pytest.raises(dj.InputError, match=r"Scaled.step must treat info\['final_observation'\]"):
+        dj.train(Scaled(gymnax.make("Pendulum-v1")[0]), TINY, 0)
+
+
+@struct.dataclass
+class Model:
+    weights: Any
+
+    def __call__(self):
+        return self.weights
+
+
+LOCK, JITTED = threading.Lock(), jax.jit(jnp.sin)
+
+
+@pytest.mark.parametrize(
+    "attribute",
+    [
+        lambda x: np.full(2000, x),
+        lambda x: {"deep": [{x}]},
+        lambda x: Model(jnp.array(x)),
+        lambda x: functools.partial(max, x),
+        lambda x: (LOCK, JITTED, jnp, jax.random.key(x)),
+    ],
+)
+def test_environments_compare_by_value_at_the_time_of_the_call(attribute):
+    env = Bandit(best=attribute(1))
     before = resolve(env)
-    assert before == resolve(Bandit(best=np.array([0.1, 15])))
-    env.best = np.array([0.2, 15])
+    assert {before} == {resolve(Bandit(best=attribute(1)))}
+    env.best = attribute(2)
     assert resolve(env) != before
-    assert before.env.best[0] == 0.1
+
+
+def test_changing_an_environment_later_does_not_reach_an_equal_one():
+    class Paid(Constant):
+        def step(self, *args):
+            return super().step(*args)._replace(reward=self.pay[0])
+
+    first, second = Paid(), Paid()
+    first.pay, second.pay = [1], [1]
+    dj.sweep(first, TINY, quiet=True)
+    first.pay[0] = 2
+    assert dj.sweep(second, TINY.replace(batch_size=5), quiet=True).members.final_return[0] == 10
+
+
+@struct.dataclass
+class Params(gymnax.EnvParams):
+    inner: Any = None
+    limits: Any = None
+    size: int = struct.field(pytree_node=False, default=2)
+
+
+class Handwritten(gymnax.environments.environment.Environment):
+    """Pays its nested parameter, with a Dict of observations and a scalar action."""
+
+    @property
+    def default_params(self):
+        return Params(5, {"pay": 1.0}, jnp.array([-1.0, 1.0]))
+
+    def observation_space(self, params):
+        return spaces.Dict({"x": spaces.Box(0, 1, (params.size,)), "time": spaces.Discrete(9)})
+
+    def action_space(self, params):
+        return spaces.Box(params.limits[0], params.limits[1], ())
+
+    def reset_env(self, key, params):
+        return {"x": jnp.zeros(params.size), "time": 0}, gymnax.EnvState(0)
+
+    def step_env(self, key, state, action, params):
+        obs = {"x": jnp.zeros(params.size), "time": state.time + 1}
+        return obs, gymnax.EnvState(state.time + 1), params.inner["pay"], False, {}
+
+
+def test_nested_and_array_parameters_can_be_traced():
+    def run(pay):
+        config = TINY.replace(env_params={"inner.pay": pay, "limits": (pay, 7.0)})
+        result = dj.train(Handwritten(), config, 0)
+        return result.returns[-1], result.policy({"x": [0, 0], "time": 1}), result.diverged
+
+    with jax.checking_leaks():
+        returns, actions, diverged = jax.jit(jax.vmap(run))(np.float32([2, 7, 8, np.nan]))
+    assert returns[:2].tolist() == [10, 35]
+    assert 2 <= actions[0] <= actions[1] == 7
+    assert diverged.tolist() == [False, False, True, True]
+    with pytest.raises(dj.InputError, match="size is static"):
+        dj.train(Handwritten(), TINY.replace(env_params={"size": 3}), 0)
+
+
+def test_float64_bounds_hold_exactly():
+    env = changed(action_spec=lambda *_: Spec((3,), np.float64, [-0.1, 0.7, 0.1], [0.1, 0.9, 0.1]))
+    bounds = Task(env, {}).bounds
+    assert (np.float64(bounds.low)[:2] >= [-0.1, 0.7]).all()
+    assert (np.float64(bounds.high)[:2] <= [0.1, 0.9]).all()
+    assert bounds.low[2] == bounds.high[2] == np.float32(0.1)
 
 
 @dataclasses.dataclass
@@ -139,6 +237,7 @@ def changed(**methods):
         ("Pendulum-v0", "Did you mean 'Pendulum-v1'"),
         ("CartPole-v1", "continuous actions"),
         (Constant, "env must be"),
+        (changed(observation_spec=lambda *_: (3,)), "described by BoundedArraySpecs"),
         (Bandit(high=(1, np.inf)), "dimension 1 is unbounded.*finite minimum and maximum"),
         (Bandit(low=(np.finfo(np.float32).min, 0)), "dimension 0 is unbounded"),
         (
@@ -159,8 +258,6 @@ def changed(**methods):
 )
 @pytest.mark.parametrize("run", [dj.train, dj.sweep])
 def test_a_bad_environment_is_refused_before_any_compile(run, env, message, count_compiles):
-    import ddpg_jax.envs.gymnax  # noqa: F401 (its import compiles)
-
     with count_compiles() as compiles, pytest.raises(dj.InputError, match=message):
         run(env, TINY)
     assert not {"jit(_run)", "jit(init)", "jit(advance)", "jit(evaluate)"} & set(compiles)

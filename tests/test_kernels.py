@@ -39,15 +39,16 @@ def test_a_packed_loop_equals_a_plain_one():
     assert_same_bits(packed[2:], jax.lax.fori_loop(0, 5, body, carry)[2:])
 
 
-@pytest.mark.parametrize("tuned", [False, ON_CPU])
-def test_one_kernel_is_used_only_where_its_options_are_set(tuned):
+def test_one_kernel_is_used_only_where_its_options_are_set():
     def function(tree):
         return jax.tree.map(lambda x: 2 * x + 1, tree)
 
     tree = [jnp.arange(3.0), jnp.ones((1000, 1000))]
-    compiled = kernels.jit(lambda x: kernels.one_kernel(function, x), tuned).lower(tree).compile()
-    assert_same_bits(compiled(tree), function(tree))
-    assert ("xla_cpu_small_call" in compiled.as_text()) == tuned
+    shared = jax.jit(lambda x: kernels.one_kernel(function, x))
+    for tuned in (ON_CPU, False):
+        compiled = kernels.jit(lambda x: shared(x), tuned).lower(tree).compile()
+        assert_same_bits(compiled(tree), function(tree))
+        assert ("xla_cpu_small_call" in compiled.as_text()) == tuned
 
 
 def test_tuning_gives_way_to_an_outer_jit_and_to_the_users_flags(monkeypatch):

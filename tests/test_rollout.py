@@ -64,10 +64,10 @@ def test_termination_wins_over_the_time_limit():
     np.testing.assert_array_equal(outcomes[::4], (np.arange(100) % 10 == 9) * Outcome.TERMINATED)
 
 
-@pytest.mark.parametrize("fault", [{"bad_obs": np.inf}, {"bad_reward": -np.inf}])
+@pytest.mark.parametrize("fault", [{"bad_obs": np.inf}, {"bad_obs": 1e30}, {"bad_reward": -np.inf}])
 def test_a_bad_transition_is_dropped_and_counted_and_the_env_resets(fault):
     faults = {"bad_obs": 0, "bad_reward": 0, "fault_rate": 0.02} | fault
-    run = dj.train(Slider(), TINY.replace(steps=6000, eval_episodes=64, env_params=faults), 0)
+    run = dj.train(Slider(), TINY.replace(steps=6000, eval_episodes=256, env_params=faults), 0)
     kept = stored(run)
     dropped = np.flatnonzero(kept["outcome"] == Outcome.DROPPED)
     assert run.metrics["dropped"][-1] == len(dropped) == pytest.approx(120, abs=35)
@@ -78,6 +78,30 @@ def test_a_bad_transition_is_dropped_and_counted_and_the_env_resets(fault):
     assert run.metrics["broken_episodes"][-1] > 0
     assert run.returns[-1] > -1.5
     assert not run.diverged
+
+
+def test_a_few_enormous_observations_do_not_spoil_the_rest():
+    faults = {"bad_obs": 1e8, "bad_reward": 0, "fault_rate": 1e-3}
+    run = dj.train(Slider(), TINY.replace(steps=6000, eval_episodes=256, env_params=faults), 0)
+    assert stored(run)["obs"].max() > 1e7
+    assert run.returns[-1] > -1.5
+
+
+class Glitch(Constant):
+    """Costs 1 a step, but gives NaN from step `first` to step `last` of every episode."""
+
+    default_params = {"first": 0, "last": 0}  # noqa: RUF012
+
+    def step(self, key, time, action, params):
+        bad = (params["first"] <= time) & (time <= params["last"])
+        return dj.Step(jnp.zeros(1), time + 1, jnp.where(bad, np.nan, -1), False)
+
+
+def test_a_glitch_costs_one_reward_and_a_breakdown_gives_no_return_and_never_wins():
+    config = TINY.replace(env_params={"first": 3})
+    runs = dj.sweep(Glitch(), config, {"env_params.last": [99, 3, 0]}, quiet=True)
+    np.testing.assert_array_equal(runs.members.final_return, [np.nan, -9, -10])
+    assert runs.summary.failure_rate.to_dict() == {1: 0, 2: 0, 0: 1}
 
 
 class ShortOrLong(Constant):

@@ -29,6 +29,7 @@ def test_a_scalar_is_not_a_vector_of_one():
         (np.float32, -LARGEST, LARGEST),
         (np.float32, 3, None),
         (np.float32, None, [-2, np.inf]),
+        (np.float32, [0, None], [None, 1]),
         (np.float64, -0.1, 0.1),
         (np.float16, None, None),
         (np.int32, 0, None),
@@ -76,6 +77,7 @@ def test_validate_names_the_fault(value, complaint):
 def test_python_numbers_validate_by_kind():
     assert BoundedArraySpec((), np.float32, 0, 0.1).validate(0.1) == 0.1
     assert BoundedArraySpec((1,), np.int32, 0).validate([3]) == [3]
+    assert BoundedArraySpec((), np.int32, 0.5, 3.5) == BoundedArraySpec((), np.int32, 1, 3)
     with pytest.raises(InputError, match="dtype int32"):
         BoundedArraySpec((), np.int32, 0, 1).validate(0.5)
 

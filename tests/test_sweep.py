@@ -153,9 +153,9 @@ def test_replay_is_updated_in_place(tile):
     ("members", "cards", "expected"), [(1009, 4, (4, 253)), (2, 4, (2, 1)), (1300, 1, (1, 434))]
 )
 def test_accelerators_get_even_waves_that_fit(members, cards, expected):
-    memory = {"bytes_limit": 1100, "bytes_in_use": 100}
+    memory = {"bytes_limit": 11 * 10**9, "bytes_in_use": 10**9}
     card = SimpleNamespace(platform="gpu", memory_stats=lambda: memory)
-    placement = Placement.choose(TINY, members, 1, [card] * cards)
+    placement = Placement.choose(TINY, members, 10**7, [card] * cards)
     assert (len(placement.devices), placement.tile) == expected
 
 

@@ -25,7 +25,7 @@ def test_a_seed_and_its_keys_are_one_run_and_another_seed_is_not(result):
     assert not dj.train(ENV, TINY, jax.random.key(0, impl="rbg")).diverged
 
 
-@pytest.mark.parametrize("seed", [-1, 2**32 + 5, 0.5, "7", None, [0, 1]])
+@pytest.mark.parametrize("seed", [-1, 2**32 + 5, 0.5, "7", [0, 1]])
 def test_a_bad_seed_is_refused(seed):
     with pytest.raises(dj.InputError, match="A seed is an integer from 0"):
         dj.train(ENV, TINY, seed)
@@ -78,6 +78,17 @@ def test_a_continued_run_ends_as_an_uninterrupted_one(buffer_size):
     assert_same_bits(leg.state, whole.state)
     assert leg.steps.tolist() == [236, 400]
     assert leg.returns[-1] == whole.returns[-1]
+
+
+def test_a_loop_of_legs_shares_programs_and_needs_its_seed(result, count_compiles):
+    state = dj.train(ENV, TINY.replace(steps=600), 0, state=result.state).state
+    with count_compiles() as compiles:
+        for steps in (700, 800, 1024):
+            state = dj.train(ENV, TINY.replace(steps=steps), 0, state=state).state
+    assert "jit(_run)" not in compiles
+    assert_same_bits(state, dj.train(ENV, TINY.replace(steps=1024), 0).state)
+    with pytest.raises(dj.InputError, match="Give the run's seed"):
+        dj.train(ENV, TINY.replace(steps=2000), state=state)
 
 
 def test_continuing_honours_new_numbers_and_keeps_the_old_state(result):
@@ -171,8 +182,10 @@ def test_policy_and_q_take_one_input_or_any_batch(result):
         result.policy(np.zeros(3))
 
 
-def test_training_holds_under_64_bit_mode_and_strict_promotion():
+def test_training_holds_under_64_bit_mode_and_strict_rank_promotion():
+    config = TEN_UPDATES.replace(env_params={"g": 9.8})
     with jax.enable_x64(), jax.numpy_rank_promotion("raise"):
-        run = dj.train("Pendulum-v1", TINY, 0)
+        run = dj.train("Pendulum-v1", config, 0)
+        assert_close(dj.sweep("Pendulum-v1", config, quiet=True).policy(0), run.policy)
     assert run.returns.dtype == np.float32
     assert not run.diverged

@@ -96,7 +96,7 @@ class Slider(dj.Environment):
     def step(self, key, x, action, params):
         x = x + 0.2 * action[0]
         fault = jax.random.uniform(key) < params["fault_rate"]
-        obs = self.observe(x, params) + jnp.where(fault, params["bad_obs"] * 0, 0)
+        obs = self.observe(x, params) + jnp.where(fault, params["bad_obs"], 0)
         reward = -abs(x) * params["reward_scale"] + jnp.where(fault, params["bad_reward"], 0)
         return dj.Step(obs, x, reward, False)
 

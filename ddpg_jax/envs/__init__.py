@@ -14,10 +14,9 @@ def resolve(env: Any) -> StaticEnv:
     if isinstance(env, Environment):
         return StaticEnv.of(env)
     if isinstance(env, str) or (hasattr(env, "step_env") and not isinstance(env, type)):
-        from ddpg_jax.envs.gymnax import GymnaxEnvironment  # Slow to import.
+        from ddpg_jax.envs.gymnax import adapt  # Slow to import.
 
-        adapt = GymnaxEnvironment.named if isinstance(env, str) else GymnaxEnvironment
-        return StaticEnv.of(adapt(env))
+        return adapt(env)
     raise InputError(
         f"env must be a gymnax name, a gymnax environment (the first of the two things that "
         f"`gymnax.make` returns) or an instance of `ddpg_jax.Environment`; got {env!r}."

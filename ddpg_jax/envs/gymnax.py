@@ -1,6 +1,7 @@
 """gymnax environments, translated to our protocol. Importing this starts JAX's backend."""
 
-import copy
+import functools
+import itertools
 from typing import Any
 
 import gymnax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from gymnax.environments import spaces
 from gymnax.environments.environment import Environment as BaseEnvironment
 
+from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.specs import BoundedArraySpec
@@ -23,15 +25,9 @@ class GymnaxEnvironment(Environment):
             getattr(type(env), method, None) is getattr(BaseEnvironment, method)
             for method in ("reset", "step")
         )
-        # The copy keeps later changes to the user's object out of programs compiled for this one.
-        self.env = copy.copy(env) if self.is_bare else env
-        self.default_params = env.default_params
-
-    @classmethod
-    def named(cls, name: str) -> "GymnaxEnvironment":
-        if name not in gymnax.registered_envs:
-            raise unknown_name("environment", name, gymnax.registered_envs)
-        return cls(gymnax.make(name)[0])
+        self.env = env
+        with jax.ensure_compile_time_eval():
+            self.default_params = env.default_params
 
     def observation_spec(self, params: Any) -> Any:
         return _spec(self.env.observation_space(params), "observation")
@@ -52,6 +48,44 @@ class GymnaxEnvironment(Environment):
     def time_limit(self, params: Any) -> Any:
         # gymnax reports truncation itself, so this is a backstop that must not come first.
         return jnp.maximum(super().time_limit(params), getattr(params, "max_steps_in_episode", 0))
+
+
+def adapt(env: Any) -> StaticEnv:
+    """Takes a name or an environment."""
+    if isinstance(env, str):
+        if env not in gymnax.registered_envs:
+            raise unknown_name("environment", env, gymnax.registered_envs)
+        with jax.ensure_compile_time_eval():
+            env, _ = gymnax.make(env)
+    static = StaticEnv.of(adapted := GymnaxEnvironment(env))
+    if not adapted.is_bare:
+        _check_final_observation(static)
+    return static
+
+
+@functools.lru_cache(maxsize=64)
+def _check_final_observation(static: Any) -> None:
+    """Under a wrapper that changes `obs` alone, replay would mix two kinds of observation."""
+    env, params = static.env.env, static.env.default_params
+    with jax.ensure_compile_time_eval():
+        key = jax.random.key(0)
+        action = env.action_space(params).sample(key)
+        obs, _, _, *ends, info = env.step(key, env.reset(key, params)[1], action, params)
+        final = info.get("final_observation")
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((obs, ends))):
+            return
+        pairs = itertools.zip_longest(jax.tree.leaves(obs), jax.tree.leaves(final))
+        if final is None or not (any(ends) or all(_same(*pair) for pair in pairs)):
+            raise InputError(
+                f"{type(env).__name__}.step must treat info['final_observation'] as it treats the "
+                f"observation, since an episode's last one is found only there."
+            )
+
+
+def _same(first: Any, second: Any) -> bool:
+    return jnp.shape(first) == jnp.shape(second) and bool(
+        jnp.allclose(first, second, equal_nan=True)
+    )
 
 
 def _spec(space: Any, name: str) -> Any:

@@ -2,54 +2,51 @@
 
 import copy
 import dataclasses
-from collections.abc import Hashable, Mapping
+import hashlib
+import io
+import pickle
+import types
 from typing import Any
 
 import jax
-import numpy as np
 
 from ddpg_jax.envs.protocol import Environment
+
+_CODE = (type, types.ModuleType, types.FunctionType, jax.stages.Wrapped, jax.core.Tracer)
 
 
 @dataclasses.dataclass(frozen=True)
 class StaticEnv:
-    """An environment as it was when wrapped, fit to be a static argument of `jit`."""
+    """An environment, hashed by what it holds now: fit to be a static argument of `jit`."""
 
     env: Environment = dataclasses.field(compare=False)
-    fingerprint: Hashable = dataclasses.field(repr=False)
+    digest: bytes = dataclasses.field(repr=False)
+    # Held so that no other object can take over an id that went into the digest.
+    by_identity: list[Any] = dataclasses.field(compare=False, repr=False)
 
     @classmethod
     def of(cls, env: Environment) -> "StaticEnv":
-        return cls(copy.copy(env), _fingerprint((env, env.default_params), frozenset()))
+        pickler = _Fingerprinter(buffer := io.BytesIO())
+        with jax.ensure_compile_time_eval():
+            pickler.dump((env, env.default_params))
+        # A copy, so that what it caches while being traced does not count as a change.
+        return cls(copy.copy(env), hashlib.sha256(buffer.getbuffer()).digest(), pickler.by_identity)
 
 
-def _fingerprint(value: Any, enclosing: frozenset[int]) -> Any:
-    if id(value) in enclosing or isinstance(value, jax.core.Tracer):
-        return _Identity(value)
-    enclosing |= {id(value)}
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    if isinstance(value, np.ndarray | jax.Array):
-        return value.dtype, value.shape, np.asarray(value).tobytes()
-    if isinstance(value, Mapping):
-        return type(value), _fingerprint(list(value.items()), enclosing)
-    if isinstance(value, list | tuple):
-        return type(value), *(_fingerprint(item, enclosing) for item in value)
-    # Functions, classes and the like have a __dict__ too, but it does not say what they do.
-    is_plain_data = hasattr(value, "__dict__") and not callable(value)
-    if is_plain_data and not isinstance(value, type(np)):
-        return type(value), _fingerprint(vars(value), enclosing)
-    return (type(value), value) if isinstance(value, Hashable) else _Identity(value)
+class _Fingerprinter(pickle.Pickler):
+    """Writes data by value, and code or anything that cannot be pickled by identity."""
 
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.by_identity: list[Any] = []
 
-class _Identity:
-    """Equal only for the same object, which it keeps alive so that the id is not reused."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.value is other.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
+    def reducer_override(self, value: Any) -> Any:
+        if value is int:
+            return NotImplemented
+        if not isinstance(value, _CODE):
+            try:
+                return value.__reduce_ex__(4)
+            except (TypeError, pickle.PicklingError, RuntimeError, ValueError):
+                pass
+        self.by_identity.append(value)
+        return int, (id(value),)

@@ -31,8 +31,8 @@ class Task:
 
     def __init__(self, env: Environment, overrides: Mapping[str, Any]) -> None:
         self.env = env
-        self.params = overridden(env.default_params, overrides)
         with jax.ensure_compile_time_eval():  # Bounds that can be known now get checked now.
+            self.params = overridden(env.default_params, overrides)
             self.action_spec = env.action_spec(self.params)
             self.observations = Packing.of("observation", env.observation_spec(self.params))
         _check_action_spec(self.action_spec)
@@ -44,8 +44,11 @@ class Task:
     def bounds(self) -> AffineBijector:
         """The map from [-1, 1] onto the flat action's bounds."""
         spec = self.action_spec
-        low, high = (jnp.broadcast_to(end, spec.shape) for end in (spec.minimum, spec.maximum))
-        return AffineBijector(self.actions.pack(low), self.actions.pack(high))
+        ends = spec.minimum, spec.maximum
+        if not spec.is_traced:
+            ends = _inwards_to_float32(*ends)
+        low, high = (self.actions.pack(jnp.broadcast_to(end, spec.shape)) for end in ends)
+        return AffineBijector(low, high)
 
     def reset(self, key: jax.Array) -> Episode:
         obs, state = self.env.reset(key, self.params)
@@ -88,6 +91,13 @@ def _check_action_spec(spec: Any) -> None:
             f"The actor reaches its bounds through tanh, so give that dimension a finite "
             f"minimum and maximum in the environment's action space."
         )
+
+
+def _inwards_to_float32(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Bounds within these, or the nearest where no float32 lies between them."""
+    near_low, near_high = low.astype(np.float32), high.astype(np.float32)
+    inner_low = np.where(near_low < low, np.nextafter(near_low, near_high), near_low)
+    return inner_low, np.where(near_high > high, np.nextafter(near_high, inner_low), near_high)
 
 
 def _scalar(name: str, value: Any, dtype: Any) -> jax.Array:
