@@ -16,8 +16,8 @@ from ddpg_jax.config import Config
 _SHARE_OF_MEMORY = 0.6
 # The second-level cache of a recent core.
 _CACHE_BYTES = 2**20
-# Measured: smaller tiles gain nothing over single members, and larger ones nothing more.
-_CPU_TILES = range(4, 17)
+# Measured: smaller tiles gain little over single members, and larger ones nothing more.
+_CPU_TILES = range(8, 17)
 # Multiply-adds in one pass from which a member gains by spreading over idle cores.
 _LARGE_PASS = 2**23
 _AXIS = "members"
@@ -52,10 +52,9 @@ class Placement:
             return cls(devices, _divide_up(per_device, waves), 1)
 
         lanes = _divide_up(cores(), len(devices))
-        fits = max(min(_CACHE_BYTES // working, _CPU_TILES[-1]), 1)
-        rounds = _divide_up(per_device, lanes * fits)
-        tile = _divide_up(per_device, lanes * rounds)
-        tile = tile if tile in _CPU_TILES else 1
+        # A tile rounds differently from a lone member, so only populations that gain much get one.
+        tile = min(_CACHE_BYTES // working, _CPU_TILES[-1])
+        tile = tile if tile in _CPU_TILES and per_device >= 2 * lanes * tile else 1
         # A few more workers than cores take turns, where the last waves would leave cores idle.
         waves = _divide_up(per_device, tile)
         counts = range(min(lanes, waves), waves + 1)

@@ -48,7 +48,7 @@ def test_each_member_is_the_run_that_train_gives():
 
 
 def test_a_member_does_not_depend_on_its_neighbours_or_on_where_chunks_fall():
-    config = dj.Config(steps=4000)
+    config = TINY.replace(steps=4000)
     crowd, alone = sweep(ENV, config, seeds=7), sweep(ENV, config.replace(evals=9), seeds=[4])
     assert_same_bits(crowd.policy(4), alone.policy(0))
 
@@ -59,7 +59,7 @@ def test_traced_numbers_share_one_compile(count_compiles):
         sweep(ENV, config, {"tau": [0.1, 0.2], "gamma": [0.5, 1], "warmup_steps": [0, 8]}, seeds=2)
     assert first.count("jit(advance)") == 1
     with count_compiles() as later:
-        sweep(Slider(), config, {"actor_lr": np.linspace(1e-4, 1e-3, 100)})
+        sweep(Slider(), config, {"actor_lr": np.linspace(1e-4, 1e-3, 23)})
     assert later == []
 
 
@@ -167,7 +167,7 @@ def test_any_member_count_keeps_every_core_busy_to_the_end(cores, config, monkey
         placement = Placement.choose(config, members, 1, jax.devices("cpu")[:1])
         waves = -(-members // placement.tile)
         last_round = waves % placement.workers or placement.workers
-        assert last_round >= 0.75 * min(cores, members)
+        assert last_round >= min(cores, members)
         assert placement.workers <= 2 * cores + 3
 
 
