@@ -34,7 +34,7 @@ class Placement:
 
     devices: tuple[Any, ...]
     tile: int
-    workers: int
+    workers: int = dataclasses.field(compare=False)  # No program depends on it.
 
     @classmethod
     def choose(
