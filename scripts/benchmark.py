@@ -225,12 +225,12 @@ def learning():
         summary, returns = runs.summary.iloc[0], runs.members.final_return
         interval = f"{summary.iqm_low:.1f} to {summary.iqm_high:.1f}"
         succeed = f"{(returns > success).sum()} of 32 above {success}"
-        row(env, f"{steps:,}", f"{summary.iqm:.1f}", interval, returns.min(), succeed, target)
+        row(env, f"{steps:,}", f"{summary.iqm:.1f}", interval, returns.min(), succeed, str(target))
 
 
 def untuned():
     """Tasks that had no say in the defaults."""
-    header("Task", "Untrained", "`plain`", "Default")
+    header("Task", "Untrained", "`plain`, 30k", "Default, 30k", "Default, 100k")
     for env, params in [
         ("Swimmer-misc", {}),
         ("PointRobot-misc", {}),
@@ -238,7 +238,8 @@ def untuned():
     ]:
         shared = {"steps": 30_000, "evals": 1, "eval_episodes": 128, "env_params": params}
         default = dj.Config(**shared)
-        configs = default.replace(actor_lr=0), dj.Config.preset("plain", **shared), default
+        plain = dj.Config.preset("plain", **shared)
+        configs = default.replace(actor_lr=0), plain, default, default.replace(steps=100_000)
         scores = (dj.sweep(env, c, seeds=16, quiet=True).summary.iqm.iloc[0] for c in configs)
         row(" ".join([env, *params]), *(f"{score:.1f}" for score in scores))
 
@@ -265,7 +266,7 @@ def cold():
         lambda job=job: seconds(job) for job in (ours, lambda: output(*PACKAGES, "sbx", "zoo"))
     )
     ours_seconds, sbx_seconds, ratio = take_turns(*sides, discard=0)
-    header("Ours, 64 seeds", "Their IQM", "SBX, one seed", "Ratio", "At most")
+    header("Ours, 64 seeds", "Its IQM", "SBX, one seed", "Ratio", "At most")
     row(f"{ours_seconds:.1f} s", scores[-1], f"{sbx_seconds:.1f} s", ratio, "0.5x")
 
 
