@@ -148,4 +148,4 @@ def _broadcast(*values: Any) -> list[jax.Array]:
     """Floating arrays of one shape and dtype, so that strict promotion has nothing to refuse."""
     arrays = [jnp.asarray(value) for value in values]
     dtype = jnp.result_type(float, *(x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)))
-    return jnp.broadcast_arrays(*(array.astype(dtype) for array in arrays))
+    return list(jnp.broadcast_arrays(*(array.astype(dtype) for array in arrays)))
