@@ -20,7 +20,7 @@ def expand(config: Config, space: Any, seeds: Any) -> tuple[list[Config], list[i
     if not isinstance(space, Mapping) or not all(isinstance(name, str) for name in space):
         raise InputError(f"space must be a dict such as {{'tau': [0.01, 0.02]}}, got {space!r}.")
     axes = {name: _axis(f"space[{name!r}]", values) for name, values in space.items()}
-    if np.ndim(seeds) == 0:
+    if not isinstance(seeds, range) and np.ndim(seeds) == 0:  # NumPy would expand a range.
         seeds = range(whole_number("seeds", seeds, 1, MOST_MEMBERS))
     seeds = _axis("seeds", seeds)
     members = len(seeds) * math.prod(map(len, axes.values()))

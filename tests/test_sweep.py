@@ -105,6 +105,7 @@ def test_the_summary_ranks_by_interquartile_mean_and_agrees_with_scipy():
         ({"hidden": [64, 64]}, 1, "hidden"),
         (["tau"], 1, "space must be a dict"),
         ({}, 0, "seeds must be"),
+        ({}, range(10**9), "at most 1,000,000 members"),
         ({}, [1, 1], "twice"),
         ({}, [-1], "A seed must be"),
         ({"steps": range(10**9), "n_step": range(10**9)}, 1, "at most 1,000,000 members"),
