@@ -13,7 +13,6 @@ from ddpg_jax.counter import Counter
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.params import checked_overrides
 from ddpg_jax.envs.task import Episode, Task
-from ddpg_jax.errors import InputError
 from ddpg_jax.learner import LearnerState
 from ddpg_jax.policy import Policy, QFunction
 from ddpg_jax.replay import Cursor, Outcome, Replay
@@ -46,8 +45,6 @@ def prepare(env: StaticEnv, config: Config) -> Config:
 
     That form leaves out what only the schedule reads, so that is no part of a program.
     """
-    if not isinstance(config, Config):
-        raise InputError(f"config must be a `ddpg_jax.Config`, got {config!r}.")
     with jax.ensure_compile_time_eval():
         defaults = env.env.default_params
     overrides = checked_overrides(defaults, config.env_params)

@@ -165,6 +165,13 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+def or_default(config: Any) -> Config:
+    """The `config` argument of `train` or `sweep`."""
+    if config is not None and not isinstance(config, Config):
+        raise InputError(f"config must be a `ddpg_jax.Config`, got {config!r}.")
+    return Config() if config is None else config
+
+
 def _checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
     """Returns a field's value in its one canonical type, or raises."""
     if value is None and limits.get("optional"):

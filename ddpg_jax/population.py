@@ -1,6 +1,7 @@
 """Training many members of one structure with one set of compiled programs."""
 
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -35,6 +36,12 @@ class Finished(NamedTuple):
 
     evaluations: Evaluation
     policy: Policy
+
+    @property
+    def score(self) -> float:
+        """The final return, or minus infinity if the member diverged or has none."""
+        final = float(self.evaluations.mean_return[-1])
+        return final if math.isfinite(final) and not self.evaluations.diverged else -math.inf
 
 
 class Programs(NamedTuple):

@@ -54,12 +54,12 @@ class Progress:
                 # Ever further apart, so that a night's log stays short.
                 self._next_line = now + max(_SECONDS_BETWEEN_LINES, (now - self._started) / 10)
 
-    def add_member(self, final_return: float, diverged: bool) -> None:
-        failed = diverged or math.isnan(final_return)
+    def add_member(self, score: float) -> None:
+        failed = score == -math.inf
         with self._lock:
             self._finished += 1
             self._failed += failed
-            self._returns += 0 if failed else final_return
+            self._returns += 0 if failed else score
 
     def _status(self) -> str:
         status = f"{self._finished:,}/{self._members:,} members done"

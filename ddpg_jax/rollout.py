@@ -25,7 +25,7 @@ def collect(
     """
     action = _executable(task.bounds, choice)
     after, reward, terminated, truncated = jax.vmap(task.step)(keys, episodes, action)
-    sound = _is_sound(episodes.obs, reward) & _is_sound(after.obs, reward)
+    sound = _is_sound(episodes.obs).all(1) & _is_sound(after.obs).all(1) & _is_sound(reward)
     outcome = jnp.where(truncated, int(Outcome.TRUNCATED), int(Outcome.RUNNING))
     outcome = jnp.where(terminated, int(Outcome.TERMINATED), outcome)
     outcome = jnp.where(sound, outcome, int(Outcome.DROPPED))
@@ -64,7 +64,7 @@ def play(task: Task, key: jax.Array, act: Callable[[jax.Array], jax.Array], coun
         keys = jax.random.split(jax.random.fold_in(step_key, now.step), count)
         action = _executable(task.bounds, act(now.episodes.obs))
         after, reward, terminated, truncated = jax.vmap(task.step)(keys, now.episodes, action)
-        faulty, ended = ~_is_sound(after.obs, reward), terminated | truncated
+        faulty, ended = ~(_is_sound(after.obs).all(1) & _is_sound(reward)), terminated | truncated
         breaks = now.running & faulty & (now.faulty | ended)
         returns = now.scores.returns + jnp.where(now.running & ~faulty, reward, 0)
         scores = Scores(returns, now.scores.broken | breaks)
@@ -81,8 +81,8 @@ def _executable(bounds: AffineBijector, choice: jax.Array) -> jax.Array:
     return bounds.forward(jnp.clip(jnp.where(jnp.isnan(choice), 0, choice), -1, 1))
 
 
-def _is_sound(obs: jax.Array, reward: jax.Array) -> jax.Array:
-    return (abs(obs) < _LARGEST_SOUND).all(1) & (abs(reward) < _LARGEST_SOUND)
+def _is_sound(x: jax.Array) -> jax.Array:
+    return abs(x) < _LARGEST_SOUND
 
 
 def _where(condition: jax.Array, this: Any, that: Any) -> Any:

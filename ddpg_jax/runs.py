@@ -39,13 +39,14 @@ class Runs:
     @functools.cached_property
     def members(self) -> "pd.DataFrame":
         """A row per member: `member`, `seed`, swept fields, `final_return`, `diverged`."""
+        histories = [member.evaluations for member in self._finished]
         return _frame(
             {
                 "member": np.arange(len(self._finished)),
                 "seed": np.tile(self.seeds, len(self.configs)),
                 **self._settings(repeats=len(self.seeds)),
-                "final_return": self._final_returns,
-                "diverged": self._diverged,
+                "final_return": np.array([h.mean_return[-1] for h in histories], float),
+                "diverged": np.array([h.diverged for h in histories]),
             }
         )
 
@@ -103,22 +104,12 @@ class Runs:
     @functools.cached_property
     def _scores(self) -> np.ndarray:
         """`[configurations, seeds]`."""
-        returns = self._final_returns
-        failed = self._diverged | ~np.isfinite(returns)
-        return np.where(failed, -np.inf, returns).reshape(len(self.configs), -1)
+        return np.reshape([member.score for member in self._finished], (len(self.configs), -1))
 
     @functools.cached_property
     def _ranking(self) -> np.ndarray:
         failures = np.isneginf(self._scores).sum(1)
         return np.lexsort([failures, -stats.interquartile_mean(self._scores)])
-
-    @property
-    def _final_returns(self) -> np.ndarray:
-        return np.array([member.evaluations.mean_return[-1] for member in self._finished], float)
-
-    @property
-    def _diverged(self) -> np.ndarray:
-        return np.array([member.evaluations.diverged for member in self._finished])
 
     def _settings(self, repeats: int) -> dict[str, list[Any]]:
         return {

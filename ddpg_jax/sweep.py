@@ -9,8 +9,7 @@ from typing import Any
 import jax
 
 from ddpg_jax import agent, envs, grid, keys
-from ddpg_jax.config import Config
-from ddpg_jax.errors import InputError
+from ddpg_jax.config import Config, or_default
 from ddpg_jax.population import Finished, Member, Population
 from ddpg_jax.progress import Progress
 from ddpg_jax.runs import Cost, Runs
@@ -37,9 +36,7 @@ def sweep(
         seeds: A count, for seeds 0 to n - 1, or a list.
         quiet: Show no progress.
     """
-    config, space = Config() if config is None else config, {} if space is None else space
-    if not isinstance(config, Config):
-        raise InputError(f"config must be a `ddpg_jax.Config`, got {config!r}.")
+    config, space = or_default(config), {} if space is None else space
     configs, seeds = grid.expand(config, space, seeds)
     groups = _by_structure(env := envs.resolve(env), configs, seeds)
     steps = sum(len(group) * schedule.eval_steps[-1] for (schedule, _), group in groups.items())
@@ -57,10 +54,14 @@ def sweep(
             )
             with contextlib.closing(population.train(progress.add_steps)) as results:
                 for index, member in zip(group, results, strict=True):
-                    finished[index], history = member, member.evaluations
-                    progress.add_member(float(history.mean_return[-1]), bool(history.diverged))
+                    finished[index] = member
+                    progress.add_member(member.score)
 
-    updates = len(seeds) * sum(Schedule.of(c).learning_steps * c.updates_per_step for c in configs)
+    updates = sum(
+        schedule.learning_steps * member.config.updates_per_step
+        for (schedule, _), group in groups.items()
+        for member in group.values()
+    )
     cost = Cost(updates, compile_seconds, time.perf_counter() - start - compile_seconds)
     return Runs(configs, seeds, list(space), cost, [finished[i] for i in sorted(finished)])
 

@@ -11,7 +11,7 @@ from flax import struct
 
 from ddpg_jax import agent, envs, kernels, keys
 from ddpg_jax.agent import AgentState
-from ddpg_jax.config import Config
+from ddpg_jax.config import Config, or_default
 from ddpg_jax.errors import InputError
 from ddpg_jax.evaluation import Evaluation, evaluate
 from ddpg_jax.placement import should_tune
@@ -66,7 +66,7 @@ def train(
         state: An earlier result's state, to go on from there to `config.steps` in all. With the
             same seed, the run ends as an uninterrupted one would.
     """
-    config = Config() if config is None else config
+    config = or_default(config)
     if state is not None:
         _check_can_continue(config, seed, state)
     root, env = keys.root(0 if seed is None else seed), envs.resolve(env)
