@@ -31,6 +31,14 @@ class AgentState(struct.PyTreeNode):
     dropped: Counter
 
 
+class TrainState(struct.PyTreeNode):
+    """All that a run needs to go on. Its position is static, so `vmap` cannot batch it."""
+
+    agent: AgentState
+    steps: int = struct.field(pytree_node=False)
+    cursor: Cursor = struct.field(pytree_node=False)
+
+
 class _Draws(NamedTuple):
     """Everything random about one vector step."""
 
@@ -45,10 +53,19 @@ def prepare(env: StaticEnv, config: Config) -> Config:
 
     That form leaves out what only the schedule reads, so that is no part of a program.
     """
+    return with_overrides(config, checked_params(env, config.env_params))
+
+
+def checked_params(env: StaticEnv, env_params: dict[str, Any]) -> dict[str, Any]:
+    """The slow half of `prepare`, which configurations with the same `env_params` can share."""
     with jax.ensure_compile_time_eval():
         defaults = env.env.default_params
-    overrides = checked_overrides(defaults, config.env_params)
+    overrides = checked_overrides(defaults, env_params)
     Task(env.env, overrides)
+    return overrides
+
+
+def with_overrides(config: Config, overrides: dict[str, Any]) -> Config:
     unscheduled = {"steps": 1, "warmup_steps": None, "evals": 1, "buffer_size": 1}
     return config.replace(env_params=overrides, **unscheduled).as_arrays()
 

@@ -1,23 +1,57 @@
 """The `ddpg-jax` command."""
 
 import argparse
+import contextlib
 import dataclasses
-import math
+import signal
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
+import numpy as np
 import tyro
 
-from ddpg_jax import flags, stats
+from ddpg_jax import flags, printing, report, signals, sweepfile
 from ddpg_jax.config import PRESETS, Config
-from ddpg_jax.errors import InputError
-from ddpg_jax.runs import Runs
-from ddpg_jax.sweep import sweep
+from ddpg_jax.errors import FolderError, InputError, StorageError
+from ddpg_jax.runs import NoWinnerError, Runs, load
+from ddpg_jax.sweep import CHECKPOINT_SECONDS, sweep
+
+_Switch = tyro.conf.FlagCreatePairsOff[bool]
+_Folder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DIR")]
+# EX_TEMPFAIL, by which a command says that trying again later may work.
+_TRY_AGAIN = 75
+
+
+@dataclasses.dataclass(kw_only=True)
+class _Training:
+    out: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
+    """A run folder for results and checkpoints. The same command again goes on from it."""
+    keep_state: _Switch = False
+    """Keep finished members' replay and optimisers, so that --steps can be raised later."""
+    checkpoint_seconds: float = CHECKPOINT_SECONDS
+    """How long members train between checkpoints."""
+    memory_gb: float | None = None
+    """Members may use this much of the host or of each accelerator, at most."""
+    dry_run: _Switch = False
+    """Check everything, print what it would take, and train nothing."""
+    quiet: _Switch = False
+    """Show no progress."""
+
+    def train(self, **arguments: Any) -> Runs:
+        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(_Training)}
+        return sweep(**arguments, **options)
+
+    def conclude(self, runs: Runs, text: str) -> int:
+        print(text)
+        if self.out:
+            print(f"\nReport: {self.out / report.NAME}")
+        return int(np.isneginf(runs.scores).all())
 
 
 @dataclasses.dataclass
-class Train:
+class Train(_Training):
     """Train one agent per seed, on every core or device, and show how they did."""
 
     env: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="ENV")]
@@ -25,56 +59,118 @@ class Train:
     config: tyro.conf.OmitArgPrefixes[Config]
     preset: Annotated[str, tyro.conf.arg(metavar=f"{{{','.join(PRESETS)}}}")] = "default"
     """The algorithm, whose values the other flags override."""
-    seeds: int = 1
-    """How many agents to train, with seeds 0 to n - 1."""
-    quiet: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Show no progress."""
+    seeds: int | None = None
+    """How many agents to train, with seeds 0 to n - 1. By default one."""
+    seed: tuple[int, ...] = ()
+    """The seeds themselves, in place of --seeds."""
+
+    def __call__(self) -> int:
+        if self.seed and self.seeds is not None:
+            raise InputError("Give --seeds for a count or --seed for a list, not both.")
+        seeds = self.seed or (1 if self.seeds is None else self.seeds)
+        runs = self.train(env=self.env, config=self.config, seeds=seeds)
+        return 0 if self.dry_run else self.conclude(runs, printing.learning(runs))
+
+
+@dataclasses.dataclass
+class Sweep(_Training):
+    """Run the sweep in a YAML file, or go on with it, and write its report."""
+
+    file: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="FILE")]
+    """With the keys env, preset, config, space and seeds."""
+    seeds: int | None = None
+    """A count of seeds, in place of the file's."""
+    steps: int | None = None
+    """Environment steps for each member, in place of the file's."""
+
+    def __call__(self) -> int:
+        arguments = sweepfile.read(self.file)
+        if self.out is None and not self.dry_run:
+            raise InputError("sweep needs --out DIR, a folder for its results, or --dry-run.")
+        if self.seeds is not None:
+            arguments["seeds"] = self.seeds
+        if self.steps is not None:
+            arguments["config"]["steps"] = self.steps
+            arguments["space"].pop("steps", None)
+        try:
+            runs = self.train(**arguments)
+        except InputError as error:
+            raise (
+                error if isinstance(error, FolderError) else InputError(f"{self.file}: {error}")
+            ) from None
+        return 0 if self.dry_run else self.conclude(runs, printing.ranking(runs))
+
+
+@dataclasses.dataclass
+class Report:
+    """Write a run folder's report, from the members that have finished."""
+
+    folder: _Folder
+    """A run folder."""
+
+    def __call__(self) -> int:
+        runs = load(self.folder)
+        path = report.write(runs, self.folder)
+        print(f"{printing.ranking(runs)}\n\nReport: {path}")
+        return 0
+
+
+@dataclasses.dataclass
+class Eval:
+    """Score stored policies on episodes that had no part in training or ranking."""
+
+    folder: _Folder
+    """A run folder."""
+    member: tuple[int, ...] = ()
+    """By default, those of the best configuration that did not fail."""
+    episodes: int = 100
+    """For each member."""
+    seed: int = 0
+    """Another gives other episodes."""
+
+    def __call__(self) -> int:
+        try:
+            table = load(self.folder).evaluate(self.member or None, self.episodes, self.seed)
+        except NoWinnerError as error:
+            raise InputError(f"{error} Choose a member with --member.") from None
+        print(printing.evaluation(table))
+        return 0
+
+
+_COMMANDS: dict[str, type[Any]] = {"train": Train, "sweep": Sweep, "report": Report, "eval": Eval}
 
 
 def main(args: Sequence[str] | None = None) -> int:
-    """Exits with 0, 1 if every agent failed, 2 for bad input or 130 after Ctrl-C."""
+    """Returns the exit code, which docs/sweeps.md explains."""
+    command = None
+    try:
+        with signals.terminating_by_exception():
+            command = _parse(args)
+            return command()
+    except InputError as error:
+        message, code = str(error), 2
+    except StorageError as error:
+        message, code = str(error), _TRY_AGAIN
+    except KeyboardInterrupt:
+        message, code = "Interrupted.", 128 + signal.SIGINT
+    except signals.Terminated:
+        message, code = "Terminated.", 128 + signal.SIGTERM
+    if code != 2 and getattr(command, "out", None):
+        message += " Work remains: run the same command to go on from what was saved."
+    with contextlib.suppress(OSError):  # The log may be on the disk that has filled.
+        print(f"ddpg-jax: {message}", file=sys.stderr)
+    return code
+
+
+def _parse(args: Sequence[str] | None) -> Any:
     parser = argparse.ArgumentParser(prog="ddpg-jax", description="DDPG, compiled end to end.")
     commands = parser.add_subparsers(required=True, dest="command")
-    # The preset sets the defaults of the other flags, so it is read before them.
-    train = commands.add_parser("train", help=Train.__doc__, add_help=False, allow_abbrev=False)
-    train.add_argument("--preset", default="default")
+    for name, command in _COMMANDS.items():
+        own = commands.add_parser(name, help=command.__doc__, add_help=False, allow_abbrev=False)
+        if command is Train:  # The preset sets the defaults of the other flags, so it comes first.
+            own.add_argument("--preset", default="default")
     known, rest = parser.parse_known_args(args)
-    try:
-        default = Train(tyro.MISSING, Config.preset(known.preset), known.preset)
-        command = tyro.cli(
-            Train, prog="ddpg-jax train", args=rest, default=default, registry=flags.registry
-        )
-        runs = sweep(command.env, command.config, seeds=command.seeds, quiet=command.quiet)
-    except InputError as error:
-        print(f"ddpg-jax: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("ddpg-jax: interrupted.", file=sys.stderr)
-        return 130
-    print(describe(runs))
-    return int(runs.summary.failure_rate.iloc[0] == 1)
-
-
-def describe(runs: Runs) -> str:
-    """The learning curve over seeds, the final score and what it cost."""
-    sound = runs.curves[~runs.members.diverged.to_numpy()[runs.curves.member]]
-    lines = [f"{'step':>12} {'median':>10} {'worst':>10} {'best':>10}"]
-    for step, returns in sound.groupby("step")["return"]:
-        numbers = (f"{x:>10.5g}" for x in (returns.median(), returns.min(), returns.max()))
-        lines.append(" ".join([f"{step:>12,}", *numbers]))
-
-    row, cost, seeds = runs.summary.iloc[0], runs.cost, len(runs.seeds)
-    spread = f"95% interval {row.iqm_low:.5g} to {row.iqm_high:.5g}"
-    if math.isnan(row.iqm_low):
-        spread = f"an interval needs {stats.FEWEST_SEEDS_FOR_INTERVAL} seeds"
-    over = f"interquartile mean of {seeds:,} seeds" if seeds > 1 else "one seed"
-    lines += ["", f"Final return {row.iqm:.5g} ({over}; {spread})."]
-    if diverged := runs.members.diverged.sum():
-        lines.append(f"{diverged:,} of {seeds:,} diverged: not in the table, worst in the mean.")
-    if unscored := runs.members.final_return.isna().sum():
-        lines.append(f"{unscored:,} of {seeds:,} have no return: every evaluation episode broke.")
-    if dropped := runs.curves.groupby("member").dropped.last().sum():
-        lines.append(f"{dropped:,.0f} transitions were dropped for numbers that were not finite.")
-    rate = cost.updates / cost.train_seconds
-    lines.append(f"{cost.updates:,} updates in {cost.train_seconds:.1f} s: {rate:,.0f} a second.")
-    return "\n".join(lines)
+    settings: Any = {"prog": f"ddpg-jax {known.command}", "args": rest, "registry": flags.registry}
+    if known.command == "train":
+        settings["default"] = Train(tyro.MISSING, Config.preset(known.preset), known.preset)
+    return tyro.cli(_COMMANDS[known.command], **settings)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Literal, Self, get_args
 
 import jax
@@ -77,13 +77,12 @@ class Config(struct.PyTreeNode):
 
     def __new__(cls, *_: Any, **fields: Any) -> Self:
         for name in fields.keys() - cls.__dataclass_fields__.keys():
-            raise unknown_name("configuration field", name, cls.__dataclass_fields__)
+            checked(name, fields[name])
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = _checked(field.name, getattr(self, field.name), field.metadata)
-            object.__setattr__(self, field.name, value)
+        for name, value in self.settings().items():
+            object.__setattr__(self, name, checked(name, value))
         if self.warmup_steps is not None and self.warmup_steps >= self.steps:
             raise InputError(
                 f"warmup_steps must be in [0, steps), or nothing is learned; "
@@ -95,9 +94,11 @@ class Config(struct.PyTreeNode):
     @classmethod
     def preset(cls, name: str, **changes: Any) -> Self:
         """A named algorithm, with `changes` applied."""
-        if name not in PRESETS:
-            raise unknown_name("preset", name, PRESETS)
-        return cls(**{**PRESETS[name], **changes})
+        return cls(**{**preset_settings(name), **changes})
+
+    def settings(self) -> dict[str, Any]:
+        """Every field, by name."""
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def as_arrays(self) -> Self:
         """With float32 numbers, so that `1`, `1.0` and `np.float64(1)` share a program."""
@@ -129,6 +130,8 @@ class Config(struct.PyTreeNode):
 
 
 _NUMBERS = {f.name: f.metadata for f in dataclasses.fields(Config) if "number" in f.metadata}
+
+STATIC_FIELDS = [f.name for f in dataclasses.fields(Config) if not f.metadata["pytree_node"]]
 
 _TEXTBOOK = {
     "num_envs": 1,
@@ -165,6 +168,48 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+def preset_settings(name: Any) -> dict[str, Any]:
+    if not isinstance(name, str) or name not in PRESETS:
+        raise unknown_name("preset", name, PRESETS)
+    return PRESETS[name]
+
+
+def nearest_preset(config: Config) -> tuple[str, dict[str, Any]]:
+    """The preset from which the fewest changes lead to `config`, and those changes."""
+
+    def changes(preset: str) -> dict[str, Any]:
+        own, other = config.settings(), Config.preset(preset).settings()
+        return {name: own[name] for name in own if identity(own[name]) != identity(other[name])}
+
+    preset = min(PRESETS, key=lambda name: len(changes(name)))
+    return preset, changes(preset)
+
+
+def as_plain(value: Any) -> Any:
+    """A setting in Python's own types, fit for JSON. A float32 gets its shortest decimal."""
+    if isinstance(value, Mapping):
+        return {name: as_plain(item) for name, item in value.items()}
+    if isinstance(value, jax.Array | np.ndarray):
+        value = np.asarray(value)[()]
+    if isinstance(value, list | tuple | np.ndarray):
+        return tuple(map(as_plain, value))
+    if isinstance(value, np.floating):
+        return float(str(value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def identity(value: Any) -> Hashable:
+    """Equal for two settings that give the same run."""
+    match value := as_plain(value):
+        case dict():
+            return frozenset((name, identity(item)) for name, item in value.items())
+        case tuple():
+            return tuple(map(identity, value))
+        case float() if not value.is_integer():
+            return float(np.float32(value))
+    return value if isinstance(value, Hashable) else repr(value)
+
+
 def or_default(config: Any) -> Config:
     """The `config` argument of `train` or `sweep`."""
     if config is not None and not isinstance(config, Config):
@@ -172,8 +217,11 @@ def or_default(config: Any) -> Config:
     return Config() if config is None else config
 
 
-def _checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
+def checked(name: str, value: Any) -> Any:
     """Returns a field's value in its one canonical type, or raises."""
+    if name not in Config.__dataclass_fields__:
+        raise unknown_name("configuration field", name, Config.__dataclass_fields__)
+    limits = Config.__dataclass_fields__[name].metadata
     if value is None and limits.get("optional"):
         return None
     if "count" in limits:
@@ -193,7 +241,7 @@ def _checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
             )
     elif name == "hidden":
         if not isinstance(value, tuple | list | np.ndarray) or len(value) == 0:
-            raise InputError(f"hidden must list at least one width, as in (64, 64); got {value!r}.")
+            raise InputError(f"hidden must list at least one width, as in [64, 64]; got {value!r}.")
         return tuple(whole_number("A width in hidden", width, 1, 2**20) for width in value)
     elif name == "env_params":
         if not isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""The error that bad input raises."""
+"""The errors that a user is meant to read."""
 
 import difflib
 from collections.abc import Iterable
@@ -8,9 +8,21 @@ class InputError(ValueError):
     """A configuration, environment or argument that cannot be used. The message says why."""
 
 
+class FolderError(InputError):
+    """A run folder that cannot be used as asked. The message names it."""
+
+
+class StorageError(OSError):
+    """A run folder could not be written. What it held before is intact."""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
     """An error for a name that does not exist, suggesting the nearest one that does."""
     known = list(known)
     near = difflib.get_close_matches(str(name), known, n=1)
     hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known) or 'none'}."
     return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

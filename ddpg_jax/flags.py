@@ -1,10 +1,17 @@
-"""Reading numbers in flags as people type them."""
+"""Reading numbers in flags and files as people type them."""
 
 from typing import Any
 
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 registry = ConstructorRegistry()
+
+_WORDS = {
+    **dict.fromkeys(["true", "yes", "on"], True),
+    **dict.fromkeys(["false", "no", "off"], False),
+    **dict.fromkeys(["null", "none", "~"]),
+    **{f"{sign}.inf": float(f"{sign}inf") for sign in ("", "+", "-")},
+}
 
 
 def number(text: str) -> int | float:
@@ -13,7 +20,15 @@ def number(text: str) -> int | float:
         return int(text)
     except ValueError:
         value = float(text)
-        return int(value) if value.is_integer() else value
+        return int(value) if value.is_integer() and abs(value) < 2**63 else value
+
+
+def scalar(text: str) -> Any:
+    """A number, a truth value or None if the text spells one, and otherwise the text."""
+    try:
+        return number(text)
+    except ValueError:
+        return _WORDS.get(text.lower(), text)
 
 
 def assignments(words: list[str]) -> dict[str, Any]:
@@ -25,8 +40,7 @@ def assignments(words: list[str]) -> dict[str, Any]:
             raise ValueError(f"expected NAME=VALUE, got {word!r}")
         if name in values:
             raise ValueError(f"{name} is given twice")
-        flag = {"true": True, "false": False}.get(text.lower())
-        values[name] = number(text) if flag is None else flag
+        values[name] = scalar(text)
     return values
 
 

@@ -19,6 +19,7 @@ class Purpose(enum.IntEnum):
     INIT = 0
     TRAIN = 1
     EVALUATE = 2
+    REEVALUATE = 3
 
 
 def root(seed: Any) -> Any:
@@ -36,6 +37,17 @@ def root(seed: Any) -> Any:
         if 0 <= int(seed) < 2**32:  # JAX would silently keep only the low word of a larger one.
             return np.array([0, int(seed)], np.uint32)
     raise InputError(f"A seed is an integer from 0 to 2**32 - 1, or one PRNG key; got {seed!r}.")
+
+
+def seed_of(root: Any) -> int:
+    """The integer that gives `root`. One from a split key can need all of 64 bits."""
+    high, low = map(int, root)
+    return high << 32 | low
+
+
+def root_of(seed: int) -> np.ndarray:
+    """The inverse of `seed_of`."""
+    return np.array(divmod(seed, 2**32), np.uint32)
 
 
 def derive(root: jax.Array, purpose: Purpose, step: Counter) -> jax.Array:

@@ -62,6 +62,12 @@ def act(config: Config, state: LearnerState, obs: jax.Array) -> jax.Array:
     return state.units.squash(actor.apply(state.actor.weights, state.units.observation(obs)))
 
 
+def value(config: Config, state: LearnerState, obs: jax.Array) -> jax.Array:
+    """The critic's value of the actor's choice, in its own units, for flat raw observations."""
+    _, critic = networks(config, state.units)
+    return critic.apply(state.critic.weights, state.units.observation(obs), act(config, state, obs))
+
+
 def update(config: Config, state: LearnerState, batch: Batch) -> LearnerState:
     """One step for the critic, one for the actor against the new critic, one for each target."""
     batch = in_network_units(config, state.units, batch)

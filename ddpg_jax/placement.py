@@ -12,8 +12,6 @@ import numpy as np
 from ddpg_jax import kernels
 from ddpg_jax.config import Config
 
-# The rest is left for evaluation, and for the allocator's fragments.
-_SHARE_OF_MEMORY = 0.6
 # The second-level cache of a recent core.
 _CACHE_BYTES = 2**20
 # Measured: smaller tiles gain little over single members, and larger ones nothing more.
@@ -25,7 +23,7 @@ _AXIS = "members"
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Each call trains `tile` members on each of `devices`, and `workers` calls run at once.
+    """Each call trains `tile` members on each of `devices`. All three fields affect rounding.
 
     An accelerator wants one large batch. A CPU wants each core to have only the members whose
     networks fit in its cache. Host threads give it that with JAX's one CPU device, so no setting
@@ -34,31 +32,39 @@ class Placement:
 
     devices: tuple[Any, ...]
     tile: int
-    workers: int = dataclasses.field(compare=False)  # No program depends on it.
+    tuned: bool
 
     @classmethod
     def choose(
-        cls, config: Config, members: int, member_bytes: int, devices: Sequence[Any]
+        cls, config: Config, members: int, devices: Sequence[Any], fitting: int, tuned: bool
     ) -> Self:
-        devices = tuple(devices[:members])
-        per_device = _divide_up(members, len(devices))
-        # Five copies of two networks' weights, and about eight arrays of a layer's activations.
-        working = 4 * (10 * _inner_weights(config) + 8 * config.batch_size * max(config.hidden))
+        """`fitting` members fit in one accelerator's memory, or in the host's."""
         if devices[0].platform != "cpu":
-            memory, waves = devices[0].memory_stats() or {}, 1
-            if memory.get("bytes_limit"):  # Not every back end or allocator reports one.
-                room = _SHARE_OF_MEMORY * (memory["bytes_limit"] - memory["bytes_in_use"])
-                waves = _divide_up(per_device, max(int(room // (member_bytes + working)), 1))
-            return cls(devices, _divide_up(per_device, waves), 1)
+            devices = tuple(devices[:members])
+            per_device = _divide_up(members, len(devices))
+            return cls(devices, _divide_up(per_device, _divide_up(per_device, fitting)), tuned)
 
-        lanes = _divide_up(cores(), len(devices))
+        devices = tuple(devices[: min(members, fitting)])
         # A tile rounds differently from a lone member, so only populations that gain much get one.
-        tile = min(_CACHE_BYTES // working, _CPU_TILES[-1])
-        tile = tile if tile in _CPU_TILES and per_device >= 2 * lanes * tile else 1
-        # A few more workers than cores take turns, where the last waves would leave cores idle.
-        waves = _divide_up(per_device, tile)
-        counts = range(min(lanes, waves), waves + 1)
-        return cls(devices, tile, next(n for n in counts if not 0 < waves % n < lanes))
+        tile = min(_CACHE_BYTES // working_bytes(config), _CPU_TILES[-1])
+        alone = cls(devices, 1, tuned)
+        round_size = alone.lanes * len(devices) * tile
+        pays = tile in _CPU_TILES and members >= 2 * round_size and fitting >= round_size
+        return cls(devices, tile, tuned) if pays else alone
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
+
+    @property
+    def lanes(self) -> int:
+        """How many calls at once keep the hardware busy."""
+        return _divide_up(cores(), len(self.devices)) if self.on_cpu else 1
+
+    @property
+    def sharing_memory(self) -> int:
+        """How many members of a wave are in the same memory."""
+        return self.wave_size if self.on_cpu else self.tile
 
     @property
     def wave_size(self) -> int:
@@ -85,11 +91,22 @@ class Placement:
             check_vma=False,
         )
 
-    def __str__(self) -> str:
-        if self.devices[0].platform == "cpu":
-            used = min(self.workers * len(self.devices), cores())
+    def describe(self, workers: int) -> str:
+        if self.on_cpu:
+            used = min(workers * len(self.devices), cores()) if self.tuned else cores()
             return f"{used} CPU core{'s' * (used > 1)}"
         return f"{len(self.devices)} x {self.devices[0].device_kind}"
+
+
+def workers(waves: int, lanes: int) -> int:
+    """A few more workers than lanes take turns, where the last waves would leave some idle."""
+    counts = range(min(lanes, waves), waves + 1)
+    return next(n for n in counts if not 0 < waves % n < lanes)
+
+
+def working_bytes(config: Config) -> int:
+    """Five copies of two networks' weights, and about eight arrays of a layer's activations."""
+    return 4 * (10 * _inner_weights(config) + 8 * config.batch_size * max(config.hidden))
 
 
 def should_tune(config: Config, members: int, platform: str) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 from flax import struct
 
-from ddpg_jax.bijectors import Chain, TanhBijector
 from ddpg_jax.errors import InputError
 from ddpg_jax.normalize import Units
 from ddpg_jax.specs import Packing
@@ -18,7 +17,7 @@ class _Trained(struct.PyTreeNode):
     weights: Any
     units: Units
 
-    def _check_one_agent(self) -> None:
+    def check_one_agent(self) -> None:
         if self.units.bounds.low.ndim != 1:
             raise InputError(
                 "This holds a batch of agents. Call it under `jax.vmap`, or pick one agent with "
@@ -30,13 +29,16 @@ class Policy(_Trained):
     """Maps a raw observation, or any batch of them, to actions within the bounds. A pytree."""
 
     def __call__(self, obs: Any) -> jax.Array:
-        self._check_one_agent()
+        self.check_one_agent()
         return self._act(self.observations.pack(obs, batched=True))
+
+    def choose(self, obs: jax.Array) -> jax.Array:
+        """From flat observations to flat actions in [-1, 1]."""
+        return self.units.squash(self.network.apply(self.weights, self.units.observation(obs)))
 
     @jax.jit
     def _act(self, obs: jax.Array) -> jax.Array:
-        pre_tanh = self.network.apply(self.weights, self.units.observation(obs))
-        return self.actions.unpack(Chain((TanhBijector(), self.units.bounds)).forward(pre_tanh))
+        return self.actions.unpack(self.units.bounds.forward(self.choose(obs)))
 
 
 class QFunction(_Trained):
@@ -45,7 +47,7 @@ class QFunction(_Trained):
     value_unit: jax.Array
 
     def __call__(self, obs: Any, action: Any) -> jax.Array:
-        self._check_one_agent()
+        self.check_one_agent()
         flat_obs = self.observations.pack(obs, batched=True)
         flat_action = self.actions.pack(action, batched=True)
         if flat_obs.shape[:-1] != flat_action.shape[:-1]:

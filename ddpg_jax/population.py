@@ -1,24 +1,25 @@
 """Training many members of one structure with one set of compiled programs."""
 
+import bisect
 import functools
-import math
-import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ddpg_jax import agent, evaluation, kernels
-from ddpg_jax.agent import AgentState
+from ddpg_jax import agent, evaluation, kernels, snapshot
+from ddpg_jax.agent import AgentState, TrainState
 from ddpg_jax.config import Config
 from ddpg_jax.envs import StaticEnv
-from ddpg_jax.evaluation import Evaluation
-from ddpg_jax.placement import Placement, available_devices, should_tune
+from ddpg_jax.evaluation import Evaluation, Finished
+from ddpg_jax.placement import Placement
 from ddpg_jax.policy import Policy
 from ddpg_jax.schedule import Schedule, Span
+from ddpg_jax.snapshot import Snapshot
 
 # Long enough to hide the host's work between chunks, short enough for Ctrl-C and progress.
 _CHUNK_SECONDS = 0.4
@@ -31,19 +32,6 @@ class Member(NamedTuple):
     root: Any
 
 
-class Finished(NamedTuple):
-    """A member's evaluations, stacked over time, and its last policy, all in host memory."""
-
-    evaluations: Evaluation
-    policy: Policy
-
-    @property
-    def score(self) -> float:
-        """The final return, or minus infinity if the member diverged or has none."""
-        final = float(self.evaluations.mean_return[-1])
-        return final if math.isfinite(final) and not self.evaluations.diverged else -math.inf
-
-
 class Programs(NamedTuple):
     init: Any
     advance: Any
@@ -53,97 +41,92 @@ class Programs(NamedTuple):
 class Wave:
     """Members that train in the same calls. A short wave is padded with copies of its last."""
 
-    def __init__(self, population: "Population", members: Sequence[Member]) -> None:
-        self._programs, self._schedule = population.programs, population.schedule
-        self._members = population.stack(members)
-        self._state = self._programs.init(self._members)
+    def __init__(
+        self, population: "Population", members: Sequence[Member], start: Snapshot | None = None
+    ) -> None:
+        self._population, self._schedule = population, population.schedule
+        self._count, self._members = len(members), population.stack(members)
+        self._state = population.programs.init(self._members)
+        self._policy: Policy | None = None
+        self._history: list[dict[str, np.ndarray]] = []
         self.step = 0
+        if start is not None:
+            with population.settings():
+                self._state = snapshot.restore(self._state, start)
+            self.step = start.steps // self._schedule.num_envs
+            self._history = [start.history] if start.history else []
+
+    @property
+    def is_done(self) -> bool:
+        return self.step == self._schedule.last
+
+    def train_chunk(self) -> np.ndarray | None:
+        """Trains for a moment. If that reaches an evaluation, returns the members' scores."""
+        schedule, lengths = self._schedule, self._population.chunk_steps
+        stop = schedule.stops[bisect.bisect_right(schedule.stops, self.step)]
+        warming_up = self.step < schedule.warmup
+        end = min(stop, schedule.warmup) if warming_up else stop
+        steps, start = min(lengths[warming_up], end - self.step), time.perf_counter()
+        self.advance(steps)
+        lengths[warming_up] = 1 + int(steps * _CHUNK_SECONDS / (time.perf_counter() - start))
+        if self.step < stop:
+            return None
+        columns = self._evaluate()
+        if self._history:
+            columns["diverged"] = columns["diverged"] | self._history[-1]["diverged"][:, -1:]
+        self._history.append(columns)
+        return evaluation.score(columns["return"], columns["diverged"])[:, 0]
 
     def advance(self, steps: int) -> None:
         span = self._schedule.span(self.step, self.step + steps)
-        self._state = self._programs.advance(self._members, self._state, span)
+        self._state = self._population.programs.advance(self._members, self._state, span)
         self._state.noise.block_until_ready()
         self.step += steps
 
-    def evaluate(self) -> tuple[Evaluation, Policy]:
+    def snapshot(self) -> Snapshot:
+        """Valid until the wave trains again."""
+        steps, cursor = self.step * self._schedule.num_envs, self._schedule.cursor(self.step)
+        return snapshot.take(TrainState(self._state, steps, cursor), self._count, self._columns())
+
+    def finished(self) -> Finished:
+        if self._policy is None:  # It was restored at its very end.
+            self._evaluate()
+        policy = jax.tree.map(lambda x: np.array(x)[: self._count], self._policy)
+        return Finished(self._columns(), policy)
+
+    def _evaluate(self) -> dict[str, np.ndarray]:
         now = self._schedule.span(self.step, self.step)
-        return self._programs.evaluate(self._members, self._state, now)
+        scores, self._policy = self._population.programs.evaluate(self._members, self._state, now)
+        columns = {name: np.array(x)[: self._count, None] for name, x in scores.columns().items()}
+        return columns | {"step": np.full((self._count, 1), self.step * self._schedule.num_envs)}
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        names = self._history[-1] if self._history else ()
+        return {name: np.concatenate([h[name] for h in self._history], 1) for name in names}
 
 
 class Population:
-    """Members that differ only in their seeds and traced numbers. Making one compiles for it."""
+    """The programs for members like `example` but for seeds and traced numbers. Slow to make."""
 
     def __init__(
-        self,
-        env: StaticEnv,
-        schedule: Schedule,
-        members: Sequence[Member],
-        placement: Placement | None = None,
+        self, env: StaticEnv, schedule: Schedule, example: Member, placement: Placement
     ) -> None:
-        self.members, self.schedule = members, schedule
+        self.schedule, self.placement = schedule, placement
         self._x64 = jax.enable_x64.value
-        state = agent.init.eval_shape(env, schedule.capacity, *members[0])
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-        self.placement = placement or Placement.choose(
-            members[0].config, len(members), size, available_devices()
-        )
-        self.programs = self._compile(env, state)
-        self._chunk_steps = {True: 16, False: 16}  # By whether it is warm-up, which is far faster.
+        self.programs = self._compile(env, example)
+        self.chunk_steps = {True: 16, False: 16}  # By whether it is warm-up, which is far faster.
+
+    def settings(self) -> AbstractContextManager[Any]:
+        """JAX's settings belong to the thread that made them. This carries them to a worker."""
+        return jax.enable_x64(self._x64)
 
     def stack(self, members: Sequence[Member]) -> Member:
         padded = [*members, *[members[-1]] * (self.placement.wave_size - len(members))]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *padded)
-        with jax.enable_x64(self._x64):  # JAX's settings belong to the thread that made them.
+        with self.settings():
             return jax.device_put(stacked, self.placement.sharding)
 
-    def groups(self) -> list[Sequence[Member]]:
-        """The members of each wave."""
-        size = self.placement.wave_size
-        return [self.members[start : start + size] for start in range(0, len(self.members), size)]
-
-    def train(self, on_steps: Callable[[int], None]) -> Generator[Finished, None, None]:
-        """Yields each member in order. Only the waves that are running hold a replay buffer.
-
-        `on_steps` is told of environment steps as they are taken, from any thread.
-        """
-        cancelled = threading.Event()
-        train_wave = functools.partial(self._train_wave, on_steps, cancelled)
-        with ThreadPoolExecutor(self.placement.workers) as pool:
-            try:
-                for finished in pool.map(train_wave, self.groups()):
-                    yield from finished
-            finally:
-                cancelled.set()
-                pool.shutdown(cancel_futures=True)
-
-    def _train_wave(
-        self, on_steps: Callable[[int], None], cancelled: threading.Event, members: Sequence[Member]
-    ) -> list[Finished]:
-        wave, evaluations = Wave(self, members), []
-        for stop in self.schedule.stops:
-            while wave.step < stop:
-                if cancelled.is_set():
-                    return []
-                on_steps(self._advance_chunk(wave, stop) * self.schedule.num_envs * len(members))
-            scores, policy = wave.evaluate()
-            evaluations.append(scores)
-        evaluations, policy = jax.device_get((evaluations, policy))
-        history = jax.tree.map(lambda *leaves: np.stack(leaves, 1), *evaluations)
-        finished = Finished(history._replace(diverged=history.diverged.any(1)), policy)
-        return [jax.tree.map(lambda x, i=i: x[i], finished) for i in range(len(members))]
-
-    def _advance_chunk(self, wave: Wave, stop: int) -> int:
-        warming_up = wave.step < self.schedule.warmup
-        end = min(stop, self.schedule.warmup) if warming_up else stop
-        steps = min(self._chunk_steps[warming_up], end - wave.step)
-        start = time.perf_counter()
-        wave.advance(steps)
-        self._chunk_steps[warming_up] = 1 + int(
-            steps * _CHUNK_SECONDS / (time.perf_counter() - start)
-        )
-        return steps
-
-    def _compile(self, env: StaticEnv, state: AgentState) -> Programs:
+    def _compile(self, env: StaticEnv, example: Member) -> Programs:
         """Traces on this thread, under the user's JAX settings, while others compile."""
         placement = self.placement
 
@@ -151,12 +134,9 @@ class Population:
             shape = (placement.wave_size, *leaf.shape)
             return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=placement.sharding)
 
-        members, state = self.stack(self.members[:1]), jax.tree.map(in_wave, state)
-        span = self.schedule.span(0, 0)
-        tuned = should_tune(
-            self.members[0].config, len(self.members), placement.devices[0].platform
-        )
-        jitted = _jitted(placement, tuned)
+        state = agent.init.eval_shape(env, self.schedule.capacity, *example)
+        members, state = self.stack([example]), jax.tree.map(in_wave, state)
+        span, jitted = self.schedule.span(0, 0), _jitted(placement)
         with ThreadPoolExecutor(3) as pool:
             advance = pool.submit(jitted.advance.lower(env, members, state, span).compile)
             evaluate = pool.submit(jitted.evaluate.lower(env, members, state, span).compile)
@@ -165,9 +145,9 @@ class Population:
 
 
 @functools.lru_cache(maxsize=64)
-def _jitted(placement: Placement, tuned: bool) -> Programs:
+def _jitted(placement: Placement) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
-    jit = functools.partial(kernels.jit, tuned=tuned)
+    jit = functools.partial(kernels.jit, tuned=placement.tuned)
 
     def init(env: StaticEnv, capacity: int, members: Member) -> AgentState:
         return placement.spread(lambda own, _: agent.init(env, capacity, *own))(members, None)

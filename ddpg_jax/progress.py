@@ -1,68 +1,111 @@
 """Showing how far a sweep has come, on standard error."""
 
-import math
+import contextlib
+import datetime
 import threading
 import time
+from collections.abc import Sequence
 from typing import Self
 
-from rich import progress
-from rich.console import Console
+import numpy as np
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from ddpg_jax import stats
+from ddpg_jax.plan import Plan
 
 _SECONDS_BETWEEN_LINES = 5.0
+_LEADERS = 3
 
 
 class Progress:
     """A live bar on a terminal, and occasional plain lines anywhere else."""
 
-    def __init__(self, members: int, steps: int, quiet: bool) -> None:
-        self._members, self._steps, self._returns = members, steps, 0.0
-        self._finished = self._failed = self._done = 0
-        self._console = Console(stderr=True, quiet=quiet, highlight=False, markup=False)
-        self._bar = progress.Progress(
-            progress.BarColumn(bar_width=24),
-            progress.TaskProgressColumn(),
-            progress.TimeRemainingColumn(),
-            progress.TextColumn("{task.description}", markup=False),
-            console=self._console,
-            transient=True,
-            disable=quiet or not self._console.is_terminal,
+    def __init__(self, plan: Plan, scores: np.ndarray, steps: int, quiet: bool) -> None:
+        """`scores` has each member's final score, or NaN. `steps` is the work that is left."""
+        self._plan, self._steps, self._quiet = plan, steps, quiet
+        self._scores, self._finished = scores.copy(), ~np.isnan(scores)
+        self._console = Console(
+            stderr=True, quiet=quiet, highlight=False, markup=False, emoji=False
         )
-        self._task = self._bar.add_task(self._status(), total=steps)
-        self._lock = threading.Lock()
-        self._started = time.monotonic()
-        self._next_line = self._started + _SECONDS_BETWEEN_LINES
+        # A closed pipe must not end a sweep, as rich would have it.
+        self._console.on_broken_pipe = lambda: None  # type: ignore[method-assign]
+        self._done = self._updates = 0
+        self._started, self._next_line = 0.0, np.inf
+        self._lock, self._exits = threading.Lock(), contextlib.ExitStack()
+        self._is_live = not quiet and self._console.is_terminal and self._console.is_interactive
 
     def __enter__(self) -> Self:
-        if not self._bar.disable:
-            self._bar.start()
+        if self._is_live:
+            live = Live(
+                console=self._console,
+                get_renderable=self._render,
+                refresh_per_second=2,
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._exits.enter_context(live)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        self._exits.close()
 
     def say(self, message: str) -> None:
-        self._console.print(message, soft_wrap=True)
+        with contextlib.suppress(OSError):  # The log may be on the disk that has filled.
+            self._console.print(message, soft_wrap=True)
 
-    def add_steps(self, steps: int) -> None:
+    def add_steps(self, steps: int, updates: int) -> None:
         with self._lock:
-            self._done += steps
-            self._bar.update(self._task, completed=self._done, description=self._status())
             now = time.monotonic()
-            if self._bar.disable and now >= self._next_line:
-                self.say(f"{self._done / self._steps:4.0%}  {self._status()}")
+            if not self._started:
+                self._started, self._next_line = now, now + _SECONDS_BETWEEN_LINES
+            self._done += steps
+            self._updates += updates
+            if not self._is_live and not self._quiet and now >= self._next_line:
+                self.say("  ".join([self._status(), *self._leaders(1)]))
                 # Ever further apart, so that a night's log stays short.
                 self._next_line = now + max(_SECONDS_BETWEEN_LINES, (now - self._started) / 10)
 
-    def add_member(self, score: float) -> None:
-        failed = score == -math.inf
-        with self._lock:
-            self._finished += 1
-            self._failed += failed
-            self._returns += 0 if failed else score
+    def set_scores(self, members: Sequence[int], scores: np.ndarray) -> None:
+        self._scores[members] = scores
+
+    def add_members(self, members: Sequence[int]) -> None:
+        self._finished[members] = True
+
+    def _render(self) -> Group:
+        line = Table.grid(padding=(0, 1))
+        line.add_row(ProgressBar(self._steps, self._done, width=16), Text(self._status()))
+        leaders = self._leaders(max(_LEADERS // len(self._plan.envs), 1))
+        return Group(line, *(Text(text, no_wrap=True, overflow="ellipsis") for text in leaders))
 
     def _status(self) -> str:
-        status = f"{self._finished:,}/{self._members:,} members done"
-        if self._finished > self._failed:
-            status += f", mean return {self._returns / (self._finished - self._failed):.4g}"
-        return status + (f", {self._failed:,} failed" if self._failed else "")
+        status = f"{self._done / max(self._steps, 1):4.0%}  "
+        status += f"{self._finished.sum():,}/{len(self._finished):,} members done"
+        if failed := np.isneginf(self._scores[self._finished]).sum():
+            status += f", {failed:,} failed"
+        if self._updates and self._done > 0:
+            seconds = time.monotonic() - self._started
+            left = datetime.timedelta(
+                seconds=min(round(seconds * (self._steps / self._done - 1)), 10**13)
+            )
+            status += f", {self._updates / seconds:,.0f} updates/s, {left} left"
+        return status
+
+    def _leaders(self, count: int) -> list[str]:
+        """In each environment, by finished members once there are any, and before by the latest."""
+        plan, lines = self._plan, []
+        latest, final = (np.full((plan.configurations, *plan.shape[-2:]), np.nan) for _ in range(2))
+        latest[plan.places] = self._scores
+        final[plan.places] = np.where(self._finished, self._scores, np.nan)
+        for env, name in enumerate(plan.envs):
+            scores = latest[:, env] if np.isnan(final[:, env]).all() else final[:, env]
+            means = stats.interquartile_mean(scores)
+            for index in np.argsort(-means, kind="stable")[:count]:
+                if np.isfinite(means[index]):
+                    seeds = f"{(~np.isnan(scores[index])).sum():,}/{len(plan.seeds):,} seeds"
+                    label = " ".join([name] * (len(plan.envs) > 1) + [plan.label(index)]).strip()
+                    lines.append(f"return {means[index]:.5g} ({seeds}) {label}".rstrip())
+        return lines

@@ -36,14 +36,21 @@ def collect(
 
 
 class Scores(NamedTuple):
-    """For each episode, its return and whether the environment broke down in it."""
+    """What happened in each episode.
+
+    `discounted + tail * V(last_obs)` estimates `V(first_obs)`: `tail` is 0 after termination.
+    """
 
     returns: jax.Array
     broken: jax.Array
+    discounted: jax.Array
+    tail: jax.Array
+    first_obs: jax.Array
+    last_obs: jax.Array
 
-    def mean(self) -> jax.Array:
+    def mean(self, values: jax.Array) -> jax.Array:
         """Of whole episodes, since a short one would flatter a task of costs. NaN without any."""
-        return jnp.mean(self.returns, where=~self.broken)
+        return jnp.mean(values, where=~self.broken)
 
 
 class _Play(struct.PyTreeNode):
@@ -54,25 +61,37 @@ class _Play(struct.PyTreeNode):
     scores: Scores
 
 
-def play(task: Task, key: jax.Array, act: Callable[[jax.Array], jax.Array], count: int) -> Scores:
+def play(
+    task: Task, key: jax.Array, act: Callable[[jax.Array], jax.Array], count: int, gamma: Any = 1.0
+) -> Scores:
     """Plays `count` fresh episodes, each to its own end, so that short ones are not favoured.
 
     One unsound step only loses its reward. An episode that does not recover from it is broken.
     """
 
+    def record(now: _Play, after: Episode, reward: Any, terminated: Any, truncated: Any) -> _Play:
+        faulty, ended = ~(_is_sound(after.obs).all(1) & _is_sound(reward)), terminated | truncated
+        breaks = now.running & faulty & (now.faulty | ended)
+        reward, so_far = jnp.where(now.running & ~faulty, reward, 0), now.scores
+        scores = so_far._replace(
+            returns=so_far.returns + reward,
+            broken=so_far.broken | breaks,
+            discounted=so_far.discounted + so_far.tail * reward,
+            tail=so_far.tail * jnp.where(now.running, jnp.where(terminated, 0, gamma), 1),
+            last_obs=_where(now.running, after.obs, so_far.last_obs),
+        )
+        return _Play(now.step + 1, after, now.running & ~ended & ~breaks, faulty, scores)
+
     def step(now: _Play) -> _Play:
         keys = jax.random.split(jax.random.fold_in(step_key, now.step), count)
         action = _executable(task.bounds, act(now.episodes.obs))
-        after, reward, terminated, truncated = jax.vmap(task.step)(keys, now.episodes, action)
-        faulty, ended = ~(_is_sound(after.obs).all(1) & _is_sound(reward)), terminated | truncated
-        breaks = now.running & faulty & (now.faulty | ended)
-        returns = now.scores.returns + jnp.where(now.running & ~faulty, reward, 0)
-        scores = Scores(returns, now.scores.broken | breaks)
-        return _Play(now.step + 1, after, now.running & ~ended & ~breaks, faulty, scores)
+        return record(now, *jax.vmap(task.step)(keys, now.episodes, action))
 
     reset_key, step_key = jax.random.split(key)
-    episodes, no = jax.vmap(task.reset)(jax.random.split(reset_key, count)), jnp.zeros(count, bool)
-    start = _Play(jnp.int32(0), episodes, ~no, no, Scores(jnp.zeros(count, jnp.float32), no))
+    episodes = jax.vmap(task.reset)(jax.random.split(reset_key, count))
+    no, zeros = jnp.zeros(count, bool), jnp.zeros(count, jnp.float32)
+    scores = Scores(zeros, no, zeros, zeros + 1, episodes.obs, episodes.obs)
+    start = _Play(jnp.int32(0), episodes, ~no, no, scores)
     return jax.lax.while_loop(lambda now: now.running.any(), step, start).scores
 
 

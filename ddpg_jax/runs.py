@@ -2,123 +2,300 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
-from ddpg_jax import stats
+from ddpg_jax import agent, envs, keys, snapshot, stats
+from ddpg_jax.agent import TrainState
 from ddpg_jax.config import Config, whole_number
-from ddpg_jax.grid import setting
+from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.evaluation import fresh_returns
+from ddpg_jax.plan import Plan
 from ddpg_jax.policy import Policy
-from ddpg_jax.population import Finished
-from ddpg_jax.schedule import Schedule
+from ddpg_jax.results import Cost, Results
+from ddpg_jax.store import folder as run_folder
+from ddpg_jax.store import policies
+from ddpg_jax.store.checkpoints import Checkpoints
+from ddpg_jax.store.manifest import Manifest
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_NOT_IN_CURVES = ("member", "leg", "step", "return", "diverged", "policy_file")
 
-class Cost(NamedTuple):
-    """Updates summed over members, and wall time. Training includes set-up and evaluation."""
 
-    updates: int
-    compile_seconds: float
-    train_seconds: float
+class NoWinnerError(RuntimeError):
+    """There is no best configuration to give."""
+
+
+def load(folder: str | os.PathLike[str]) -> "Runs":
+    """Opens a run folder, with the members that have finished so far. Runs no code from it."""
+    path = run_folder.path_of(folder)
+    return Runs(*run_folder.read(path), path)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Runs:
-    """A sweep's results. Members are numbered by configuration first, then by seed."""
+    """A sweep's results. The tables have an `env` column if it has several environments."""
 
-    configs: Sequence[Config]
-    seeds: Sequence[int]
-    swept: Sequence[str]
-    cost: Cost
-    _finished: Sequence[Finished]
+    manifest: Manifest
+    _results: Results
+    folder: Path | None
+    # Without a folder: for each member, a stack of policies and its place in that.
+    _policies: Mapping[int, tuple[Policy, int]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def plan(self) -> Plan:
+        return self.manifest.plan
+
+    @property
+    def cost(self) -> Cost:
+        return self._results.cost
+
+    @property
+    def remaining(self) -> int:
+        """How many members have yet to finish."""
+        last_rows = self._results.last_rows(len(self.plan), len(self.plan.earlier_steps))
+        return int((last_rows < 0).sum())
 
     @functools.cached_property
     def members(self) -> "pd.DataFrame":
-        """A row per member: `member`, `seed`, swept fields, `final_return`, `diverged`."""
-        histories = [member.evaluations for member in self._finished]
+        """A row per finished member: `member`, `seed`, swept fields, `final_return`, `diverged`."""
+        rows, table = self._results.last_rows(len(self.plan), self._leg), self._results.table
+        member = np.flatnonzero(rows >= 0)
         return _frame(
             {
-                "member": np.arange(len(self._finished)),
-                "seed": np.tile(self.seeds, len(self.configs)),
-                **self._settings(repeats=len(self.seeds)),
-                "final_return": np.array([h.mean_return[-1] for h in histories], float),
-                "diverged": np.array([h.diverged for h in histories]),
+                **self._who(member),
+                **self._settings(self.plan.places[0][member]),
+                "final_return": table["return"][rows[member]].astype(float),
+                "diverged": table["diverged"][rows[member]],
             }
         )
 
     @functools.cached_property
     def curves(self) -> "pd.DataFrame":
         """A row per member and evaluation: `member`, `seed`, `step`, `return`, the metrics."""
-        histories = [member.evaluations for member in self._finished]
-        steps = [Schedule.of(config).eval_steps for config in self.configs]
-        member = np.repeat(np.arange(len(histories)), [len(h.mean_return) for h in histories])
-        return _frame(
-            {
-                "member": member,
-                "seed": np.asarray(self.seeds)[member % len(self.seeds)],
-                "step": np.concatenate([np.tile(each, len(self.seeds)) for each in steps]),
-                "return": np.concatenate([h.mean_return for h in histories]),
-                **{
-                    name: np.concatenate([h.metrics[name] for h in histories])
-                    for name in histories[0].metrics
-                },
-            }
-        )
+        table = self._results.table
+        order = np.argsort(table["member"], kind="stable")
+        names = ["step", "return", *sorted(table.keys() - set(_NOT_IN_CURVES))]
+        return _frame(self._who(table["member"][order]) | {n: table[n][order] for n in names})
 
     @functools.cached_property
     def summary(self) -> "pd.DataFrame":
-        """A row per configuration, best first, indexed by its place in `configs`.
+        """A row per configuration, best first, indexed by the number that `config` takes.
 
-        `iqm` is the interquartile mean of the final returns, in which a diverged member counts as
-        the worst; `iqm_low` and `iqm_high` are its 95% interval.
+        `iqm` is the interquartile mean of the final returns, in which a failed member counts as
+        the worst. `iqm_low` and `iqm_high` are its 95% interval, or NaN with too few `seeds`.
+        Over several environments, the returns are first normalised by `score_ranges`.
         """
-        low, high = np.transpose([stats.interval(scores) for scores in self._scores])
-        columns = {
-            **self._settings(repeats=1),
-            "seeds": len(self.seeds),
-            "iqm": stats.interquartile_mean(self._scores),
-            "iqm_low": low,
-            "iqm_high": high,
-            "failure_rate": np.isneginf(self._scores).mean(1),
-        }
-        return _frame(columns).iloc[self._ranking]
+        return self.summarize()
+
+    def summarize(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> "pd.DataFrame":
+        """`summary`, given for some environments the returns that are to count as 0 and as 1."""
+        scores = self.normalized(ranges)
+        return self._summary(scores, _ranking(scores))
+
+    @functools.cached_property
+    def by_env(self) -> "pd.DataFrame":
+        """A row per environment and configuration, like `summary` but in raw returns."""
+        import pandas as pd  # Slow to import.
+
+        each = [self.scores[:, [index]] for index in range(len(self.plan.envs))]
+        tables = [self._summary(scores, _ranking(scores)) for scores in each]
+        return pd.concat(tables, keys=self.plan.envs, names=["env", None]).reset_index("env")
+
+    @functools.cached_property
+    def score_ranges(self) -> dict[str, tuple[float, float]]:
+        """For each environment, the 5th and 95th percentiles of its members' final returns."""
+        return {env: stats.usual_range(self.scores[:, i]) for i, env in enumerate(self.plan.envs)}
+
+    @functools.cached_property
+    def scores(self) -> np.ndarray:
+        """`[configurations, environments, seeds]`: minus infinity if failed, NaN if to come."""
+        scores = np.empty((self.plan.configurations, *self.plan.shape[-2:]))
+        scores[self.plan.places] = self._results.scores(len(self.plan), self._leg)
+        return scores
+
+    def normalized(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> np.ndarray:
+        """`scores` on one scale, with as many seeds in one environment as in another."""
+        for name, (low, high) in (ranges or {}).items():
+            if name not in self.plan.envs:
+                raise unknown_name("environment", name, self.plan.envs)
+            if not -np.inf < low < high < np.inf:
+                raise InputError(f"The range of {name} must rise, got {low} to {high}.")
+        if not ranges and len(self.plan.envs) == 1:
+            return self.scores
+        lows, highs = np.transpose(list((self.score_ranges | dict(ranges or {})).values()))
+        known = ~np.isnan(self.scores)
+        even = known.cumsum(2) <= known.sum(2).min(1)[:, None, None]
+        return np.where(even, (self.scores - lows[:, None]) / (highs - lows)[:, None], np.nan)
 
     @property
     def best(self) -> Config:
         """The configuration with the highest interquartile mean."""
-        if np.isneginf(self._scores).all():
-            raise RuntimeError("Every member diverged or had no return, so none is best.")
-        return self.configs[self._ranking[0]]
+        return self.config(self.winner)
+
+    @functools.cached_property
+    def winner(self) -> int:
+        """The index of `best`."""
+        scores = self.normalized()
+        for index in _ranking(scores):
+            if np.isfinite(scores[index]).any():
+                return int(index)
+        all_failed = np.isneginf(scores).any()
+        cause = "Every member diverged or had no return" if all_failed else "Too few have finished"
+        raise NoWinnerError(f"{cause}, so no configuration is best.")
+
+    def config(self, index: int) -> Config:
+        """The configuration that has this index in `summary`."""
+        index = whole_number("A configuration's index", index, 0, self.plan.configurations - 1)
+        config = self.plan.configuration(index)
+        return config.replace(steps=[*self.plan.earlier_steps, config.steps][self._leg])
 
     def policy(self, member: int) -> Policy:
         """A member's final policy."""
-        return self._finished[whole_number("member", member, 0, len(self._finished) - 1)].policy
+        row = self._row(member)
+        if self.folder is not None:
+            return policies.read(self.folder, self._results.table["policy_file"][row], int(member))
+        stack, index = self._policies[int(member)]
+        return jax.tree.map(lambda x: x[index], stack)
+
+    def evaluate(
+        self,
+        members: Sequence[int] | None = None,
+        episodes: int = 100,
+        seed: int = 0,
+        env: Any = None,
+    ) -> "pd.DataFrame":
+        """Plays episodes that had no part in training or ranking, and gives a row per member.
+
+        Args:
+            members: By default, those of the best configuration that did not fail.
+            episodes: For each member.
+            seed: Another gives other episodes. All members play the same ones.
+            env: As `sweep` was given it. Needed only where that was not by name.
+        """
+        episodes, root = whole_number("episodes", episodes, 1, 10**6), keys.root(seed)
+        if members is None:
+            sound = np.isfinite(self.scores[self.plan.places])
+            members = np.flatnonzero(sound & (self.plan.places[0] == self.winner)).tolist()
+        returns = np.zeros((len(members), episodes))
+        for row, member in enumerate(members):
+            resolved, config, _ = self._setting_of(member, env)
+            returns[row] = fresh_returns(resolved, episodes, config, self.policy(member), root)
+        whole, numbers = _frame(dict(enumerate(returns))), np.array(members, int)
+        return _frame(
+            {
+                **self._who(numbers),
+                **self._settings(self.plan.places[0][numbers]),
+                "return": whole.mean().to_numpy(),
+                "standard_error": whole.sem().to_numpy(),
+                "episodes": whole.count().to_numpy(),
+            }
+        )
+
+    def state(self, member: int, env: Any = None) -> TrainState:
+        """What `train` needs to go on with a member, if its state was kept."""
+        resolved, config, root = self._setting_of(member, env)
+        stored = Checkpoints(self.folder).of(int(member)) if self.folder else ()
+        if not (finals := [checkpoint for checkpoint in stored if checkpoint.final]):
+            raise InputError(f"Member {member} has no stored state. That needs keep_state=True.")
+        saved = finals[0].read([int(member)])
+        blank = jax.tree.map(lambda x: x[None], agent.init(resolved, saved.capacity, config, root))
+        state = jax.tree.map(lambda x: x[0], snapshot.restore(blank, saved))
+        return TrainState(state, saved.steps, saved.cursor)
 
     def __repr__(self) -> str:
-        return f"Runs({len(self.configs)} configurations x {len(self.seeds)} seeds)"
+        unfinished = f", {self.remaining:,} members to come" if self.remaining else ""
+        return f"Runs({self.plan}{unfinished})"
 
     @functools.cached_property
-    def _scores(self) -> np.ndarray:
-        """`[configurations, seeds]`."""
-        return np.reshape([member.score for member in self._finished], (len(self.configs), -1))
+    def _leg(self) -> int:
+        """After `steps` is raised, the shorter results stand until a member has gone further."""
+        legs = self._results.table["leg"]
+        return int(legs.max()) if len(legs) else len(self.plan.earlier_steps)
 
     @functools.cached_property
-    def _ranking(self) -> np.ndarray:
-        failures = np.isneginf(self._scores).sum(1)
-        return np.lexsort([failures, -stats.interquartile_mean(self._scores)])
+    def _last_rows(self) -> np.ndarray:
+        return self._results.last_rows(len(self.plan))
 
-    def _settings(self, repeats: int) -> dict[str, list[Any]]:
+    def _row(self, member: int) -> int:
+        row = self._last_rows[whole_number("member", member, 0, len(self.plan) - 1)]
+        if row < 0:
+            raise InputError(f"Member {member} has not finished.")
+        return row
+
+    def _setting_of(self, member: int, env: Any) -> tuple[envs.StaticEnv, Config, Any]:
+        """A member's environment, prepared configuration and root key."""
+        self._row(member)
+        index, env_index, seed_index = (int(each[int(member)]) for each in self.plan.places)
+        name = self.plan.envs[env_index]
+        given = {} if env is None else envs.by_name(env)
+        if len(given) == len(self.plan.envs) == 1:
+            given = dict(zip([name], given.values(), strict=True))
+        for unknown in given.keys() - set(self.plan.envs):
+            raise unknown_name("environment", unknown, self.plan.envs)
+        env = given.get(name, self.manifest.environments[name]["registered_as"])
+        if env is None:
+            raise InputError(
+                f"Member {member} was trained on {name}, an object that a run folder cannot "
+                f"rebuild. In Python, pass it as `env`."
+            )
+        resolved, root = envs.resolve(env), keys.root_of(self.plan.seeds[seed_index])
+        return resolved, agent.prepare(resolved, self.plan.configuration(index)), root
+
+    def _summary(self, scores: np.ndarray, ranking: np.ndarray) -> "pd.DataFrame":
+        scores = scores[ranking]
+        known, strata = ~np.isnan(scores), scores.shape[1]
+        pairs = zip(scores, known, strict=True)
+        intervals = [stats.interval(own[keep].reshape(strata, -1)) for own, keep in pairs]
+        low, high = np.reshape(intervals, (-1, 2)).T
+        columns = {
+            **self._settings(ranking),
+            "seeds": known[:, 0].sum(1),
+            "iqm": _pooled_iqm(scores),
+            "iqm_low": low,
+            "iqm_high": high,
+            "failure_rate": np.isneginf(scores).sum((1, 2)) / known.sum((1, 2)),
+        }
+        return _frame(columns).set_axis(ranking)
+
+    def _who(self, member: np.ndarray) -> dict[str, Any]:
+        _, env, seed = self.plan.places
+        columns = {"member": member, "seed": np.array(self.plan.seeds)[seed[member]]}
+        if len(self.plan.envs) > 1:
+            columns["env"] = _taken(self.plan.envs, env[member])
+        return columns
+
+    def _settings(self, configurations: np.ndarray) -> dict[str, Any]:
         return {
-            name: [setting(config, name) for config in self.configs for _ in range(repeats)]
-            for name in self.swept
+            name: _taken(values, self.plan.value_indices(name, configurations))
+            for name, values in self.plan.space.items()
         }
 
 
-def _frame(columns: dict[str, Any]) -> "pd.DataFrame":
+def _pooled_iqm(scores: np.ndarray) -> np.ndarray:
+    return stats.interquartile_mean(scores.reshape(len(scores), scores.shape[1] * scores.shape[2]))
+
+
+def _ranking(scores: np.ndarray) -> np.ndarray:
+    """The configurations that have a score, best first. One lucky early seed must not lead."""
+    to_come, failures = np.isnan(scores).sum((1, 2)), np.isneginf(scores).sum((1, 2))
+    iqm = _pooled_iqm(scores)
+    order = np.lexsort([failures, -iqm, to_come, np.isneginf(iqm)])
+    return order[~np.isnan(iqm[order])]
+
+
+def _taken(values: Sequence[Any], indices: np.ndarray) -> Any:
+    return _frame({0: list(values)})[0].array.take(indices)
+
+
+def _frame(columns: Mapping[Any, Any]) -> "pd.DataFrame":
     import pandas as pd  # Slow to import.
 
-    return pd.DataFrame(columns)
+    return pd.DataFrame(dict(columns))

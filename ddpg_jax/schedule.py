@@ -29,13 +29,12 @@ class Span(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """One leg of a run, counted in vector steps since the run began."""
+    """A run from `first` on, with evaluations at `stops`, in vector steps since it began."""
 
     num_envs: int
     first: int
-    last: int
+    stops: tuple[int, ...]
     warmup: int
-    evals: int
     capacity: int
     first_cursor: Cursor
 
@@ -58,7 +57,13 @@ class Schedule:
             warmup = min(_DEFAULT_WARMUP, config.steps // 2)
         capacity = cls.capacity_for(config, last)
         evals = min(config.evals, last - first)
-        return cls(num_envs, first, last, warmup // num_envs, evals, capacity, Cursor())
+        stops = tuple(first - (first - last) * i // evals for i in range(1, evals + 1))
+        return cls(num_envs, first, stops, warmup // num_envs, capacity, Cursor())
+
+    def lengthened(self, config: Config) -> Self:
+        """With a further leg, up to `config.steps`."""
+        leg = self.of(config, self.last * self.num_envs)
+        return dataclasses.replace(self, stops=self.stops + leg.stops, capacity=leg.capacity)
 
     @staticmethod
     def capacity_for(config: Config, steps: int) -> int:
@@ -66,19 +71,13 @@ class Schedule:
         return min(-(-config.buffer_size // config.num_envs), steps) * config.num_envs
 
     @property
-    def stops(self) -> list[int]:
-        """Where the evaluations are."""
-        length = self.last - self.first
-        return [self.first - (-length * i // self.evals) for i in range(1, self.evals + 1)]
+    def last(self) -> int:
+        return self.stops[-1]
 
     @property
     def eval_steps(self) -> tuple[int, ...]:
-        """The same, in environment steps."""
+        """The stops, in environment steps."""
         return tuple(stop * self.num_envs for stop in self.stops)
-
-    @property
-    def learning_steps(self) -> int:
-        return self.last - max(self.first, self.warmup)
 
     def cursor(self, step: int) -> Cursor:
         return self.first_cursor.moved((step - self.first) * self.num_envs, self.capacity)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from ddpg_jax.errors import InputError
 
@@ -150,10 +150,12 @@ def _limits(dtype: np.dtype) -> tuple[Any, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """Converts between a pytree of arrays and the flat float32 vector that networks see."""
+    """Converts a pytree of arrays to the flat float32 vector that networks see.
+
+    It finds each array by its path, so that a stored one needs none of the user's classes.
+    """
 
     name: str
-    structure: Any
     paths: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[np.dtype, ...]
@@ -161,12 +163,11 @@ class Packing:
     @classmethod
     def of(cls, name: str, specs: Any) -> Self:
         """The packing for a spec, or for a pytree of specs."""
-        leaves, structure = jax.tree.flatten_with_path(specs)
+        leaves = jax.tree.leaves_with_path(specs)
         if not all(isinstance(spec, BoundedArraySpec) for _, spec in leaves):
             raise InputError(f"The {name} must be described by BoundedArraySpecs, got {specs!r}.")
         return cls(
             name,
-            structure,
             paths=tuple(name + jax.tree_util.keystr(path) for path, _ in leaves),
             shapes=tuple(spec.shape for _, spec in leaves),
             dtypes=tuple(spec.dtype for _, spec in leaves),
@@ -178,13 +179,7 @@ class Packing:
 
     def pack(self, tree: Any, *, batched: bool = False) -> jax.Array:
         """Returns `[size]`, or `[..., size]` if leading axes are allowed by `batched`."""
-        try:
-            leaves = [jnp.asarray(leaf, jnp.float32) for leaf in self.structure.flatten_up_to(tree)]
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"The {self.name} is declared as {self.structure}, "
-                f"but is {jax.tree.structure(tree)}: {error}"
-            ) from None
+        leaves = self._arrays(tree)
         leading = leaves[0].shape[: leaves[0].ndim - len(self.shapes[0])] if batched else ()
         for path, shape, leaf in zip(self.paths, self.shapes, leaves, strict=True):
             if leaf.shape != (*leading, *shape):
@@ -197,10 +192,25 @@ class Packing:
             [leaf.reshape(*leading, size) for leaf, size in zip(leaves, sizes, strict=True)], -1
         )
 
-    def unpack(self, flat: ArrayLike) -> Any:
-        """The inverse of `pack`, with the declared dtypes and any leading axes."""
-        pieces = jnp.split(flat, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1], -1)
-        return self.structure.unflatten(
-            piece.reshape((*piece.shape[:-1], *shape)).astype(jax.dtypes.canonicalize_dtype(dtype))
-            for piece, shape, dtype in zip(pieces, self.shapes, self.dtypes, strict=True)
+    def unpack(self, flat: jax.Array) -> jax.Array:
+        """The inverse of `pack` for a lone array, with its declared dtype and any leading axes."""
+        (shape,), (dtype,) = self.shapes, self.dtypes
+        return flat.reshape((*flat.shape[:-1], *shape)).astype(jax.dtypes.canonicalize_dtype(dtype))
+
+    def _arrays(self, tree: Any) -> list[jax.Array]:
+        def named(path: Any) -> str:
+            return self.name + jax.tree_util.keystr(path)
+
+        leaves = jax.tree.leaves_with_path(
+            tree, lambda path, _: named(path) in self.paths, is_leaf_takes_path=True
         )
+        found = {named(path): leaf for path, leaf in leaves}
+        try:
+            if found.keys() != set(self.paths):
+                raise ValueError("the parts differ")
+            return [jnp.asarray(found[path], jnp.float32) for path in self.paths]
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"The {self.name} is declared as {', '.join(self.paths)}, "
+                f"but is {jax.tree.structure(tree)}: {error}"
+            ) from None

@@ -1,25 +1,67 @@
-"""Statistics over seeds. A failed run scores minus infinity."""
+"""Statistics over seeds. A failed run scores minus infinity, and one still to come is NaN."""
+
+import functools
+import math
 
 import numpy as np
 
-# With fewer seeds than this, a bootstrap interval is much too narrow to mean what it says.
+# Below this, even the range of the scores holds their median less than 93% of the time.
 FEWEST_SEEDS_FOR_INTERVAL = 5
 _RESAMPLES = 2000
+_NUMBERS_AT_ONCE = 2**21
 
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:
     """The mean over the last axis, without its lowest and highest quarters (rounded down)."""
-    count = scores.shape[-1]
-    return np.sort(scores)[..., count // 4 : count - count // 4].mean(-1)
+    count, rank = (~np.isnan(scores)).sum(-1, keepdims=True), np.arange(scores.shape[-1])
+    kept = (rank >= count // 4) & (rank < count - count // 4)
+    with np.errstate(invalid="ignore"):
+        return np.sort(scores).sum(-1, where=kept) / kept.sum(-1)
 
 
 def interval(scores: np.ndarray) -> tuple[float, float]:
-    """A 95% percentile-bootstrap interval for the interquartile mean; NaN with too few seeds."""
-    if len(scores) < FEWEST_SEEDS_FOR_INTERVAL:
+    """A 95% bootstrap interval for the interquartile mean of `[environments, seeds]` scores.
+
+    Seeds are resampled within each environment. NaN with too few seeds.
+    """
+    strata, seeds = scores.shape
+    if seeds < FEWEST_SEEDS_FOR_INTERVAL:
         return np.nan, np.nan
-    rng = np.random.default_rng(0)
-    batches = np.array_split(np.arange(_RESAMPLES), min(1 + len(scores) // 1000, _RESAMPLES))
-    means = [interquartile_mean(rng.choice(scores, (len(rows), len(scores)))) for rows in batches]
+    rows, cut = min(max(_NUMBERS_AT_ONCE // scores.size, 1), _RESAMPLES), scores.size // 4
+    means = []
+    for start in range(0, _RESAMPLES, rows):
+        resamples = np.sort(scores.ravel()[_picks(strata, seeds, start, rows)])
+        means.append(resamples[:, cut : scores.size - cut].mean(1))
+    ordered = np.sort(np.concatenate(means))
     # No interpolation, which would turn an infinite end into NaN.
-    low, high = np.quantile(np.concatenate(means), [0.025, 0.975], method="inverted_cdf")
-    return low, high
+    outside = int(_tail(strata, seeds) * len(ordered))
+    return ordered[outside], ordered[-1 - outside]
+
+
+def usual_range(scores: np.ndarray) -> tuple[float, float]:
+    """The 5th and 95th percentiles of the sound scores, which a lone outlier does not move."""
+    sound = scores[np.isfinite(scores)]
+    low, high = np.percentile(sound, [5, 95]) if sound.size else (0, 1)
+    if low == high and sound.size:  # A sparse task, on which nearly every member scores the same.
+        low, high = sound.min(), sound.max()
+    return float(low), float(high if high > low else low + 1)
+
+
+@functools.lru_cache(maxsize=4)
+def _picks(strata: int, seeds: int, start: int, rows: int) -> np.ndarray:
+    """Flat indices of `rows` resamples. The same scores always get the same interval."""
+    picks = np.random.default_rng(start).integers(seeds, size=(rows, strata, seeds))
+    return (picks + seeds * np.arange(strata)[:, None]).reshape(rows, -1)
+
+
+@functools.cache
+def _tail(strata: int, seeds: int) -> float:
+    """The share of resamples to leave out at each end: Hesterberg's expanded percentile.
+
+    With few seeds, 2.5% gives too narrow an interval, for the reasons that a normal quantile does
+    where Student's is due.
+    """
+    from scipy import special  # Slow to import.
+
+    quantile = special.stdtrit(strata * (seeds - 1), 0.025)
+    return float(special.ndtr(quantile * math.sqrt(seeds / (seeds - 1))))

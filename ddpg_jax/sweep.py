@@ -1,27 +1,45 @@
-"""`sweep`: a grid of configurations times seeds, on every core or device."""
+"""`sweep`: a grid of configurations times environments times seeds, on every core or device."""
 
-import collections
 import contextlib
-import time
-from collections.abc import Hashable, Mapping, Sequence
+import dataclasses
+import math
+import numbers
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
+import numpy as np
 
-from ddpg_jax import agent, envs, grid, keys
-from ddpg_jax.config import Config, or_default
-from ddpg_jax.population import Finished, Member, Population
+from ddpg_jax import envs, memory, report
+from ddpg_jax.config import Config
+from ddpg_jax.engine import Engine
+from ddpg_jax.envs.description import describe
+from ddpg_jax.errors import FolderError, InputError
+from ddpg_jax.groups import Roster, grouped, layout_of
+from ddpg_jax.placement import available_devices
+from ddpg_jax.plan import Plan
 from ddpg_jax.progress import Progress
-from ddpg_jax.runs import Cost, Runs
-from ddpg_jax.schedule import Schedule
+from ddpg_jax.results import Results
+from ddpg_jax.runs import Runs
+from ddpg_jax.store import folder as run_folder
+from ddpg_jax.store.checkpoints import Checkpoints
+from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.work import Work
+
+CHECKPOINT_SECONDS = 45.0
 
 
 def sweep(
     env: Any,
-    config: Config | None = None,
+    config: Config | Mapping[str, Any] | None = None,
     space: Mapping[str, Sequence[Any]] | None = None,
     seeds: int | Sequence[int] = 1,
+    out: str | os.PathLike[str] | None = None,
     *,
+    keep_state: bool = False,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    memory_gb: float | None = None,
+    dry_run: bool = False,
     quiet: bool = False,
 ) -> Runs:
     """Trains every combination of the values in `space` with every seed.
@@ -30,52 +48,91 @@ def sweep(
     seeds and traced numbers share one compile.
 
     Args:
-        env: A gymnax name, a gymnax environment or an `Environment`.
-        config: The settings that `space` does not name. By default `Config()`.
-        space: Values to try, by field name. `env_params.g` names an environment's parameter.
+        env: What `train` takes, or several of those in a list, or in a dict that names them.
+        config: The settings that `space` does not name: a `Config`, or a dict of changes.
+        space: Values to try, by field name, or for `preset`, `env` or `env_params.NAME`.
         seeds: A count, for seeds 0 to n - 1, or a list.
+        out: A run folder. If it holds this sweep or part of it, only the rest is trained.
+        keep_state: Keep finished members' replay and optimisers, so that `steps` can be raised.
+        checkpoint_seconds: How long a wave trains between checkpoints.
+        memory_gb: Members may use this much of the host or of each accelerator, at most.
+        dry_run: Check everything, print what it would take, and train nothing.
         quiet: Show no progress.
     """
-    config, space = or_default(config), {} if space is None else space
-    configs, seeds = grid.expand(config, space, seeds)
-    groups = _by_structure(env := envs.resolve(env), configs, seeds)
-    steps = sum(len(group) * schedule.eval_steps[-1] for (schedule, _), group in groups.items())
+    space = {} if space is None else space
+    if not isinstance(space, Mapping) or not all(isinstance(name, str) for name in space):
+        raise InputError(f"space must be a dict such as {{'tau': [0.01, 0.02]}}, got {space!r}.")
+    if keep_state and out is None:
+        raise InputError("keep_state needs `out`, a folder to keep the state in.")
+    _check_positive("checkpoint_seconds", checkpoint_seconds)
+    _check_positive("memory_gb", memory_gb := math.inf if memory_gb is None else memory_gb)
+    given = envs.by_name(space.get("env", env))
+    plan = Plan.of(list(given), config, {k: v for k, v in space.items() if k != "env"}, seeds)
+    folder = None if out is None else run_folder.path_of(out)
 
-    finished: dict[int, Finished] = {}
-    compile_seconds, start = 0.0, time.perf_counter()
-    with Progress(len(configs) * len(seeds), steps, quiet) as progress:
-        for (schedule, _), group in groups.items():
-            before = time.perf_counter()
-            population = Population(env, schedule, list(group.values()))
-            compile_seconds += (seconds := time.perf_counter() - before)
-            members = f"{len(group):,} member{'s' * (len(group) > 1)}"
-            progress.say(
-                f"Compiled in {seconds:.1f} s. Training {members} on {population.placement}."
+    with contextlib.ExitStack() as held:
+        stored, results = run_folder.read_if_used(folder) if folder else (None, Results())
+        if folder and stored and not dry_run:
+            held.enter_context(run_folder.locked(folder))
+            stored, results = run_folder.read(folder)
+        checkpoints = Checkpoints(folder) if folder else None
+        about = Manifest(plan, keep_state=keep_state)
+        if folder and stored:
+            about = stored.extended(folder, plan, keep_state)
+
+        roster = Roster(about.plan, {name: envs.resolve(each) for name, each in given.items()})
+        groups, devices = grouped(roster), available_devices()
+        about = about.with_environments(folder, _described(given, roster))
+        scores = results.scores(len(about.plan), len(about.plan.earlier_steps))
+        free = min(memory.free_bytes(devices), memory_gb * 1e9)
+        work = Work.of(about, groups, np.isnan(scores), checkpoints, devices, free)
+        work.check_room(folder)
+        if dry_run:
+            print(work.describe(folder))
+            return Runs(about, results, folder)
+
+        progress = Progress(about.plan, scores, work.steps, quiet)
+        progress.say(work.describe(folder))
+        if work.stages:
+            layouts = {stage.group.name: layout_of(stage.placement) for stage in work.stages}
+            about = dataclasses.replace(about, layouts=about.layouts | layouts).with_machine(
+                devices
             )
-            with contextlib.closing(population.train(progress.add_steps)) as results:
-                for index, member in zip(group, results, strict=True):
-                    finished[index] = member
-                    progress.add_member(member.score)
+        if not (folder and checkpoints):
+            engine = Engine(work, roster, progress, None, math.inf)
+            with progress:
+                engine.run()
+            return Runs(about, results.including(engine.tables, engine.cost), None, engine.policies)
 
-    updates = sum(
-        schedule.learning_steps * member.config.updates_per_step
-        for (schedule, _), group in groups.items()
-        for member in group.values()
-    )
-    cost = Cost(updates, compile_seconds, time.perf_counter() - start - compile_seconds)
-    return Runs(configs, seeds, list(space), cost, [finished[i] for i in sorted(finished)])
+        if not stored:  # Only now, so that a sweep that is refused leaves nothing behind.
+            held.enter_context(run_folder.locked(folder))
+            if run_folder.read_if_used(folder)[0]:
+                raise FolderError(f"{folder} was taken by another sweep just now.")
+        elif _rounds_differently(stored, about):
+            progress.say("The versions, devices or memory have changed, so rounding may differ.")
+        for message in checkpoints.damage:
+            progress.say(f"{message} Going on without that checkpoint.")
+        writer = run_folder.Writer(folder, about, results, checkpoints)
+        if work.stages:
+            with progress:
+                Engine(work, roster, progress, writer, checkpoint_seconds).run()
+        runs = Runs(about, writer.results, folder)
+        report.write(runs, folder)
+        return runs
 
 
-def _by_structure(
-    env: envs.StaticEnv, configs: Sequence[Config], seeds: Sequence[int]
-) -> dict[tuple[Schedule, Hashable], dict[int, Member]]:
-    """Checks every configuration, and groups the numbered members that can share a program."""
-    roots = [keys.root(seed) for seed in seeds]
-    groups: dict[tuple[Schedule, Hashable], dict[int, Member]] = collections.defaultdict(dict)
-    for number, config in enumerate(configs):
-        prepared = agent.prepare(env, config)
-        leaves, structure = jax.tree.flatten(prepared)
-        group = groups[Schedule.of(config), (structure, *(leaf.dtype for leaf in leaves))]
-        for index, root in enumerate(roots, number * len(roots)):
-            group[index] = Member(prepared, root)
-    return groups
+def _check_positive(name: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise InputError(f"{name} must be a number above 0, got {value!r}.")
+
+
+def _described(given: Mapping[str, Any], roster: Roster) -> dict[str, dict[str, Any]]:
+    return {
+        name: describe(given[name], roster.envs[i], roster.prepared(0, i)[1].env_params)
+        for i, name in enumerate(roster.plan.envs)
+    }
+
+
+def _rounds_differently(stored: Manifest, now: Manifest) -> bool:
+    same_layouts = stored.plan != now.plan or stored.layouts.items() <= now.layouts.items()
+    return not same_layouts or len(stored.machines) != len(now.machines)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 from typing import Any
 
 import jax
@@ -10,22 +11,25 @@ import numpy as np
 from flax import struct
 
 from ddpg_jax import agent, envs, kernels, keys
-from ddpg_jax.agent import AgentState
-from ddpg_jax.config import Config, or_default
+from ddpg_jax.agent import AgentState, TrainState
+from ddpg_jax.config import STATIC_FIELDS, Config, or_default
 from ddpg_jax.errors import InputError
-from ddpg_jax.evaluation import Evaluation, evaluate
+from ddpg_jax.evaluation import Evaluation, Finished, evaluate
 from ddpg_jax.placement import should_tune
 from ddpg_jax.policy import Policy, QFunction
 from ddpg_jax.replay import Cursor
 from ddpg_jax.schedule import Schedule, Span
+from ddpg_jax.store.single import save_one
 
 
-class TrainState(struct.PyTreeNode):
-    """All that a run needs to go on. Its position is static, so `vmap` cannot batch it."""
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    """The static half of what a result came from."""
 
-    agent: AgentState
-    steps: int = struct.field(pytree_node=False)
-    cursor: Cursor = struct.field(pytree_node=False)
+    env: str | envs.StaticEnv
+    settings: tuple[tuple[str, Any], ...]
+    steps: tuple[int, ...]
+    continued: bool
 
 
 class Result(struct.PyTreeNode):
@@ -46,12 +50,35 @@ class Result(struct.PyTreeNode):
     policy: Policy
     q: QFunction
     state: TrainState
-    _steps: tuple[int, ...] = struct.field(pytree_node=False)
+    _root: jax.Array
+    # Not a `Config`, which would refuse a traced value out of range once that became concrete.
+    _numbers: dict[str, Any]
+    _origin: _Origin = struct.field(pytree_node=False)
 
     @property
     def steps(self) -> np.ndarray:
         """Environment steps taken by each evaluation. The same for every agent of a `vmap`."""
-        return np.array(self._steps, np.int64)
+        return np.array(self._origin.steps, np.int64)
+
+    def save(self, out: str | os.PathLike[str], *, keep_state: bool = False) -> None:
+        """Writes a new run folder with this one member, which `load` opens.
+
+        Args:
+            out: A folder that is empty or does not exist.
+            keep_state: Store the replay buffer and optimisers too, for longer training.
+        """
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
+            raise InputError("Save a result after `jit` or `vmap` has returned it, not inside.")
+        self.policy.check_one_agent()
+        origin, config = self._origin, Config(**dict(self._origin.settings), **self._numbers)
+        diverged = np.zeros(len(origin.steps), bool)
+        diverged[-1] = self.diverged
+        history = Evaluation(self.returns, self.metrics, diverged).columns() | {"step": self.steps}
+        outcome = jax.tree.map(lambda x: np.asarray(x)[None], Finished(history, self.policy))
+        state = self.state if keep_state else None
+        save_one(
+            out, origin.env, config, keys.seed_of(self._root), outcome, state, origin.continued
+        )
 
 
 def train(
@@ -69,7 +96,7 @@ def train(
     config = or_default(config)
     if state is not None:
         _check_can_continue(config, seed, state)
-    root, env = keys.root(0 if seed is None else seed), envs.resolve(env)
+    root, given, env = keys.root(0 if seed is None else seed), env, envs.resolve(env)
     prepared = agent.prepare(env, config)
     schedule = Schedule.of(config, state.steps if state else 0)
     capacity = schedule.capacity
@@ -87,8 +114,11 @@ def train(
         env, schedule.capacity, prepared, root, state and state.agent, spans
     )
     steps = schedule.eval_steps
+    static = tuple((name, getattr(config, name)) for name in STATIC_FIELDS)
+    numbers = {name: x for name, x in prepared.settings().items() if name not in STATIC_FIELDS}
+    origin = _Origin(given if isinstance(given, str) else env, static, steps, state is not None)
     state = _resized(TrainState(final, steps[-1], schedule.cursor(schedule.last)), capacity)
-    return Result(returns, metrics, diverged, policy, q, state, steps)
+    return Result(returns, metrics, diverged, policy, q, state, root, numbers, origin)
 
 
 def _check_can_continue(config: Config, seed: Any, state: TrainState) -> None:

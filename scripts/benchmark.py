@@ -6,14 +6,19 @@ Run it on an idle machine. The sides of each ratio take turns, and each has the 
 """
 
 import argparse
+import contextlib
+import io
+import os
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +26,15 @@ import numpy as np
 from baselines import textbook
 
 import ddpg_jax as dj
-from ddpg_jax import agent, envs, keys, placement
-from ddpg_jax.population import Member, Population, Wave
-from ddpg_jax.schedule import Schedule
+from ddpg_jax import envs, memory, placement, report
+from ddpg_jax.groups import Roster, grouped
+from ddpg_jax.plan import Plan
+from ddpg_jax.population import Population, Wave
 
 ENV = "Pendulum-v1"
 TURNS = 5
 COMMAND = [sys.executable, "-m", "ddpg_jax"]
+LARGE_SWEEP = Path(__file__).parent / "large_sweep.yaml"
 PACKAGES = [sys.executable, Path(__file__).parent / "baselines" / "stable_baselines.py"]
 
 
@@ -107,16 +114,25 @@ def header(*names):
 
 def engine(workload, config):
     """The calls that `sweep` makes, with every member kept so that turns can go on from it."""
-    env = envs.resolve(ENV)
-    members = [Member(agent.prepare(env, config), keys.root(s)) for s in range(workload.members)]
-    population = Population(env, Schedule.of(config), members)
-    waves = [Wave(population, group) for group in population.groups()]
+    population, groups, workers = compiled(config, workload.members)
+    waves = [Wave(population, members) for members in groups]
 
     def advance(steps=workload.updates):
-        with ThreadPoolExecutor(population.placement.workers) as pool:
+        with ThreadPoolExecutor(workers) as pool:
             list(pool.map(lambda wave: wave.advance(steps), waves))
 
     return advance
+
+
+def compiled(config, count):
+    """A population placed as `sweep` would, the members of each wave, and the worker count."""
+    roster = Roster(Plan.of([ENV], config, {}, count), {ENV: envs.resolve(ENV)})
+    (group,), devices = grouped(roster), placement.available_devices()
+    placed = group.place(count, count, devices, memory.free_bytes(devices), None)
+    members, size = [roster[member] for member in range(count)], placed.wave_size
+    groups = [members[first : first + size] for first in range(0, count, size)]
+    population = Population(group.env, group.schedule, group.example, placed)
+    return population, groups, placement.workers(len(groups), placed.lanes)
 
 
 def matmul_peak():
@@ -164,26 +180,26 @@ def between():
 def interfaces():
     """Whole runs, with set-up and ten evaluations. Both sides' buffers hold just the run."""
 
-    def report(name, workload, ours):
+    def measure(name, workload, ours):
         row(name, *take_turns(ours, workload._replace(buffer=workload.updates).baseline()))
 
     header("Interface", "Ours", "Baseline", "Ratio")
     one, config = SINGLE._replace(updates=20_000), SINGLE.config(steps=20_000)
-    report("`train`, single", one, one.rate(lambda: dj.train(ENV, config, 0)))
+    measure("`train`, single", one, one.rate(lambda: dj.train(ENV, config, 0)))
     jitted = jax.jit(lambda seed: dj.train(ENV, config, seed).returns)
-    report("`jit(train)`, single", one, one.rate(lambda: jitted(0)))
+    measure("`jit(train)`, single", one, one.rate(lambda: jitted(0)))
 
     small, short = SMALL._replace(updates=2000), SMALL.config(steps=2000)
     mapped = jax.jit(jax.vmap(lambda seed: dj.train(ENV, short, seed).returns))
-    report("`jit(vmap(train))`, small", small, small.rate(lambda: mapped(np.arange(64))))
-    report("`sweep`, small", small, small.rate(lambda: dj.sweep(ENV, short, seeds=64, quiet=True)))
+    measure("`jit(vmap(train))`, small", small, small.rate(lambda: mapped(np.arange(64))))
+    measure("`sweep`, small", small, small.rate(lambda: dj.sweep(ENV, short, seeds=64, quiet=True)))
 
     def command():
         flags = ["--preset", "plain", "--seeds", 64, "--steps", 2000, "--warmup-steps", 0]
         printed = re.search(r"([\d,]+) a second", output(*COMMAND, "train", ENV, *flags))
         return float(printed[1].replace(",", ""))
 
-    report("`ddpg-jax train`, small", small, command)
+    measure("`ddpg-jax train`, small", small, command)
 
 
 def cost():
@@ -192,9 +208,6 @@ def cost():
         advance = engine(SINGLE, config)
         advance(buffer // config.num_envs)
         return lambda: seconds(advance)
-
-    def swept(seeds, steps):
-        return lambda: seconds(lambda: dj.sweep(ENV, dj.Config(steps), seeds=seeds, quiet=True))
 
     def process(*arguments):
         return lambda: seconds(lambda: output(sys.executable, *arguments))
@@ -206,12 +219,85 @@ def cost():
             (f"`{p}` update, 1M filled", "10k", (filled(p, 10**6), filled(p, 10**4)), 1.2)
             for p in ("plain", "default")
         ),
-        ("40 members", "4", (swept(40, 10_000), swept(4, 10_000)), 11),
-        ("200k steps", "20k", (swept(2, 200_000), swept(2, 20_000)), 11),
         ("`import ddpg_jax`", "jax, flax, optax", (process("-c", "import ddpg_jax"), bare), 1.5),
         ("`ddpg-jax --help`", "jax, flax, optax", (process(*COMMAND[1:], "--help"), bare), 1.5),
     ]:
         row(name, against, take_turns(*sides)[2], f"{limit}x")
+
+
+def stored_sweep(config, seeds, **options):
+    """A whole call with a folder and a live bar. Returns its seconds, and those of its report."""
+    terminal = mock.patch.dict(os.environ, TTY_COMPATIBLE="1", TERM="xterm")
+    with tempfile.TemporaryDirectory() as out, terminal, contextlib.redirect_stderr(io.StringIO()):
+        whole = seconds(lambda: dj.sweep(ENV, config, seeds=seeds, out=out, **options))
+        return whole, seconds(lambda: report.write(dj.load(out), Path(out)))
+
+
+def overhead():
+    """Against training alone: each member in one call, with no evaluation, progress or folder."""
+    header("Sweep", "Whole, s", "Training alone, s", "Ratio", "At most")
+    for name, steps, count, options in [
+        ("32 members, 30k steps", 30_000, 32, {}),
+        ("100 members, 10k steps", 10_000, 100, {}),
+        ("400 members, 3k steps", 3_000, 400, {}),
+        ("2 members, 1M steps, a checkpoint every 2 s", 10**6, 2, {"checkpoint_seconds": 2}),
+    ]:
+        population, groups, workers = compiled(config := dj.Config(steps), count)
+
+        def train(members, population=population):
+            Wave(population, members).advance(population.schedule.last)
+
+        def alone(groups=groups, workers=workers, train=train):
+            with ThreadPoolExecutor(workers) as pool:
+                return seconds(lambda: list(pool.map(train, groups)))
+
+        def whole(config=config, count=count, options=options):
+            return np.subtract(*stored_sweep(config, count, **options))
+
+        ours, theirs, ratio = take_turns(whole, alone)
+        row(name, f"{ours:.2f}", f"{theirs:.2f}", ratio, "1.11x")
+
+
+def scale():
+    def swept(seeds, steps):
+        return lambda: stored_sweep(dj.Config(steps), seeds)[0]
+
+    header("Time of", "Against", "Ratio", "At most")
+    row("200 members", "20", take_turns(swept(200, 10_000), swept(20, 10_000))[2], "11x")
+    row("1M steps", "100k", take_turns(swept(2, 10**6), swept(2, 10**5))[2], "11x")
+
+    def peak_bytes(*command):
+        process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0
+        return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    with tempfile.TemporaryDirectory() as folder:
+        header("Sweep", "Live state, MB", "Peak, MB", "At most")
+        rows, count = 60_000_000, placement.cores()
+        train = [*COMMAND, "train", ENV, "--seeds", count, "--num-envs", 2000, "--quiet"]
+        train += ["--buffer-size", rows, "--out", f"{folder}/a", "--keep-state"]
+        live = count * rows * 36 / 1e6
+        for name, steps in [("fills replay and saves it", rows), ("restores it", rows + 10**5)]:
+            peak = peak_bytes(*train, "--steps", steps) / 1e6
+            row(name, live, peak, 1.3 * live + 2**30 / 1e6)
+
+        start, out = time.perf_counter(), Path(folder, "b")
+        peak = peak_bytes(*COMMAND, "sweep", LARGE_SWEEP, "--out", out, "--quiet") / 1e6
+        whole = time.perf_counter() - start
+        row("10,000 members", 1.0, peak, 2**30 / 1e6)
+        loading = f"""
+import time, pandas, pyarrow.parquet, scipy.special, ddpg_jax as dj
+start = time.perf_counter()
+runs = dj.load({str(out)!r})
+runs.members, runs.curves, runs.summary, runs.best, runs.policy(9999)
+print(time.perf_counter() - start)
+"""
+        loads = [float(output(sys.executable, "-c", loading)) for _ in range(TURNS)]
+        header("10,000 members, s", "Folder, MB", "Report, MB", "Load, s", "At most")
+        size = sum(path.stat().st_size for path in out.rglob("*")) / 1e6
+        page = (out / report.NAME).stat().st_size / 1e6
+        row(whole, size, f"{page:.2f}", f"{statistics.median(loads):.2f}", "2 s")
 
 
 def learning():
@@ -272,7 +358,18 @@ def cold():
 
 SECTIONS = {
     f.__name__: f
-    for f in (throughput, between, interfaces, cost, learning, untuned, packages, cold)
+    for f in (
+        throughput,
+        between,
+        interfaces,
+        cost,
+        overhead,
+        scale,
+        learning,
+        untuned,
+        packages,
+        cold,
+    )
 }
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -48,6 +49,12 @@ def test_divergence_is_reported_and_fails_the_command(capsys):
         ("train Pendulum-v1 --seeds 0", "seeds must be"),
         ("train Pendulum-v1 --env-params g", "NAME=VALUE"),
         ("train Pendulum-v1 --env-params g=1 g=2", "g is given twice"),
+        ("train Pendulum-v1 --seeds 2 --seed 4", "not both"),
+        ("train Pendulum-v1 --keep-state", "needs `out`"),
+        ("train Pendulum-v1 --memory-gb 0", "memory_gb must be"),
+        ("sweep absent.yaml --out a", "absent.yaml: No such file"),
+        ("report absent", "absent is not a run folder"),
+        ("eval absent", "absent is not a run folder"),
         ("train", "ENV"),
         ("", "train"),
     ],
@@ -64,16 +71,55 @@ def test_help_lists_every_field(capsys):
         assert "--" + field.name.replace("_", "-") in text
 
 
-def test_ctrl_c_ends_a_long_run_cleanly():
-    command = [sys.executable, "-m", "ddpg_jax", "train", "Pendulum-v1", "--steps", "1e9"]
-    with subprocess.Popen([*command, "--seeds", "9"], stderr=subprocess.PIPE, text=True) as process:
+def test_the_printed_command_trains_the_winner_again_and_eval_and_report_read_it(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.yaml").write_text("""
+        env: Pendulum-v1
+        preset: plain
+        config: {steps: 400, hidden: [16, 8], normalize_observations: yes, env_params.g: 4.5}
+        space: {critic_lr: [1e30, 3e-4], reward_scale: [0.5]}
+        seeds: [3, 8]
+    """)
+    assert run("sweep a.yaml --out a") == 0
+    printed = capsys.readouterr().out
+    assert "Best: critic_lr=0.0003" in printed
+    assert run(re.search("^ddpg-jax (.*)", printed, re.M)[1] + " --out b") == 0
+    first, again = dj.load("a"), dj.load("b")
+    assert again.best == first.best
+    assert again.members.final_return.tolist() == first.members.final_return[2:].tolist()
+
+    capsys.readouterr()
+    assert run("eval a --episodes 7") == 0
+    assert re.search(rf"3 +8 .* {first.evaluate([3], 7)['return'][0]:.5g}", capsys.readouterr().out)
+    page = (tmp_path / "a/report.html").read_bytes()
+    (tmp_path / "a/report.html").unlink()
+    assert run("report a") == 0
+    assert (tmp_path / "a/report.html").read_bytes() == page
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_exits_with_a_code_that_says_work_remains(number, tmp_path):
+    words = [*SMALL.removesuffix(" --quiet").replace("4e2", "1e9").split(), "--out", tmp_path]
+    command = [sys.executable, "-m", "ddpg_jax", *words]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            next(line for line in process.stderr if "members done" in line)
-            process.send_signal(signal.SIGINT)
-            assert process.wait(60) == 130
-            assert "Traceback" not in process.stderr.read()
+            next(line for line in process.stderr if "Compiled" in line)
+            time.sleep(0.5)
+            process.send_signal(number)
+            assert process.wait(60) == 128 + number
+            (line,) = process.stderr.readlines()
         finally:
             process.kill()
+    assert "Work remains" in line
+    assert len(list(tmp_path.glob("checkpoints/*"))) == 1
+
+
+def test_a_folder_that_cannot_be_written_gives_exit_code_75(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert run(f"{SMALL} --out {tmp_path}/file/a") == 75
+    assert "Cannot write" in capsys.readouterr().err
 
 
 def test_importing_starts_no_backend_and_loads_nothing_heavy():

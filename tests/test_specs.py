@@ -100,7 +100,7 @@ def test_a_spec_describes_itself_and_compares_by_value():
     assert spec != BoundedArraySpec((1,), np.int32, 0, 22, "sum")
 
 
-def test_packing_round_trips_nested_batches():
+def test_packing_flattens_nested_batches():
     specs = {
         "grid": BoundedArraySpec((2, 3), np.uint8),
         "rest": (BoundedArraySpec((), bool), BoundedArraySpec((1,), np.float32)),
@@ -109,8 +109,9 @@ def test_packing_round_trips_nested_batches():
     tree = jax.tree.map(lambda spec: spec.sample(KEY, (4, 5)), specs)
     flat = packing.pack(tree, batched=True)
     assert (flat.shape, flat.dtype) == ((4, 5, 8), np.float32)
-    jax.tree.map(
-        lambda a, b: np.testing.assert_array_equal(a, b, strict=True), packing.unpack(flat), tree
-    )
+    columns = [leaf.reshape(4, 5, -1) for leaf in jax.tree.leaves(tree)]
+    np.testing.assert_array_equal(flat, np.concatenate(columns, -1))
+    lone = Packing.of("action", specs["grid"])
+    np.testing.assert_array_equal(lone.unpack(flat[..., :6]), tree["grid"], strict=True)
     with pytest.raises(InputError, match=r"observation\['rest'\]\[1\].*\(1,\).*\(4, 1\)"):
         packing.pack({**tree, "rest": (tree["rest"][0], jnp.zeros((4, 1)))}, batched=True)

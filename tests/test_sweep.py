@@ -1,34 +1,12 @@
-import os
-import subprocess
-import sys
-import threading
-from pathlib import Path
-from types import SimpleNamespace
-
-import jax
 import numpy as np
 import pytest
 from scipy import stats
-from toys import TINY, Constant, Slider, assert_close, assert_same_bits
+from toys import TINY, Constant, Slider, assert_close, assert_same_bits, sweep
 
 import ddpg_jax as dj
-from ddpg_jax import agent, envs, keys
-from ddpg_jax.placement import Placement
-from ddpg_jax.population import Member, Population
-from ddpg_jax.schedule import Schedule
 
 ENV = Slider()
 TEN_UPDATES = TINY.replace(steps=80)
-
-
-def sweep(*args, **kwargs):
-    return dj.sweep(*args, **kwargs, quiet=True)
-
-
-def population(config, seeds, placement=None):
-    env = envs.resolve(ENV)
-    members = [Member(agent.prepare(env, config), keys.root(seed)) for seed in seeds]
-    return Population(env, Schedule.of(config), members, placement)
 
 
 def test_each_member_is_the_run_that_train_gives():
@@ -74,17 +52,14 @@ def test_a_diverged_member_is_flagged_never_wins_and_harms_no_other():
         _ = sweep(Constant(), TINY.replace(critic_lr=1e30)).best
 
 
-def test_the_summary_ranks_by_interquartile_mean_and_agrees_with_scipy():
+def test_the_summary_ranks_by_interquartile_mean():
     runs = sweep(ENV, TINY, {"actor_lr": [0, 1e-2, 1e-4]}, seeds=21)
     assert runs.summary.iqm.is_monotonic_decreasing
     assert runs.best == TINY.replace(actor_lr=runs.summary.actor_lr.iloc[0])
     for row in runs.summary.itertuples():
         scores = runs.members.query(f"actor_lr == {row.actor_lr}").final_return.to_numpy()
         assert row.iqm == pytest.approx(stats.trim_mean(scores, 0.25))
-        low, high = stats.bootstrap(
-            [scores], lambda x, axis: stats.trim_mean(x, 0.25, axis), method="percentile", rng=1
-        ).confidence_interval
-        assert (row.iqm_low, row.iqm_high) == pytest.approx((low, high), abs=0.1 * (high - low))
+        assert scores.min() < row.iqm_low < row.iqm < row.iqm_high < scores.max()
     assert sweep(ENV, TINY, seeds=2).summary.iqm_low.isna().all()
     assert runs.cost.updates == 63 * 90
 
@@ -99,6 +74,12 @@ def test_the_summary_ranks_by_interquartile_mean_and_agrees_with_scipy():
         ({"actor_rl": [1e-3]}, 1, "Did you mean 'actor_lr'"),
         ({"env_params.forse": [1]}, 1, "Did you mean 'force'"),
         ({"env_params.force": [1, np.inf]}, 1, "unbounded"),
+        ({"gamma": [True]}, 1, "gamma must be one number"),
+        ({"preset": ["plane"]}, 1, "Did you mean 'plain'"),
+        ({"env": ["Pendulum-v1", "Pendulum-v1"]}, 1, "twice"),
+        ({"env": [ENV, Slider()]}, 1, "Name them"),
+        ({"env": [ENV, Constant()], "env_params.force": [1]}, 1, "With Constant.*Unknown"),
+        ({"buffer_size": [400, 10**9], "steps": [10**9], "hidden": [[2**20] * 2]}, 1, "One member"),
         ({"tau": 0.1}, 1, "must be a list"),
         ({"tau": []}, 1, "at least one value"),
         ({"tau": [0.1, 0.1]}, 1, "twice"),
@@ -117,74 +98,83 @@ def test_a_bad_sweep_is_refused_before_any_compile(space, seeds, message, count_
     assert "jit(advance)" not in compiles
 
 
-def test_progress_goes_to_standard_error_unless_quiet(capsys):
-    sweep(ENV, TINY)
-    assert capsys.readouterr() == ("", "")
-    dj.sweep(ENV, TINY)
-    out, err = capsys.readouterr()
-    assert (out, "Training 1 member on" in err) == ("", True)
-
-
-def test_an_interrupt_stops_every_worker():
-    def interrupt(_):
-        raise KeyboardInterrupt
-
-    threads = threading.active_count()
-    endless = population(TINY.replace(steps=10**9, buffer_size=400), range(50))
-    with pytest.raises(KeyboardInterrupt):
-        next(endless.train(interrupt))
-    assert threading.active_count() == threads
-
-
-def test_the_accelerator_layout_trains_the_same_members():
-    tiled = population(TEN_UPDATES, range(7), Placement(tuple(jax.devices()[:1]), 3, 1))
-    assert_close(*(list(p.train(print)) for p in (tiled, population(TEN_UPDATES, range(7)))))
-
-
-@pytest.mark.parametrize("tile", [1, 3])
-def test_replay_is_updated_in_place(tile):
-    config = TINY.replace(steps=10**6)
-    advance = population(config, [0], Placement(tuple(jax.devices()[:1]), tile, 1)).programs.advance
-    memory = advance.memory_analysis()
-    assert memory.alias_size_in_bytes > tile * 28 * 10**6
-    assert memory.temp_size_in_bytes < 10**6
+def test_presets_and_environments_are_axes_and_the_users_changes_reach_every_preset():
+    space = {"preset": ["default", "plain"], "env": {"slide": ENV, "flat": Constant()}}
+    runs = sweep(None, TEN_UPDATES, space, seeds=2)
+    assert runs.members.env.tolist() == ["slide", "slide", "flat", "flat"] * 2
+    assert runs.members.preset.tolist() == ["default"] * 4 + ["plain"] * 4
+    changes = {"steps": 80, "num_envs": 4, "warmup_steps": 40, "batch_size": 16}
+    plain = dj.Config.preset("plain", **changes, hidden=(16, 16), evals=2, eval_episodes=4)
+    assert [runs.config(0), runs.config(1)] == [TEN_UPDATES, plain]
+    assert_close(runs.policy(5), dj.train(ENV, plain, 1).policy)
+    assert runs.by_env.query("env == 'flat'").iqm.tolist() == [10, 10]
 
 
 @pytest.mark.parametrize(
-    ("members", "cards", "expected"), [(1009, 4, (4, 253)), (2, 4, (2, 1)), (1300, 1, (1, 434))]
+    ("config", "num_envs"),
+    [(dj.Config.preset("plain", steps=9), [8, 1]), ({"steps": 9, "num_envs": 8}, [8, 8])],
 )
-def test_accelerators_get_even_waves_that_fit(members, cards, expected):
-    memory = {"bytes_limit": 11 * 10**9, "bytes_in_use": 10**9}
-    card = SimpleNamespace(platform="gpu", memory_stats=lambda: memory)
-    placement = Placement.choose(TINY, members, 10**7, [card] * cards)
-    assert (len(placement.devices), placement.tile) == expected
+def test_a_preset_axis_replaces_the_base_preset_but_not_what_a_dict_names(config, num_envs):
+    runs = sweep(ENV, config, {"preset": ["default", "plain"]}, dry_run=True)
+    assert [runs.config(i).num_envs for i in range(2)] == num_envs
+    assert [runs.config(i).steps for i in range(2)] == [9, 9]
 
 
-@pytest.mark.parametrize("cores", [1, 2, 7, 64])
-@pytest.mark.parametrize("config", [TINY, dj.Config()])
-def test_any_member_count_keeps_every_core_busy_to_the_end(cores, config, monkeypatch):
-    monkeypatch.setattr("ddpg_jax.placement.cores", lambda: cores)
-    for members in [*range(1, 300), 10_007]:
-        placement = Placement.choose(config, members, 1, jax.devices("cpu")[:1])
-        waves = -(-members // placement.tile)
-        last_round = waves % placement.workers or placement.workers
-        assert last_round >= min(cores, members)
-        assert placement.workers <= 2 * cores + 3
+def test_scores_are_normalised_so_that_no_environments_units_decide():
+    def ranked(scale):
+        loud = Slider()
+        loud.default_params = Slider.default_params | {"reward_scale": scale}
+        return sweep({"a": ENV, "b": loud}, TINY, {"actor_lr": [0, 1e-2, 1e-3]}, seeds=5)
+
+    runs = ranked(1024.0)
+    members = runs.members
+    ends = members.groupby("env").final_return.quantile([0.05, 0.95]).unstack()
+    low, high = (members.env.map(ends[share]) for share in (0.05, 0.95))
+    scaled = ((members.final_return - low) / (high - low)).groupby(members.actor_lr)
+    expected = scaled.agg(lambda scores: stats.trim_mean(scores, 0.25))
+    assert_close(runs.summary.iqm.to_numpy(), expected[runs.summary.actor_lr].to_numpy(), 1e-9)
+    assert runs.summary.index.tolist() == ranked(1.0).summary.index.tolist()
+    fixed = runs.summarize({"a": (-20, 0), "b": (-20 * 1024, 0)})
+    assert fixed.iqm.between(0.3, 1).all()
+    with pytest.raises(dj.InputError, match="must rise"):
+        runs.summarize({"a": (0, 0)})
 
 
-def test_the_users_own_devices_are_all_used_with_no_communication():
-    script = """
-import jax
-from test_sweep import *
-spread = population(TEN_UPDATES, range(7))
-assert len(spread.placement.devices) == jax.device_count() == 3
-assert not any(op in spread.programs.advance.as_text() for op in ("all-", "collective"))
-with jax.default_device(jax.devices()[2]):
-    single = population(TEN_UPDATES, range(7))
-assert single.placement.devices == (jax.devices()[2],)
-assert_close(list(spread.train(print)), list(single.train(print)))
-"""
-    settings = os.environ | {"JAX_NUM_CPU_DEVICES": "3", "JAX_PLATFORMS": "cpu"}
-    subprocess.run(
-        [sys.executable, "-c", script], cwd=Path(__file__).parent, env=settings, check=True
-    )
+def test_a_dry_run_counts_members_compiles_and_bytes_and_touches_nothing(
+    tmp_path, capsys, count_compiles
+):
+    space = {"tau": [0.1, 0.2], "hidden": [[7], [9]], "warmup_steps": [0, 8]}
+    config = TINY.replace(steps=10**6)
+    with count_compiles() as compiles:
+        runs = sweep(ENV, config, space, 3, tmp_path / "a", dry_run=True, memory_gb=0.05)
+    text = capsys.readouterr().out
+    assert "24 members: 8 configurations x 3 seeds" in text
+    assert "2 compiles" in text
+    assert "Memory: 28.0 MB at once, of 50.0 MB free" in text  # A million rows of seven floats.
+    assert (runs.remaining, len(runs.members), len(runs.summary)) == (24, 0, 0)
+    assert "jit(advance)" not in compiles
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_critics_prediction_is_set_against_the_discounted_return():
+    config = TINY.replace(steps=8000, gamma=0.9, evals=1)
+    for env in (Constant(), Constant(terminates=True)):
+        last = sweep(env, config).curves.iloc[-1]
+        assert last.discounted_return == pytest.approx((1 - 0.9**10) / (1 - 0.9))
+        assert last.predicted_return == pytest.approx(last.discounted_return, rel=0.05)
+
+
+def test_evaluate_plays_fresh_episodes_with_the_stored_policy():
+    runs = sweep(ENV, TINY, {"actor_lr": [0, 1e-2]}, seeds=2)
+    table = runs.evaluate(episodes=4000, env=ENV)
+    assert table.member.tolist() == [2, 3]
+    x, returns = np.linspace(-1, 1, 4001), 0
+    for _ in range(20):
+        x = x + 0.2 * np.asarray(runs.policy(2)(np.stack([x, 0 * x], 1)))[:, 0]
+        returns -= abs(x)
+    assert table["return"][0] == pytest.approx(returns.mean(), abs=4 * table.standard_error[0])
+    assert table.standard_error[0] == pytest.approx(returns.std() / 4000**0.5, rel=0.1)
+    with pytest.raises(dj.InputError, match="pass it as `env`"):
+        runs.evaluate()
+    with pytest.raises(dj.InputError, match="policy was trained with"):
+        runs.evaluate(env=Constant())

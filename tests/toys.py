@@ -104,6 +104,10 @@ class Slider(dj.Environment):
         return jnp.stack([x * params["obs_scale"] + params["obs_offset"], params["constant"]])
 
 
+def sweep(*args, **kwargs):
+    return dj.sweep(*args, **kwargs, quiet=True)
+
+
 def stored(result):
     """The columns of a run's replay buffer, as NumPy arrays."""
     replay = result.state.agent.replay
@@ -120,6 +124,18 @@ def stored(result):
 
 def assert_same_bits(first, second):
     jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def assert_same_runs(first, second):
+    assert first.remaining == second.remaining == 0
+    assert first.members.equals(second.members)
+    assert first.curves.equals(second.curves)
+    for member in first.members.member:
+        assert_same_bits(first.policy(member), second.policy(member))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def assert_close(first, second, tolerance=1e-4):

@@ -17,7 +17,7 @@ from ddpg_jax.specs import as_array
 
 def checked_overrides(defaults: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Each override as an array like its default, so that `g=9` and `g=9.5` share a program."""
-    known = _flattened(defaults)
+    known = flattened(defaults)
     for name in overrides.keys() - known.keys():
         raise unknown_name("environment parameter", name, known)
     return {name: _like(name, known[name], value) for name, value in overrides.items()}
@@ -50,10 +50,10 @@ def _entries(params: Any) -> Mapping[str, Any]:
     return params if isinstance(params, Mapping) else {}
 
 
-def _flattened(params: Any, prefix: str = "") -> dict[str, Any]:
+def flattened(params: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in _entries(params).items():
-        flat |= _flattened(value, f"{prefix}{name}.") or {f"{prefix}{name}": value}
+        flat |= flattened(value, f"{prefix}{name}.") or {f"{prefix}{name}": value}
     return flat
 
 

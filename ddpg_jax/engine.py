@@ -1,0 +1,197 @@
+"""The host loop of a sweep: compile, train waves side by side, save and stop when told to."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from typing import Any
+
+from ddpg_jax import signals
+from ddpg_jax.errors import counted
+from ddpg_jax.groups import Roster
+from ddpg_jax.policy import Policy
+from ddpg_jax.population import Population, Wave
+from ddpg_jax.progress import Progress
+from ddpg_jax.results import Cost, Table, rows_of
+from ddpg_jax.store.files import DamagedError
+from ddpg_jax.store.folder import Writer
+from ddpg_jax.work import Job, Stage, Work
+
+# Saves are at least this many of their own lengths apart, whatever else is asked for.
+_SAVE_SPACING = 10
+# Finished members wait for others to share a commit: briefly at first, and never longer than this.
+_LONGEST_WAIT = 15.0
+_MOST_PENDING_BYTES = 2**26
+_POLL_SECONDS = 0.25
+
+
+class Engine:
+    """The calling thread compiles each group while workers train the one before."""
+
+    def __init__(
+        self,
+        work: Work,
+        roster: Roster,
+        progress: Progress,
+        writer: Writer | None,
+        checkpoint_seconds: float,
+    ) -> None:
+        self._work, self._roster, self._progress, self._writer = work, roster, progress, writer
+        self._checkpoint_seconds = checkpoint_seconds
+        self._cost_before = writer.results.cost if writer else Cost()
+        self._stopping = False  # Not an Event, whose lock a signal handler could find held.
+        self._errors: list[BaseException] = []
+        self._lock = threading.Lock()
+        self._updates = self._active = 0
+        self._compile_seconds = self._train_seconds = self._active_since = 0.0
+        # Where there is no writer, finished members stay here.
+        self.tables: list[Table] = []
+        self.policies: dict[int, tuple[Policy, int]] = {}
+
+    @property
+    def cost(self) -> Cost:
+        with self._lock:
+            running = time.perf_counter() - self._active_since if self._active else 0
+            own = Cost(self._updates, self._compile_seconds, self._train_seconds + running)
+        return self._cost_before.plus(own)
+
+    def run(self) -> None:
+        """Whatever stops it early, every wave first saves what it can."""
+        all_trained = threading.Event()
+        with signals.deferred(self._stop):
+            with futures.ThreadPoolExecutor(1) as committer:
+                if self._writer:
+                    committer.submit(self._guarded, self._keep_committing, all_trained)
+                try:
+                    with futures.ThreadPoolExecutor(self._work.workers) as pool:
+                        self._guarded(self._submit_all, pool)
+                finally:
+                    all_trained.set()
+            if self._errors:
+                raise self._errors[0]
+
+    def _stop(self) -> None:
+        self._stopping = True
+
+    def _guarded(self, function: Callable[..., None], *args: Any) -> None:
+        try:
+            function(*args)
+        except BaseException as error:
+            self._errors.append(error)
+            self._stop()
+
+    def _submit_all(self, pool: futures.Executor) -> None:
+        work, workers = self._work, self._work.workers
+        submitted: dict[futures.Future[None], int] = {}
+
+        def wait_until(most_waves: int, most_bytes: float) -> None:
+            while submitted and (
+                len(submitted) > most_waves or sum(submitted.values()) > most_bytes
+            ):
+                # With a timeout, since a signal that reaches another thread does not wake this one.
+                for done in futures.wait(submitted, _POLL_SECONDS, futures.FIRST_COMPLETED).done:
+                    del submitted[done]
+
+        for stage in work.stages:
+            if self._stopping:
+                break
+            population = self._compile(stage)
+            for job in stage.jobs:
+                # A few wait in the pool's queue, so that no worker waits for this thread.
+                wait_until(2 * workers - 1, work.budget - stage.wave_bytes)
+                if self._stopping:
+                    break
+                future = pool.submit(self._guarded, self._run_job, stage, population, job)
+                submitted[future] = stage.wave_bytes
+        wait_until(0, 0)
+
+    def _compile(self, stage: Stage) -> Population:
+        group, start = stage.group, time.perf_counter()
+        population = Population(group.env, group.schedule, group.example, stage.placement)
+        self._compile_seconds += (seconds := time.perf_counter() - start)
+        where = stage.placement.describe(self._work.at_once(stage))
+        self._progress.say(
+            f"Compiled in {seconds:.1f} s. Training {counted(stage.members, 'member')} on {where}."
+        )
+        return population
+
+    def _run_job(self, stage: Stage, population: Population, job: Job) -> None:
+        if self._stopping:
+            return
+        with self._counted_as_training(), population.settings():
+            wave = self._start(population, job)
+            self._train(stage, job, wave)
+            if wave.is_done:
+                self._finish(stage, job, wave)
+
+    def _start(self, population: Population, job: Job) -> Wave:
+        """From the newest checkpoint that is sound. Any start leads to the same end."""
+        members = [self._roster[member] for member in job.members]
+        for checkpoint in job.checkpoints:
+            try:
+                return Wave(population, members, checkpoint.read(job.members))
+            except DamagedError as error:
+                self._progress.say(f"{error} Going back to an earlier state.")
+        return Wave(population, members)
+
+    def _train(self, stage: Stage, job: Job, wave: Wave) -> None:
+        schedule, count = stage.group.schedule, len(job.members)
+        saved_step, due = wave.step, time.monotonic() + self._checkpoint_seconds
+        self._progress.add_steps(count * (wave.step * schedule.num_envs - job.steps_done), 0)
+        while not wave.is_done:
+            stopping, now = self._stopping, time.monotonic()
+            if self._writer and wave.step > saved_step and (stopping or now >= due):
+                self._writer.save(job.members, wave.snapshot())
+                spacing = max(self._checkpoint_seconds, _SAVE_SPACING * (time.monotonic() - now))
+                saved_step, due = wave.step, time.monotonic() + spacing
+            if stopping:
+                return
+            before = wave.step
+            if (scores := wave.train_chunk()) is not None:
+                self._progress.set_scores(job.members, scores)
+            steps = count * (wave.step - before)
+            updates = (
+                steps * stage.group.example.config.updates_per_step * (before >= schedule.warmup)
+            )
+            with self._lock:
+                self._updates += updates
+            self._progress.add_steps(steps * schedule.num_envs, updates)
+
+    def _finish(self, stage: Stage, job: Job, wave: Wave) -> None:
+        history, policy = wave.finished()
+        rows = rows_of(job.members, history, [leg.last * leg.num_envs for leg in stage.group.legs])
+        if self._writer is None:
+            self.tables.append(rows)
+            self.policies.update({member: (policy, i) for i, member in enumerate(job.members)})
+        else:
+            if self._writer.keeps_state:
+                self._writer.save(job.members, wave.snapshot(), final=True)
+            self._writer.add(job.members, rows, policy)
+        self._progress.add_members(job.members)
+
+    def _keep_committing(self, all_trained: threading.Event) -> None:
+        assert self._writer is not None
+        started = due = time.monotonic()
+        while not all_trained.wait(_POLL_SECONDS):
+            now, pending = time.monotonic(), self._writer.pending_bytes
+            if pending and (now >= due or pending > _MOST_PENDING_BYTES):
+                self._writer.commit(self.cost)
+                wait = min(1 + (now - started) / 10, _LONGEST_WAIT, self._checkpoint_seconds)
+                due = time.monotonic() + max(wait, _SAVE_SPACING * (time.monotonic() - now))
+        self._writer.commit(self.cost)
+
+    @contextlib.contextmanager
+    def _counted_as_training(self) -> Iterator[None]:
+        """Counts the time in which any wave is running."""
+        with self._lock:
+            if not self._active:
+                self._active_since = time.perf_counter()
+            self._active += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._active -= 1
+                if not self._active:
+                    self._train_seconds += time.perf_counter() - self._active_since

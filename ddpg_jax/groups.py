@@ -1,0 +1,159 @@
+"""Sorting a sweep's members into groups that share programs, and fitting those to the machine."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from rich.filesize import decimal
+
+from ddpg_jax import agent, kernels, keys
+from ddpg_jax.config import Config, identity
+from ddpg_jax.envs import StaticEnv
+from ddpg_jax.errors import InputError
+from ddpg_jax.placement import Placement, should_tune, working_bytes
+from ddpg_jax.plan import Plan
+from ddpg_jax.population import Member
+from ddpg_jax.schedule import Schedule
+
+# The rest is left for the allocator's fragments, and for what the estimate misses.
+SHARE_OF_MEMORY = 0.7
+
+
+class Roster:
+    """Makes each member as it is needed, since a million at once would take gigabytes."""
+
+    def __init__(self, plan: Plan, envs: Mapping[str, StaticEnv]) -> None:
+        self.plan, self.envs = plan, [envs[name] for name in plan.envs]
+        self._overrides: dict[Hashable, dict[str, Any]] = {}
+        self.prepared = functools.lru_cache(maxsize=256)(self._prepared)
+
+    def __getitem__(self, member: int) -> Member:
+        index, env, seed = (int(each[member]) for each in self.plan.places)
+        return Member(self.prepared(index, env)[1], keys.root_of(self.plan.seeds[seed]))
+
+    def _prepared(self, index: int, env: int) -> tuple[Config, Config]:
+        """A configuration as the user knows it, and as the programs take it."""
+        config = self.plan.configuration(index)
+        if (key := (env, identity(config.env_params))) not in self._overrides:
+            self._overrides[key] = agent.checked_params(self.envs[env], config.env_params)
+        return config, agent.with_overrides(config, self._overrides[key])
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """One member's bytes. `working` is an estimate of what its updates and evaluations take."""
+
+    replay: int
+    learner: int
+    working: int
+    results: int
+
+    @property
+    def state(self) -> int:
+        return self.replay + self.learner
+
+    @property
+    def total(self) -> int:
+        return self.state + self.working
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    """Members with one environment, schedule and structure. `legs` ends in that schedule."""
+
+    env: StaticEnv
+    legs: Sequence[Schedule]
+    members: np.ndarray
+    example: Member
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.legs[-1]
+
+    @property
+    def name(self) -> str:
+        return str(self.members[0])
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        config = self.example.config
+        state = agent.init.eval_shape(self.env, self.schedule.capacity, *self.example)
+        replay, row = _bytes(state.replay), _bytes(state.replay) // self.schedule.capacity
+        sampling = config.batch_size * (row * (config.n_step + 4) + 4 * config.updates_per_step)
+        episode = 4 * _bytes(state.episodes) // config.num_envs + 8 * max(config.hidden)
+        acting = episode * max(config.num_envs, config.eval_episodes)
+        policy = _bytes((state.learner.actor.weights, state.learner.units))
+        results = policy + 64 * len(self.schedule.stops)
+        working = working_bytes(config) + sampling + acting
+        return Footprint(replay, _bytes(state) - replay, working, results)
+
+    def program(self, placement: Placement) -> Hashable:
+        """Equal for groups that share a compile."""
+        return self.env, self.schedule.capacity, _structure(self.example.config), placement
+
+    def place(
+        self, count: int, in_all: int, devices: Sequence[Any], free: float, layout: Any
+    ) -> Placement:
+        """For `count` of its members, of `in_all` in the sweep.
+
+        A resumed sweep keeps its `layout` if it can, since another would round differently.
+        """
+        size, config, platform = self.footprint, self.example.config, devices[0].platform
+        if size.total > free:
+            raise InputError(
+                f"One member needs {decimal(size.total)} and only {decimal(int(free))} is free: "
+                f"{decimal(size.replay)} for {self.schedule.capacity:,} transitions "
+                f"(buffer_size), {decimal(size.learner)} for its networks and environments "
+                f"(hidden, num_envs) and {decimal(size.working)} to work in (batch_size, "
+                f"eval_episodes). Make one of those smaller."
+            )
+        if layout and layout["device"] == devices[0].device_kind:
+            tuned = layout["tuned"] and kernels.can_tune(platform)
+            kept = Placement(tuple(devices[: layout["devices"]]), layout["tile"], tuned)
+            if kept.sharing_memory * size.total <= free:
+                return kept
+        fitting = max(math.floor(min(SHARE_OF_MEMORY * free / size.total, 2**40)), 1)
+        return Placement.choose(
+            config, count, devices, fitting, should_tune(config, in_all, platform)
+        )
+
+
+def grouped(roster: Roster) -> list[Group]:
+    """Checks every configuration in every environment, and compiles nothing."""
+    plan, numbers = roster.plan, dict[Hashable, int]()
+    group_of = np.empty((plan.configurations, len(plan.envs)), int)
+    for index, env in np.ndindex(group_of.shape):
+        try:
+            config, prepared = roster.prepared(index, env)
+        except InputError as error:
+            where = [plan.envs[env]] * (len(plan.envs) > 1) + [plan.label(index)] * bool(plan.space)
+            raise InputError(f"With {' '.join(where)}: {error}" if where else error) from None
+        timing = config.steps, config.warmup_steps, config.evals, config.buffer_size
+        group_of[index, env] = numbers.setdefault((env, timing, _structure(prepared)), len(numbers))
+
+    groups, of_member = [], group_of[plan.places[:2]]
+    order = np.argsort(of_member, kind="stable")
+    for members in np.split(order, np.cumsum(np.bincount(of_member))[:-1]):
+        index, env = (int(each[members[0]]) for each in plan.places[:2])
+        legs = plan.legs(plan.configuration(index))
+        groups.append(Group(roster.envs[env], legs, members, roster[members[0]]))
+    return sorted(groups, key=lambda group: group.members[0])
+
+
+def layout_of(placement: Placement) -> dict[str, Any]:
+    """What a run folder records of a placement."""
+    kind, count = placement.devices[0].device_kind, len(placement.devices)
+    return {"device": kind, "devices": count, "tile": placement.tile, "tuned": placement.tuned}
+
+
+def _structure(prepared: Config) -> Hashable:
+    leaves, structure = jax.tree.flatten(prepared)
+    return structure, *((leaf.dtype, leaf.shape) for leaf in leaves)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

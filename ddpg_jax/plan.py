@@ -1,0 +1,251 @@
+"""Which members a sweep has, and what number each goes by."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from ddpg_jax import config as configuration
+from ddpg_jax.config import Config, as_plain, identity, whole_number
+from ddpg_jax.errors import InputError, counted
+from ddpg_jax.schedule import Schedule
+
+MOST_MEMBERS = 1_000_000
+ENV_PARAM = "env_params."
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A grid of configurations times environments times seeds, in plain values.
+
+    Attributes:
+        config: Every field, so that a stored plan does not depend on today's defaults.
+        presets: For each swept preset, the fields that it sets.
+        earlier_shapes: The grid before each time it grew. Members keep their numbers.
+        earlier_steps: What `steps` was before each time it was raised.
+    """
+
+    envs: Sequence[str]
+    config: dict[str, Any]
+    presets: dict[str, dict[str, Any]]
+    space: dict[str, Sequence[Any]]
+    seeds: Sequence[int]
+    earlier_shapes: Sequence[Sequence[int]] = ()
+    earlier_steps: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, envs: Sequence[str], config: Any, space: Mapping[str, Any], seeds: Any) -> Self:
+        """From `sweep`'s arguments. Refuses too many members before it looks at any value."""
+        seeds = _seed_range(seeds)
+        axes = {name: _listed(name, values) for name, values in space.items()}
+        _check_count(math.prod(map(_length, [*axes.values(), envs, seeds])))
+        axes, seeds = {name: axis(name, values) for name, values in axes.items()}, seed_list(seeds)
+
+        if isinstance(config, Mapping):
+            changes = _merged({}, {name: setting(name, x) for name, x in config.items()})
+        elif "preset" in axes:
+            changes = configuration.nearest_preset(configuration.or_default(config))[1]
+        else:
+            changes = configuration.or_default(config).settings()
+        base = configuration.preset_settings(changes.pop("preset", "default"))
+        presets = {
+            preset: {k: v for k, v in configuration.PRESETS[preset].items() if k not in changes}
+            for preset in axes.get("preset", ())
+        }
+        fields = Config().settings() | ({} if presets else base) | changes
+        return cls(tuple(envs), as_plain(fields), as_plain(presets), axes, seeds)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        plan = cls(**as_plain(stored))
+        if not 0 < len(plan) <= MOST_MEMBERS:
+            raise ValueError(f"it lists {len(plan):,} members")
+        plan.configuration(0)
+        return plan
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        envs = [counted(len(self.envs), "environment")] * (len(self.envs) > 1)
+        configurations = counted(self.configurations, "configuration")
+        return " x ".join([configurations, *envs, counted(len(self.seeds), "seed")])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*map(len, self.space.values()), len(self.envs), len(self.seeds))
+
+    @property
+    def configurations(self) -> int:
+        """How many there are. They are numbered with the last axis changing fastest."""
+        return math.prod(self.shape[:-2])
+
+    @functools.cached_property
+    def places(self) -> tuple[np.ndarray, ...]:
+        """For each member, the index of its configuration, of its environment and of its seed."""
+        cells, born = np.arange(len(self)), np.zeros(len(self), int)
+        for shape in self.earlier_shapes:
+            outside = np.zeros(len(self), bool)
+            for place, size in enumerate(shape):
+                outside |= self._along(place, cells) >= size
+            born += outside
+        order = np.argsort(born, kind="stable")
+        return np.unravel_index(order, (self.configurations, *self.shape[-2:]))
+
+    def value_indices(self, name: str, configurations: Any) -> Any:
+        """Where in `space[name]` these configurations take their values."""
+        cells = configurations * len(self.envs) * len(self.seeds)
+        return self._along(list(self.space).index(name), cells)
+
+    def point(self, index: int) -> dict[str, Any]:
+        """The swept settings of a configuration."""
+        return {name: self.space[name][self.value_indices(name, index)] for name in self.space}
+
+    def label(self, index: int) -> str:
+        return " ".join(f"{name}={shown(value)}" for name, value in self.point(index).items())
+
+    def configuration(self, index: int) -> Config:
+        point = self.point(index)
+        preset = self.presets[point.pop("preset")] if self.presets else {}
+        return Config(**_merged(self.config | preset, point))
+
+    def legs(self, config: Config) -> list[Schedule]:
+        """The schedule as it stood for each value that `steps` has had."""
+        first, *rest = [*(config.replace(steps=steps) for steps in self.earlier_steps), config]
+        schedules = [Schedule.of(first)]
+        for longer in rest:
+            schedules.append(schedules[-1].lengthened(longer))
+        return schedules
+
+    def differences(self, other: Self, may_lengthen: bool) -> Iterator[str]:
+        """The ways in which `other` is not this sweep, or more of it."""
+        for name in self.space.keys() ^ other.space.keys():
+            yield f"{name} was {'swept and now is not' if name in self.space else 'not swept'}"
+        for name, old, new in self._axes_beside(other):
+            if lost := _without(old, new):
+                values = ", ".join(map(shown, lost[:5])) + ", ..." * (len(lost) > 5)
+                yield f"{name} had {values}, which this sweep lacks"
+
+        was, now = self._fixed(), other._fixed()
+        for name in [name for name in was | now if name not in self.space | other.space]:
+            old, new = was.get(name, "not set"), now.get(name, "not set")
+            is_longer = name == "steps" and new > old
+            if identity(old) != identity(new) and not (is_longer and may_lengthen):
+                hint = " (longer training needs a sweep that kept its state)" * is_longer
+                yield f"{name} was {shown(old)} and is now {shown(new)}{hint}"
+        for name in self.presets.keys() & other.presets.keys():
+            if identity(self.presets[name]) != identity(other.presets[name]):
+                yield f"preset {name} sets other values than it did"
+
+    def grown_to(self, other: Self) -> Self:
+        """This plan with what `other` adds. Old values keep their order, and new ones follow."""
+        *space, envs, seeds = [(*a, *_without(b, a)) for _, a, b in self._axes_beside(other)]
+        plan = dataclasses.replace(
+            self,
+            envs=envs,
+            presets=other.presets | self.presets,
+            space=dict(zip(self.space, space, strict=True)),
+            seeds=seeds,
+        )
+        if plan.shape != self.shape:
+            plan = dataclasses.replace(plan, earlier_shapes=(*self.earlier_shapes, self.shape))
+        if "steps" not in self.space and (steps := self.config["steps"]) < other.config["steps"]:
+            longer = self.config | {"steps": other.config["steps"]}
+            plan = dataclasses.replace(
+                plan, config=longer, earlier_steps=(*self.earlier_steps, steps)
+            )
+        return plan
+
+    def _along(self, axis: int, cells: Any) -> Any:
+        return cells // math.prod(self.shape[axis + 1 :]) % self.shape[axis]
+
+    def _axes_beside(self, other: Self) -> list[tuple[str, Sequence[Any], Sequence[Any]]]:
+        shared = [(k, self.space[k], other.space[k]) for k in self.space if k in other.space]
+        return [*shared, ("env", self.envs, other.envs), ("seeds", self.seeds, other.seeds)]
+
+    def _fixed(self) -> dict[str, Any]:
+        fields = dict(self.config)
+        return {ENV_PARAM + name: x for name, x in fields.pop("env_params").items()} | fields
+
+
+def setting(name: Any, value: Any) -> Any:
+    """Checks a value for a field, a preset or `env_params.NAME`, and returns it in plain form."""
+    if name == "preset":
+        configuration.preset_settings(value)
+    elif not (isinstance(name, str) and name.startswith(ENV_PARAM)):
+        value = as_plain(configuration.checked(name, value))
+        is_number = name not in (*configuration.STATIC_FIELDS, "env_params")
+        if is_number and isinstance(value, bool | tuple | dict):
+            raise InputError(f"{name} must be one number, got {shown(value)}.")
+    return as_plain(value)
+
+
+def axis(name: str, values: Any) -> Sequence[Any]:
+    """Checks the values to try for one setting, and returns them in plain form."""
+    if name not in ("preset", *Config.__dataclass_fields__):
+        setting(name, values)  # An unknown name is the first thing to say.
+    return _distinct(name, [setting(name, value) for value in _listed(name, values)])
+
+
+def seed_list(seeds: Any) -> Sequence[int]:
+    """From a count or a list."""
+    _check_count(_length(seeds := _seed_range(seeds)))
+    return _distinct("seeds", [whole_number("A seed", seed, 0, 2**32 - 1) for seed in seeds])
+
+
+def shown(value: Any) -> str:
+    """A setting as a person would write it."""
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(shown, value))}]"
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
+
+
+def _merged(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`fields` with `changes`, in which `env_params.g` stands for an entry of `env_params`."""
+    params = {k.removeprefix(ENV_PARAM): v for k, v in changes.items() if k.startswith(ENV_PARAM)}
+    merged = {**fields, **{k: v for k, v in changes.items() if not k.startswith(ENV_PARAM)}}
+    return merged | {"env_params": merged.get("env_params", {}) | params}
+
+
+def _seed_range(seeds: Any) -> Sequence[Any]:
+    if not isinstance(seeds, range | list | tuple) and np.ndim(seeds) == 0:
+        return range(whole_number("seeds", seeds, 1, MOST_MEMBERS))
+    return _listed("seeds", seeds)
+
+
+def _length(values: Sequence[Any]) -> int:
+    """`len`, which overflows on a huge range."""
+    return len(values[: 10**15])
+
+
+def _check_count(members: int) -> None:
+    if members > MOST_MEMBERS:
+        has = f"{members:,}" if members < 10**15 else "over 10**15"
+        raise InputError(f"A sweep has at most {MOST_MEMBERS:,} members; this has {has}.")
+
+
+def _listed(name: str, values: Any) -> Sequence[Any]:
+    if isinstance(values, np.ndarray | jax.Array):
+        values = as_plain(values)
+    if not isinstance(values, list | tuple | range) or not values:
+        raise InputError(f"{name} must be a list with at least one value to try, got {values!r}.")
+    return values
+
+
+def _distinct(name: str, values: Sequence[Any]) -> Sequence[Any]:
+    """A repeat would be the same run again, and be counted as new evidence."""
+    seen = set()
+    for value in values:
+        if (key := identity(value)) in seen:
+            raise InputError(f"{name} lists {shown(value)} twice.")
+        seen.add(key)
+    return tuple(values)
+
+
+def _without(values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    known = set(map(identity, others))
+    return [value for value in values if identity(value) not in known]

@@ -1,0 +1,86 @@
+"""Results as text, for the command's standard output."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ddpg_jax import stats
+from ddpg_jax.errors import counted
+from ddpg_jax.plan import shown
+from ddpg_jax.report.findings import rerun, verdict
+from ddpg_jax.runs import Runs
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_RANKED = 10
+
+
+def learning(runs: Runs) -> str:
+    """Of one configuration: its curve over seeds, its final score and what that cost."""
+    sound = runs.curves[~runs.members.diverged.to_numpy()[runs.curves.member]]
+    by_step = sound.groupby("step")["return"]
+    rows = [(f"{step:,}", x.median(), x.min(), x.max()) for step, x in by_step]
+    row, seeds = runs.summary.iloc[0], len(runs.plan.seeds)
+    spread = f"95% interval {row.iqm_low:.5g} to {row.iqm_high:.5g}"
+    if math.isnan(row.iqm_low):
+        spread = f"an interval needs {stats.FEWEST_SEEDS_FOR_INTERVAL} seeds"
+    over = f"interquartile mean of {seeds:,} seeds" if seeds > 1 else "one seed"
+    score = f"Final return {row.iqm:.5g} ({over}; {spread})."
+    table = _table(["step", "median", "worst", "best"], rows)
+    return "\n".join([table, "", score, *_troubles_and_cost(runs)])
+
+
+def ranking(runs: Runs) -> str:
+    """Of a sweep: its leaders, what the best is worth and how to train that again."""
+    plan, rows = runs.plan, []
+    for index, row in runs.summary.head(_MOST_RANKED).iterrows():
+        spread = f"{row.iqm_low:.5g} to {row.iqm_high:.5g}"
+        spread = "too few seeds" if math.isnan(row.iqm_low) else spread
+        settings = map(shown, plan.point(index).values())  # type: ignore[arg-type]
+        rows.append([*settings, int(row.seeds), row.iqm, spread, f"{row.failure_rate:.0%}"])
+    lines = [_table([*plan.space, "seeds", "IQM", "95% interval", "failed"], rows)]
+    if len(runs.summary) > _MOST_RANKED:
+        lines.append(f"... and {len(runs.summary) - _MOST_RANKED:,} more.")
+    lines += ["", *verdict(runs), *_troubles_and_cost(runs)]
+    if runs.remaining:
+        lines.append(f"Still to come: {counted(runs.remaining, 'member')}.")
+    if command := rerun(runs):
+        lines += ["", "To train it again:", command]
+    return "\n".join(lines)
+
+
+def evaluation(table: "pd.DataFrame") -> str:
+    lines = [_table(list(table.columns), list(table.itertuples(index=False)))]
+    if len(table) > 1 and "env" not in table:
+        mean = stats.interquartile_mean(table["return"].to_numpy())
+        lines += ["", f"Interquartile mean of these {len(table):,} members: {mean:.5g}."]
+    return "\n".join(lines)
+
+
+def _troubles_and_cost(runs: Runs) -> list[str]:
+    lines, members, cost = [], runs.members, runs.cost
+    if members.empty:
+        return []
+    of_all = f"of {len(members):,}"
+    if diverged := members.diverged.sum():
+        lines.append(f"{diverged:,} {of_all} diverged, and count as the worst.")
+    if unscored := members.final_return.isna().sum():
+        lines.append(f"{unscored:,} {of_all} have no return: every evaluation episode broke.")
+    if dropped := runs.curves.groupby("member").dropped.last().sum():
+        lines.append(f"{dropped:,.0f} transitions were dropped for numbers that were not finite.")
+    if cost.train_seconds:
+        rate = f"{cost.updates / cost.train_seconds:,.0f} a second"
+        lines.append(f"{cost.updates:,} updates in {cost.train_seconds:.1f} s: {rate}.")
+    return lines
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    cells = [
+        [f"{x:.5g}" if isinstance(x, float | np.floating) else shown(x) for x in row]
+        for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in [header, *cells])

@@ -1,0 +1,64 @@
+"""The table of what members achieved: a row per member and evaluation, only ever added to."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ddpg_jax.evaluation import score
+
+Table = dict[str, np.ndarray]
+
+_EMPTY = {"member": int, "leg": int, "step": int, "return": np.float32, "diverged": bool}
+
+
+class Cost(NamedTuple):
+    """Updates summed over members, and wall time. Training includes set-up and evaluation."""
+
+    updates: int = 0
+    compile_seconds: float = 0.0
+    train_seconds: float = 0.0
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """A member's rows are in order of step. `leg` counts the times that `steps` had been raised."""
+
+    table: Table = dataclasses.field(
+        default_factory=lambda: {name: np.zeros(0, dtype) for name, dtype in _EMPTY.items()}
+    )
+    cost: Cost = Cost()  # noqa: RUF009
+
+    def including(self, tables: Sequence[Table], cost: Cost) -> "Results":
+        if tables and len(self.table["member"]):
+            tables = [self.table, *tables]
+        return Results(joined(tables) if tables else self.table, cost)
+
+    def last_rows(self, members: int, leg: int | None = None) -> np.ndarray:
+        """For each member the index of its last row, in `leg` if one is given, or -1."""
+        rows, last = np.arange(len(self.table["member"])), np.full(members, -1)
+        rows = rows if leg is None else rows[self.table["leg"] == leg]
+        np.maximum.at(last, self.table["member"][rows], rows)
+        return last
+
+    def scores(self, members: int, leg: int) -> np.ndarray:
+        """Each member's score at the end of `leg`, or NaN if it has not got there."""
+        rows = self.last_rows(members, leg)
+        scores, done = np.full(members, np.nan), rows[rows >= 0]
+        scores[rows >= 0] = score(self.table["return"][done], self.table["diverged"][done])
+        return scores
+
+
+def rows_of(members: Sequence[int], history: Table, leg_ends: Sequence[int]) -> Table:
+    """From `[members, evaluations]` columns, given the step at which each leg ends."""
+    table = {name: column.ravel() for name, column in history.items()}
+    member = np.repeat(np.asarray(members), history["step"].shape[1])
+    return {"member": member, "leg": np.searchsorted(leg_ends, table["step"]), **table}
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}

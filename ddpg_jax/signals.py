@@ -1,0 +1,54 @@
+"""Putting off Ctrl-C and SIGTERM until work is saved."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def deferred(on_signal: Callable[[], None]) -> Iterator[None]:
+    """A signal calls `on_signal`, and has its usual effect once the block has ended.
+
+    Repeats are ignored, since launchers often forward a signal that their child has had already.
+    """
+    received: list[int] = []
+
+    def handle(number: int, _: Any) -> None:
+        received.append(number)
+        on_signal()
+
+    with _handling(handle, signal.SIGINT, signal.SIGTERM):
+        yield
+    if received:
+        signal.raise_signal(received[0])
+        # The user's own handler has returned, or this is process 1, which no default signal ends.
+        raise SystemExit(128 + received[0])
+
+
+class Terminated(BaseException):
+    """Is to SIGTERM what `KeyboardInterrupt` is to Ctrl-C."""
+
+
+def terminating_by_exception() -> contextlib.AbstractContextManager[None]:
+    def handle(*_: Any) -> None:
+        raise Terminated
+
+    return _handling(handle, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def _handling(handler: Callable[[int, Any], None], *numbers: int) -> Iterator[None]:
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {
+        number: signal.signal(number, handler)
+        for number in numbers
+        # None is a handler that Python did not install, and could not put back.
+        if on_main_thread and signal.getsignal(number) not in (signal.SIG_IGN, None)
+    }
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)

@@ -1,0 +1,95 @@
+"""Moving a batch of agents' state to host arrays and back.
+
+Replay goes a block of rows at a time, so that neither direction needs room for a second copy.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ddpg_jax.agent import AgentState, TrainState
+from ddpg_jax.errors import InputError
+from ddpg_jax.replay import Cursor
+
+_BLOCK_BYTES = 2**26
+
+
+class Snapshot(NamedTuple):
+    """Each array has the members on its first axis. `replay` holds only the filled rows."""
+
+    steps: int
+    capacity: int
+    cursor: Cursor
+    history: dict[str, np.ndarray]
+    arrays: dict[str, np.ndarray]
+    replay: Iterable[np.ndarray]
+
+
+def take(state: TrainState, count: int, history: dict[str, np.ndarray]) -> Snapshot:
+    """Of the first `count` agents. Replay is read as it is iterated over."""
+    rows, filled = state.agent.replay.rows, state.cursor.filled
+
+    def blocks() -> Iterator[np.ndarray]:
+        capacity = rows.shape[1]
+        length = max(_BLOCK_BYTES * capacity // rows.nbytes, 1)
+        for start in range(0, filled, length):
+            block = _read_rows(rows, np.int32(start), min(length, capacity - start))
+            yield np.asarray(block)[:count, : filled - start]
+
+    arrays = {name: np.array(_data(x))[:count] for name, x in _without_replay(state.agent).items()}
+    return Snapshot(state.steps, rows.shape[1], state.cursor, history, arrays, blocks())
+
+
+def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:
+    """Fills `blank`, which is used up. It may have more rows of replay, and spare agents."""
+    rows, expected = blank.replay.rows, _without_replay(blank)
+
+    def placed(array: np.ndarray) -> jax.Array:
+        padded = array[np.minimum(np.arange(len(rows)), len(array) - 1)]
+        return jax.device_put(padded, rows.sharding)
+
+    def like(name: str, leaf: jax.Array) -> jax.Array:
+        array, data = snapshot.arrays.get(name), _data(leaf)
+        if array is None or (array.shape[1:], array.dtype) != (data.shape[1:], data.dtype):
+            raise InputError(f"The stored state does not fit this run: {name} differs.")
+        if _is_key(leaf):
+            return jax.random.wrap_key_data(placed(array), impl=jax.random.key_impl(leaf))
+        return placed(array)
+
+    leaves = [like(name, leaf) for name, leaf in expected.items()]
+    state = jax.tree.unflatten(jax.tree.structure(_with_rows(blank, None)), leaves)
+    start = 0
+    for block in snapshot.replay:
+        rows = _write_rows(rows, placed(block), np.int32(start)).block_until_ready()
+        start += block.shape[1]
+    return _with_rows(state, rows)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _read_rows(rows: jax.Array, start: jax.Array, length: int) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(rows, start, length, 1)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write_rows(rows: jax.Array, block: jax.Array, start: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(rows, block, start, 1)
+
+
+def _with_rows(state: AgentState, rows: Any) -> AgentState:
+    return state.replace(replay=state.replay.replace(rows=rows))
+
+
+def _without_replay(state: AgentState) -> dict[str, jax.Array]:
+    leaves = jax.tree.leaves_with_path(_with_rows(state, None))
+    return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
+
+
+def _is_key(leaf: jax.Array) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _data(leaf: jax.Array) -> jax.Array:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf

@@ -1,0 +1,97 @@
+"""Writes that are all or nothing, and errors that name their file."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ddpg_jax.errors import FolderError, StorageError
+
+VERSION = 1
+PARTIAL = ".partial"
+
+
+def write(path: Path, content: bytes | memoryview) -> None:
+    """Replaces `path` in one step, once the new content is on the disk."""
+    partial = path.with_name(path.name + PARTIAL)
+    with writing(path):
+        if path.exists() and path.stat().st_size == len(content) and path.read_bytes() == content:
+            return
+        try:
+            partial.write_bytes(content)
+            publish(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Renames a file or folder. The syncs keep that whole if the machine itself goes down."""
+    for each in [*partial.rglob("*"), partial]:
+        sync(each)
+    partial.replace(path)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    if os.name == "posix":  # Windows can sync neither a folder nor a file opened for reading.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write(path, json.dumps({"format_version": VERSION, **content}, indent=1).encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        content = json.loads(path.read_bytes())
+        check_version(path, content.pop("format_version"))
+    return content
+
+
+class NewerFormatError(FolderError):
+    """Not damage: the file must be left as it is."""
+
+
+def check_version(path: Path, version: int) -> None:
+    if version > VERSION:
+        raise NewerFormatError(
+            f"{path} has format version {version}, and this ddpg-jax reads up to {VERSION}. "
+            f"Upgrade ddpg-jax."
+        )
+
+
+class DamagedError(FolderError):
+    """A file that is missing, cut short or edited."""
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (DamagedError, NewerFormatError, MemoryError):
+        raise
+    except Exception as error:  # Each format's library has errors of its own.
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else _cause(error)
+        raise DamagedError(f"Cannot read {path}: {cause}.") from error
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (StorageError, FolderError):
+        raise
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+        raise StorageError(f"Cannot write {path}: {_cause(error)}.") from error
+
+
+def _cause(error: Exception) -> str:
+    # TensorStore follows its message with a page of source locations.
+    text = getattr(error, "strerror", None) or str(error).partition(" [source locations")[0]
+    return text.rstrip(".")

@@ -1,0 +1,86 @@
+"""`run.json`: which sweep a folder holds, and what ran it."""
+
+import dataclasses
+import datetime
+import importlib.metadata
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from ddpg_jax.envs import description
+from ddpg_jax.errors import FolderError
+from ddpg_jax.plan import Plan
+from ddpg_jax.store import files
+
+NAME = "run.json"
+_LIBRARIES = ("ddpg-jax", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy", "orbax-checkpoint")
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """A resolved sweep.
+
+    Attributes:
+        environments: Each one's description, by name.
+        layouts: How each group of members is placed, by its first member's number.
+        machines: The versions and devices that have worked on it.
+        sealed: It holds a continued `train`, which its configuration alone would not repeat.
+    """
+
+    plan: Plan
+    environments: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    keep_state: bool = False
+    layouts: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    machines: Sequence[dict[str, Any]] = ()
+    sealed: bool = False
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not (folder / NAME).exists():
+            cause = f"it has no {NAME}" if folder.exists() else "it does not exist"
+            raise FolderError(f"{folder} is not a run folder: {cause}.")
+        content = files.read_json(folder / NAME)
+        with files.reading(folder / NAME):
+            return cls(Plan.from_json(content.pop("plan")), **content)
+
+    def write(self, folder: Path) -> None:
+        plan = {f.name: getattr(self.plan, f.name) for f in dataclasses.fields(self.plan)}
+        files.write_json(folder / NAME, vars(self) | {"plan": plan})
+
+    def extended(self, folder: Path, plan: Plan, keep_state: bool) -> Self:
+        """For going on with `plan`, which must be the same sweep or more of it."""
+        if self.sealed:
+            raise FolderError(f"{folder} holds a saved result of `train`. Choose another folder.")
+        _refuse(folder, list(self.plan.differences(plan, may_lengthen=self.keep_state)))
+        grown = self.plan.grown_to(plan)
+        # The members still to run are not the ones that the layouts were chosen for.
+        layouts = self.layouts if grown == self.plan else {}
+        keep_state = keep_state or self.keep_state
+        return dataclasses.replace(self, plan=grown, keep_state=keep_state, layouts=layouts)
+
+    def with_environments(self, folder: Path | None, now: dict[str, dict[str, Any]]) -> Self:
+        merged = dict(now)
+        for name, stored in self.environments.items():
+            _refuse(folder, list(description.differences(name, stored, now[name])))
+            merged[name] = stored | {"programs": stored["programs"] | now[name]["programs"]}
+        return dataclasses.replace(self, environments=merged)
+
+    def with_machine(self, devices: Sequence[Any]) -> Self:
+        versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        machine = {
+            "versions": {"python": platform.python_version(), **versions},
+            "device": f"{len(devices)} x {devices[0].device_kind} ({platform.machine()})",
+        }
+        if self.machines and machine.items() <= self.machines[-1].items():
+            return self
+        since = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        return dataclasses.replace(self, machines=[*self.machines, machine | {"since": since}])
+
+
+def _refuse(folder: Path | None, differences: list[str]) -> None:
+    if differences:
+        raise FolderError(
+            f"{folder} holds a different sweep: {'; '.join(differences)}. "
+            f"Nothing was changed. Choose another folder."
+        )

@@ -1,0 +1,73 @@
+"""Policies as safetensors with JSON. A file holds several of one shape, stacked."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from flax import serialization, traverse_util
+
+from ddpg_jax.bijectors import AffineBijector
+from ddpg_jax.networks import Actor
+from ddpg_jax.normalize import Moments, Units
+from ddpg_jax.policy import Policy
+from ddpg_jax.specs import Packing
+from ddpg_jax.store import files
+
+NAME = "policies"
+
+
+def write(folder: Path, number: int, members: Sequence[int], stacked: Policy) -> None:
+    tensors = traverse_util.flatten_dict(serialization.to_state_dict(stacked), sep="/")
+    tensors = {name: np.ascontiguousarray(x) for name, x in tensors.items() if x is not None}
+    path, network = _path(folder, number), stacked.network
+    with files.writing(path):
+        path.parent.mkdir(exist_ok=True)
+    files.write(path, safetensors.numpy.save(tensors, {"format_version": str(files.VERSION)}))
+    about = {
+        "network": {"kind": "relu", "action_size": network.action_size, "hidden": network.hidden},
+        "observations": _describe(stacked.observations),
+        "actions": _describe(stacked.actions),
+        "members": list(members),
+    }
+    files.write_json(path.with_suffix(".json"), about)
+
+
+def read(folder: Path, number: int, member: int) -> Policy:
+    path = _path(folder, number)
+    about = files.read_json(path.with_suffix(".json"))
+    with files.reading(path.with_suffix(".json")):
+        row = about["members"].index(member)
+        network = Actor(about["network"]["action_size"], tuple(about["network"]["hidden"]))
+        packings = (
+            _packing("observation", about["observations"]),
+            _packing("action", about["actions"]),
+        )
+    with files.reading(path), safetensors.safe_open(path, "numpy") as file:
+        names = file.keys()
+        tensors = {name: file.get_slice(name)[row : row + 1][0] for name in names}
+        tree = traverse_util.unflatten_dict(tensors, sep="/")
+        units = tree["units"]
+        moments = [Moments(**units[n]) if n in units else None for n in ("observations", "rewards")]
+        bounds = AffineBijector(**units["bounds"])
+        return Policy(network, *packings, tree["weights"], Units(bounds, *moments))
+
+
+def joined(stacks: Sequence[Policy]) -> Policy:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *stacks)
+
+
+def _path(folder: Path, number: int) -> Path:
+    return folder / NAME / f"{number:06}.safetensors"
+
+
+def _describe(packing: Packing) -> list[dict[str, Any]]:
+    parts = zip(packing.paths, packing.shapes, packing.dtypes, strict=True)
+    return [{"path": path, "shape": shape, "dtype": dtype.name} for path, shape, dtype in parts]
+
+
+def _packing(name: str, parts: list[dict[str, Any]]) -> Packing:
+    rows = [(part["path"], tuple(part["shape"]), np.dtype(part["dtype"])) for part in parts]
+    return Packing(name, *zip(*rows, strict=True))

@@ -1,0 +1,51 @@
+"""A result of `train`, as a run folder with one member."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from ddpg_jax import agent, envs, snapshot
+from ddpg_jax.agent import TrainState
+from ddpg_jax.config import Config
+from ddpg_jax.envs.description import describe
+from ddpg_jax.errors import FolderError
+from ddpg_jax.evaluation import Finished
+from ddpg_jax.placement import available_devices
+from ddpg_jax.plan import Plan
+from ddpg_jax.results import Cost, rows_of
+from ddpg_jax.store import folder
+from ddpg_jax.store.checkpoints import Checkpoints
+from ddpg_jax.store.manifest import Manifest
+
+
+def save_one(
+    out: Any,
+    env: Any,
+    config: Config,
+    seed: int,
+    outcome: Finished,
+    state: TrainState | None,
+    continued: bool,
+) -> None:
+    path, (name,), resolved = folder.path_of(out), envs.by_name(env), envs.resolve(env)
+    plan = dataclasses.replace(Plan.of([name], config, {}, 1), seeds=(seed,))
+    described = describe(env, resolved, agent.checked_params(resolved, config.env_params))
+    about = Manifest(plan, {name: described}, keep_state=state is not None, sealed=continued)
+    about = about.with_machine(available_devices()[:1])
+
+    folder.read_if_used(path)
+    with folder.locked(path):
+        stored, results = folder.read_if_used(path)
+        checkpoints = Checkpoints(path)
+        # The same save again may go on from one that was cut short.
+        if stored and (stored.plan != plan or len(results.table["member"]) or checkpoints.of(0)):
+            raise FolderError(f"{path} already holds a run. Choose a new or empty folder.")
+        writer = folder.Writer(path, about, results, checkpoints)
+        if state is not None:
+            batch = jax.tree.map(lambda x: jax.numpy.asarray(x)[None], state)
+            writer.save([0], snapshot.take(batch, 1, outcome.history), final=True)
+        writer.add(
+            [0], rows_of([0], outcome.history, [outcome.history["step"].max()]), outcome.policy
+        )
+        writer.commit(Cost())

@@ -1,0 +1,151 @@
+"""What is left to do of a sweep on this machine, and what it will take."""
+
+import collections
+import dataclasses
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from rich.filesize import decimal
+
+from ddpg_jax import memory, placement
+from ddpg_jax.errors import InputError, StorageError, counted
+from ddpg_jax.groups import SHARE_OF_MEMORY, Group
+from ddpg_jax.placement import Placement
+from ddpg_jax.store.checkpoints import Checkpoint, Checkpoints
+from ddpg_jax.store.manifest import Manifest
+
+
+class Job(NamedTuple):
+    """The members of one wave, and the checkpoints that hold them all, newest first."""
+
+    members: Sequence[int]
+    checkpoints: Sequence[Checkpoint]
+
+    @property
+    def steps_done(self) -> int:
+        return self.checkpoints[0].steps if self.checkpoints else 0
+
+
+class Stage(NamedTuple):
+    """The waves that one group has left."""
+
+    group: Group
+    placement: Placement
+    jobs: Sequence[Job]
+
+    @property
+    def members(self) -> int:
+        return sum(len(job.members) for job in self.jobs)
+
+    @property
+    def wave_bytes(self) -> int:
+        return self.placement.sharing_memory * self.group.footprint.total
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """`free` is the bytes of the host, or of each accelerator."""
+
+    manifest: Manifest
+    stages: Sequence[Stage]
+    free: float
+
+    @classmethod
+    def of(
+        cls,
+        manifest: Manifest,
+        groups: Sequence[Group],
+        unfinished: np.ndarray,
+        checkpoints: Checkpoints | None,
+        devices: Sequence[Any],
+        free: float,
+    ) -> Self:
+        stages, in_all = [], int(unfinished.sum())
+        for group in groups:
+            if members := group.members[unfinished[group.members]].tolist():
+                layout = manifest.layouts.get(group.name)
+                placed = group.place(len(members), in_all, devices, free, layout)
+                stages.append(Stage(group, placed, _jobs(members, checkpoints, placed.wave_size)))
+        return cls(manifest, stages, free)
+
+    @property
+    def workers(self) -> int:
+        lanes = max(stage.placement.lanes for stage in self.stages)
+        return placement.workers(sum(len(stage.jobs) for stage in self.stages), lanes)
+
+    @property
+    def budget(self) -> float:
+        """For the waves that run at once. A lone wave may go over it."""
+        return SHARE_OF_MEMORY * self.free
+
+    def at_once(self, stage: Stage) -> int:
+        return int(max(min(self.workers, len(stage.jobs), self.budget / stage.wave_bytes), 1))
+
+    @property
+    def steps(self) -> int:
+        """Environment steps, over all members."""
+        return sum(
+            len(job.members) * (stage.group.schedule.eval_steps[-1] - job.steps_done)
+            for stage in self.stages
+            for job in stage.jobs
+        )
+
+    @property
+    def results_bytes(self) -> int:
+        """What stays when the members have finished."""
+        sizes = [(stage.members, stage.group.footprint) for stage in self.stages]
+        return sum(n * (size.results + self.manifest.keep_state * size.state) for n, size in sizes)
+
+    def check_room(self, folder: Path | None) -> None:
+        """Refuses a sweep whose results would not fit where they are to go."""
+        needs = f"This sweep's results need {decimal(self.results_bytes)}"
+        if folder is None:
+            if self.results_bytes > (free := int(memory.free_host_bytes())):
+                raise InputError(f"{needs} of memory and {decimal(free)} is free. Give it `out`.")
+        elif self.results_bytes > (free := _free_disk(folder)):
+            raise StorageError(f"{needs}, and {folder} has only {decimal(free)} free.")
+
+    def describe(self, folder: Path | None) -> str:
+        plan, left = self.manifest.plan, sum(stage.members for stage in self.stages)
+        lines = [f"{counted(len(plan), 'member')}: {plan}."]
+        if not left:
+            return f"{lines[0]} All are finished."
+        paused = sum(len(j.members) for s in self.stages for j in s.jobs if j.checkpoints)
+        if left < len(plan) or paused:
+            lines[0] += f" Finished: {len(plan) - left:,}. Going on from checkpoints: {paused:,}."
+        compiles = len({stage.group.program(stage.placement) for stage in self.stages})
+        waves = counted(sum(len(stage.jobs) for stage in self.stages), "wave")
+        lines.append(f"Work: {counted(compiles, 'compile')}, {waves}, {self.steps:,} steps.")
+
+        largest = max(stage.wave_bytes for stage in self.stages)
+        peak = max(largest, int(min(self.workers * largest, self.budget)) // largest * largest)
+        of_free = f", of {decimal(int(self.free))} free" if self.free < np.inf else ""
+        lines.append(f"Memory: {decimal(peak)} at once{of_free}.")
+        if folder is not None:
+            states = max(s.placement.wave_size * s.group.footprint.state for s in self.stages)
+            # Two for each wave that is running, and one being written.
+            checkpoints = 3 * states * (peak // largest)
+            lines.append(
+                f"Disk: {decimal(self.results_bytes)} of results and up to "
+                f"{decimal(checkpoints)} of checkpoints, of {decimal(_free_disk(folder))} free."
+            )
+        return "\n".join(lines)
+
+
+def _jobs(members: Sequence[int], checkpoints: Checkpoints | None, size: int) -> list[Job]:
+    """Waves finish and pause whole, so a resumed sweep cuts the same ones as its first start."""
+    by_start = collections.defaultdict(list)
+    for member in members:
+        by_start[checkpoints.of(member) if checkpoints else ()].append(member)
+    return [
+        Job(together[first : first + size], start)
+        for start, together in by_start.items()
+        for first in range(0, len(together), size)
+    ]
+
+
+def _free_disk(folder: Path) -> int:
+    return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free

@@ -1,0 +1,8 @@
+# Traced numbers only: 72 members share one compile.
+env: Pendulum-v1
+config:
+  steps: 10_000
+space:
+  actor_lr: [3e-4, 2e-3, 1e-2]
+  tau: [0.005, 0.05, 0.2]
+seeds: 8

@@ -1,0 +1,8 @@
+# Each combination of structural fields takes a compile, here two. Gravity takes none.
+env: Pendulum-v1
+config:
+  steps: 10_000
+space:
+  hidden: [[32, 32], [64, 64]]
+  env_params.g: [5, 10]
+seeds: 5

@@ -1,0 +1,251 @@
+import collections
+import dataclasses
+import json
+import pickle
+import re
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+from toys import TINY, Bandit, Slider, assert_same_bits, assert_same_runs, contents, sweep
+
+import ddpg_jax as dj
+
+ENV, SPACE = Slider(), {"tau": [0.01, 0.1]}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return sweep(ENV, TINY, SPACE, 2, tmp_path_factory.mktemp("runs") / "a").folder
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    """A finished sweep that has been moved."""
+    return shutil.copytree(original, tmp_path / "moved #1 100%?")
+
+
+def test_a_moved_folder_gives_what_a_sweep_in_memory_gives(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    loaded, live = dj.load(folder.name), sweep(ENV, TINY, SPACE, 2)
+    monkeypatch.chdir("/")
+    assert_same_runs(pickle.loads(pickle.dumps(loaded)), live)
+    assert loaded.summary.equals(live.summary)
+    assert (loaded.best, loaded.cost.updates) == (live.best, 4 * 90)
+    obs = np.random.default_rng(0).normal(size=(5, 2))
+    assert_same_bits(loaded.policy(3)(obs), live.policy(3)(obs))
+    assert not list(folder.glob("checkpoints/*"))
+
+
+def test_other_tools_can_read_the_files_as_the_docs_describe(folder):
+    about = json.loads((folder / "run.json").read_text())
+    assert (about["format_version"], about["plan"]["space"]) == (1, SPACE)
+    assert about["machines"][0]["versions"]["jax"] == jax.__version__
+    number = pd.read_parquet(folder / "results.parquet").query("member == 3").policy_file.iloc[-1]
+    path = folder / f"policies/{number:06}.safetensors"
+    row = json.loads(path.with_suffix(".json").read_text())["members"].index(3)
+    own = {name: x[row] for name, x in safetensors.numpy.load_file(path).items()}
+    mean, variance = (own[f"units/observations/{name}"] for name in ("mean", "variance"))
+    x = np.clip(([0.4, 0] - mean) / (np.sqrt(variance) + 1e-6 * abs(mean) + 1e-18), -10, 10)
+    for layer in "123":
+        x = x @ own[f"weights/params/W{layer}"] + own[f"weights/params/b{layer}"]
+        x = np.tanh(x) if layer == "3" else np.maximum(x, 0)
+    low, high = own["units/bounds/low"], own["units/bounds/high"]
+    expected = low + (x + 1) / 2 * (high - low)
+    np.testing.assert_allclose(dj.load(folder).policy(3)([0.4, 0]), expected, atol=1e-5)
+
+
+def test_a_finished_sweep_again_trains_and_changes_nothing(folder, count_compiles):
+    dj.report.write(dj.load(folder), folder)  # Its title follows the folder's name.
+    before = contents(folder)
+    jax.clear_caches()
+    with count_compiles() as compiles:
+        runs = sweep(
+            Slider(), TINY.replace(tau=0.7), {"tau": np.float32([0.1, 0.01])}, [1, 0], folder
+        )
+    assert "jit(advance)" not in compiles
+    assert (len(runs.members), contents(folder)) == (4, before)
+
+
+def test_more_seeds_and_values_run_only_new_members_and_keep_old_numbers(folder):
+    before, space = dj.load(folder), {"tau": [0.05, 0.01, 0.1]}
+    grown, fresh = sweep(ENV, TINY, space, 3, folder), sweep(ENV, TINY, space, 3)
+    assert grown.cost.updates == 9 * 90
+    assert grown.members[:4].equals(before.members)
+    both = grown.members.merge(fresh.members, on=["seed", "tau", "final_return"])
+    assert len(both) == 9
+    for row in both.itertuples():
+        assert_same_bits(dj.load(folder).policy(row.member_x), fresh.policy(row.member_y))
+    assert grown.best == fresh.best
+
+
+class Steeper(Slider):
+    def step(self, key, x, action, params):
+        return super().step(key, x, 2 * action, params)
+
+
+Steeper.__name__ = "Slider"  # As if the user had edited it.
+RETUNED = Slider()
+RETUNED.default_params = Slider.default_params | {"force": 3.0}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"config": TINY.replace(gamma=0.9)}, "gamma was 0.99 and is now 0.9"),
+        ({"config": TINY.replace(hidden=(8,))}, r"hidden was \[16, 16\] and is now \[8\]"),
+        ({"config": TINY.replace(steps=800)}, "steps was 400 and is now 800 .*kept its state"),
+        ({"config": TINY.replace(steps=800), "keep_state": True}, "steps was 400"),
+        ({"config": TINY.replace(env_params={"force": 2})}, "env_params.force was not set"),
+        ({"space": {"tau": [0.1, 0.2]}}, "tau had 0.01, which this sweep lacks"),
+        ({"space": SPACE | {"gamma": [0.99]}}, "gamma was not swept"),
+        ({"space": {}}, "tau was swept"),
+        ({"seeds": 1}, "seeds had 1"),
+        ({"env": Bandit()}, "env had Slider"),
+        ({"env": {"Slider": Bandit()}}, "was a Slider and is now a Bandit"),
+        ({"env": RETUNED}, "default force was 1.0 and is now 3.0"),
+        ({"env": Steeper()}, "code or attributes of environment Slider"),
+    ],
+)
+def test_a_different_sweep_is_refused_by_name_and_changes_nothing(folder, changes, message):
+    before = contents(folder)
+    with pytest.raises(dj.InputError, match=message):
+        sweep(**{"env": ENV, "config": TINY, "space": SPACE, "seeds": 2, "out": folder} | changes)
+    assert contents(folder) == before
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    for out, message in [
+        (tmp_path, "holds notes.txt"),
+        (notes, "is a file"),
+        ("gs://a", "mounted"),
+    ]:
+        with pytest.raises(dj.InputError, match=message):
+            sweep(ENV, TINY, out=out)
+    with pytest.raises(dj.InputError, match="not a run folder"):
+        dj.load(tmp_path)
+    with pytest.raises(dj.InputError, match="gamma"):
+        sweep(ENV, TINY, {"gamma": [None]}, out=tmp_path / "new")
+    assert list(tmp_path.iterdir()) == [notes]
+
+
+def test_another_tools_run_json_is_not_taken_for_ours(tmp_path):
+    (tmp_path / "run.json").write_text('{"name": "theirs"}')
+    with pytest.raises(dj.InputError, match=r"run\.json"):
+        sweep(ENV, TINY, out=tmp_path)
+    assert contents(tmp_path) == {tmp_path / "run.json": b'{"name": "theirs"}'}
+
+
+@pytest.mark.parametrize("name", ["run.json", "results.parquet", "*/*1.json", "*/*1.safetensors"])
+def test_a_file_that_is_cut_short_is_named(folder, name):
+    (path,) = folder.glob(name)
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(dj.InputError, match=re.escape(f"Cannot read {path}")):
+        list(map(dj.load(folder).policy, range(4)))
+
+
+def test_a_newer_format_is_refused(folder):
+    path = folder / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(dj.InputError, match=r"format version 99.*Upgrade"):
+        sweep(ENV, TINY, SPACE, 2, folder)
+
+
+@pytest.mark.parametrize("buffer_size", [160, 600, 10**6])
+def test_kept_state_lets_steps_be_raised_to_the_same_end_as_one_run(buffer_size, tmp_path):
+    short = TINY.replace(buffer_size=buffer_size)
+    long = short.replace(steps=800)
+    first = sweep(ENV, short, seeds=2, out=tmp_path, keep_state=True)
+    runs, whole = (
+        sweep(ENV, long, seeds=3, out=tmp_path),
+        sweep(ENV, long.replace(evals=4), seeds=3),
+    )
+    assert_same_runs(runs, whole)
+    assert (runs.best, runs.cost.updates) == (long, whole.cost.updates)
+    assert len(list(tmp_path.glob("checkpoints/*"))) == 3
+    assert first.policy(1)([0.5, 0]) != runs.policy(1)([0.5, 0])
+    with pytest.raises(dj.InputError, match="steps was 800 and is now 400"):
+        sweep(ENV, short, seeds=3, out=tmp_path)
+
+
+def test_a_damaged_checkpoint_is_passed_over(tmp_path, capsys):
+    long = TINY.replace(steps=800)
+    sweep(ENV, TINY, seeds=3, out=tmp_path, keep_state=True)
+    first, second, _ = sorted(tmp_path.glob("checkpoints/*"))
+    (first / "checkpoint.json").write_text("{")
+    data = max(contents(second / "replay-0"), key=lambda path: path.stat().st_size)
+    content = bytearray(data.read_bytes())
+    content[len(content) // 2] ^= 1
+    data.write_bytes(content)
+    runs = dj.sweep(ENV, long, seeds=3, out=tmp_path)
+    assert_same_runs(runs, sweep(ENV, long.replace(evals=4), seeds=3))
+    assert capsys.readouterr().err.count("Cannot read") == 2
+
+
+Sight = collections.namedtuple("Sight", "position extras")
+
+
+@dataclasses.dataclass
+class Awkward(Bandit):
+    """Its observation is the user's own class, and its state holds a key and an empty array."""
+
+    def observation_spec(self, params):
+        return Sight(super().observation_spec(params), {"a/b": dj.BoundedArraySpec((), np.uint8)})
+
+    def reset(self, key, params):
+        return Sight(jnp.zeros(2), {"a/b": 3}), {"key": key, "none": jnp.zeros(0), "on": True}
+
+    def step(self, key, state, action, params):
+        step = super().step(key, state, action, params)
+        return step._replace(obs=Sight(step.obs, {"a/b": 4}))
+
+
+def test_a_saved_result_gives_back_its_policy_and_goes_on_exactly(tmp_path):
+    env, key = Awkward(), jax.random.split(jax.random.key(0))[1]
+    config, obs = TINY.replace(buffer_size=240, actor_lr=3e-4), Sight([0.5, 3], {"a/b": 4})
+    result = dj.train(env, config, key)
+    result.save(tmp_path / "a", keep_state=True)
+    runs = dj.load(tmp_path / "a")
+    assert runs.best == config
+    assert runs.curves["return"].tolist() == result.returns.tolist()
+    assert_same_bits(runs.policy(0)(obs), result.policy(obs))
+
+    longer = config.replace(steps=600)
+    live = dj.train(env, longer, key, state=result.state)
+    stored = dj.train(env, longer, key, state=runs.state(0, env))
+    assert_same_bits(
+        (stored.state.agent.learner, stored.returns), (live.state.agent.learner, live.returns)
+    )
+    with pytest.raises(dj.InputError, match="already holds a run"):
+        live.save(tmp_path / "a")
+    live.save(tmp_path / "b")
+    assert dj.load(tmp_path / "b").curves.step.tolist() == [500, 600]
+    with pytest.raises(dj.InputError, match="no stored state"):
+        dj.load(tmp_path / "b").state(0, env)
+    with pytest.raises(dj.InputError, match="saved result"):
+        sweep(env, longer, out=tmp_path / "b")
+
+
+def test_one_agent_of_a_vmap_saves_with_its_own_numbers(tmp_path):
+    batch = jax.vmap(lambda tau: dj.train(ENV, TINY.replace(tau=tau), 7))(jnp.array([0.1, 0.3]))
+    with pytest.raises(dj.InputError, match="batch of agents"):
+        batch.save(tmp_path)
+    jax.tree.map(lambda x: x[1], batch).save(tmp_path)
+    assert dj.load(tmp_path).best == TINY.replace(tau=0.3)
+    assert sweep(ENV, TINY.replace(tau=0.3), seeds=[7, 8], out=tmp_path).cost.updates == 90
+
+
+def test_a_folder_of_format_1_opens_and_trains_on(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "folders" / "format-1", tmp_path / "a")
+    expected, runs = json.loads((folder / "expected.json").read_text()), dj.load(folder)
+    assert runs.members.final_return.tolist() == expected["final_return"]
+    np.testing.assert_allclose(runs.policy(1)([0.6, 0.8, -1]), expected["action"], atol=1e-5)
+    config = runs.config(1).replace(steps=240)
+    result = dj.train("Pendulum-v1", config, 0, state=runs.state(1))
+    np.testing.assert_allclose(result.policy([0.6, 0.8, -1]), expected["action_at_240"], atol=1e-3)

@@ -1,0 +1,166 @@
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import pytest
+from toys import TINY, Slider, assert_close, assert_same_bits, assert_same_runs, sweep
+
+import ddpg_jax as dj
+from ddpg_jax import agent, envs, keys, memory, placement, snapshot
+from ddpg_jax.placement import Placement
+from ddpg_jax.population import Member, Population, Wave
+from ddpg_jax.schedule import Schedule
+
+ENV = envs.resolve(Slider())
+TEN_UPDATES = TINY.replace(steps=80)
+
+
+def members(config, seeds):
+    return [Member(agent.prepare(ENV, config), keys.root(seed)) for seed in seeds]
+
+
+def population(config, tile, devices=1):
+    placed = Placement(tuple(jax.devices()[:devices]), tile, tuned=True)
+    return Population(ENV, Schedule.of(config), members(config, [0])[0], placed)
+
+
+def finish(wave):
+    while not wave.is_done:
+        wave.train_chunk()
+    return wave.finished()
+
+
+def test_the_accelerator_layout_trains_the_same_members_and_ignores_its_padding():
+    tiled = finish(Wave(population(TEN_UPDATES, 3), members(TEN_UPDATES, [4, 9])))
+    alone = finish(Wave(population(TEN_UPDATES, 1), members(TEN_UPDATES, [9])))
+    assert tiled.history["return"].shape == (2, 2)
+    assert_close(jax.tree.map(lambda x: x[1:], tiled), alone)
+
+
+@pytest.mark.parametrize("pause", [3, 30, 77])
+def test_a_wave_restored_in_blocks_ends_in_the_same_bits(pause, monkeypatch):
+    monkeypatch.setattr(snapshot, "_BLOCK_BYTES", 3 * 28 * 37)
+    config = TINY.replace(buffer_size=160)  # Full at step 40, and wrapped after.
+    tiled, own = population(config, 3), members(config, [4, 9])
+    first = Wave(tiled, own)
+    if pause > 50:
+        while first.train_chunk() is None:
+            pass
+    first.advance(pause - first.step)
+    taken = first.snapshot()
+    taken = taken._replace(replay=list(taken.replay))
+    assert sum(block.shape[1] for block in taken.replay) == min(4 * pause, 160)
+    assert_same_bits(finish(Wave(tiled, own, taken)), finish(first))
+
+
+@pytest.mark.parametrize("tile", [1, 3])
+def test_replay_is_updated_in_place(tile):
+    memory = population(TINY.replace(steps=10**6), tile).programs.advance.memory_analysis()
+    assert memory.alias_size_in_bytes > tile * 28 * 10**6
+    assert memory.temp_size_in_bytes < 10**6
+
+
+@pytest.mark.parametrize(
+    ("members", "cards", "expected"), [(1009, 4, (4, 253)), (2, 4, (2, 1)), (1300, 1, (1, 434))]
+)
+def test_accelerators_get_even_waves_that_fit(members, cards, expected):
+    placed = Placement.choose(TINY, members, [SimpleNamespace(platform="gpu")] * cards, 600, False)
+    assert (len(placed.devices), placed.tile) == expected
+
+
+@pytest.mark.parametrize("cores", [1, 2, 7, 64])
+@pytest.mark.parametrize("config", [TINY, dj.Config()])
+def test_any_member_count_keeps_every_core_busy_to_the_end(cores, config, monkeypatch):
+    monkeypatch.setattr("ddpg_jax.placement.cores", lambda: cores)
+    for members in [*range(1, 300), 10_007]:
+        placed = Placement.choose(config, members, jax.devices("cpu")[:1], 10**6, True)
+        waves = -(-members // placed.tile)
+        workers = placement.workers(waves, placed.lanes)
+        assert (waves % workers or workers) >= min(cores, members)
+        assert workers <= 2 * cores + 3
+
+
+def test_members_that_exceed_memory_take_turns_and_end_the_same(monkeypatch):
+    config, alive, most = TINY.replace(steps=4000), set(), []
+    roomy = sweep(Slider(), config, seeds=6)
+    start, finished = Wave.__init__, Wave.finished
+
+    def counted_start(wave, *args):
+        alive.add(threading.get_ident())
+        most.append(len(alive))
+        start(wave, *args)
+
+    def counted_finish(wave):
+        alive.remove(threading.get_ident())
+        return finished(wave)
+
+    monkeypatch.setattr(Wave, "__init__", counted_start)
+    monkeypatch.setattr(Wave, "finished", counted_finish)
+    assert_same_runs(sweep(Slider(), config, seeds=6, memory_gb=2e-4), roomy)
+    assert most == [1] * 6
+    with pytest.raises(dj.InputError, match=r"only 100.0 kB is free: 112.0 kB for 4,000 trans"):
+        sweep(Slider(), config, memory_gb=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("files", "headroom"),
+    [
+        ({}, []),
+        ({"proc/self/cgroup": "0::/\n", "memory.max": "max\n"}, []),
+        (
+            {
+                "proc/self/cgroup": "0::/\n",
+                "memory.max": "900\n",
+                "memory.stat": "anon 100\nfile 7",
+            },
+            [800],
+        ),
+        (
+            {
+                "proc/self/cgroup": "0::/job/step\n",
+                "job/memory.max": "500",
+                "job/step/memory.max": "max",
+            },
+            [500],
+        ),
+        (
+            {
+                "proc/self/cgroup": "5:cpu:/\n4:memory:/docker/abc\n",
+                "memory/memory.limit_in_bytes": "700",
+                "memory/memory.stat": "rss 1\ntotal_rss 50",
+            },
+            [650],
+        ),
+    ],
+)
+def test_a_containers_or_jobs_limit_is_found(files, headroom, tmp_path):
+    for name, text in files.items():
+        path = tmp_path / (name if name.startswith("proc") else f"sys/fs/cgroup/{name}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    assert list(memory.cgroup_headroom(tmp_path)) == headroom
+
+
+def test_the_users_own_devices_are_all_used_with_no_communication(tmp_path):
+    script = f"""
+from test_population import *
+spread = population(TEN_UPDATES, 1, devices=3)
+assert not any(op in spread.programs.advance.as_text() for op in ("all-", "collective"))
+def run(config, out):
+    return sweep(Slider(), config, seeds=7, out=out, keep_state=True)
+run(TEN_UPDATES.replace(steps=60), {str(tmp_path / "a")!r})
+three = run(TEN_UPDATES, {str(tmp_path / "a")!r})
+with jax.default_device(jax.devices()[2]):
+    one = run(TEN_UPDATES, {str(tmp_path / "b")!r})
+assert [runs.manifest.layouts["0"]["devices"] for runs in (three, one)] == [3, 1]
+for member in range(7):
+    assert_close(three.policy(member), one.policy(member))
+"""
+    settings = os.environ | {"JAX_NUM_CPU_DEVICES": "3", "JAX_PLATFORMS": "cpu"}
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parent, env=settings, check=True
+    )
