@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,20 +10,24 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ddpg_jax import agent, evaluation, kernels, snapshot
 from ddpg_jax.agent import AgentState, TrainState
 from ddpg_jax.config import Config
+from ddpg_jax.counter import Counter
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.evaluation import Evaluation, Finished
 from ddpg_jax.placement import Placement
 from ddpg_jax.policy import Policy
-from ddpg_jax.schedule import Schedule, Span
+from ddpg_jax.replay import Cursor
+from ddpg_jax.schedule import LONGEST_SPAN, Schedule, Span
 from ddpg_jax.snapshot import Snapshot
 
 # Long enough to hide the host's work between chunks, short enough for Ctrl-C and progress.
 _CHUNK_SECONDS = 0.4
+_MOST_LEGS = 16
 
 
 class Member(NamedTuple):
@@ -34,8 +39,7 @@ class Member(NamedTuple):
 
 class Programs(NamedTuple):
     init: Any
-    advance: Any
-    evaluate: Any
+    run: Any
 
 
 class Wave:
@@ -62,26 +66,23 @@ class Wave:
 
     def train_chunk(self) -> np.ndarray | None:
         """Trains for a moment. If that reaches an evaluation, returns the members' scores."""
-        schedule, lengths = self._schedule, self._population.chunk_steps
-        stop = schedule.stops[bisect.bisect_right(schedule.stops, self.step)]
-        warming_up = self.step < schedule.warmup
-        end = min(stop, schedule.warmup) if warming_up else stop
-        steps, start = min(lengths[warming_up], end - self.step), time.perf_counter()
-        self.advance(steps)
-        lengths[warming_up] = 1 + int(steps * _CHUNK_SECONDS / (time.perf_counter() - start))
-        if self.step < stop:
+        schedule, pace = self._schedule, self._population.pace
+        warming_up, first = self.step < schedule.warmup, self.step
+        end = min(first + pace.steps[warming_up], schedule.warmup if warming_up else schedule.last)
+        following = bisect.bisect_right(schedule.stops, first)
+        stops = [stop for stop in schedule.stops[following : following + pace.evals] if stop <= end]
+        start = time.perf_counter()
+        self._run(stops, stops[-1] if len(stops) == pace.evals else end)
+        pace.learn(warming_up, self.step - first, len(stops), time.perf_counter() - start)
+        if not stops:
             return None
-        columns = self._evaluate()
-        if self._history:
-            columns["diverged"] = columns["diverged"] | self._history[-1]["diverged"][:, -1:]
-        self._history.append(columns)
-        return evaluation.score(columns["return"], columns["diverged"])[:, 0]
+        return evaluation.score(
+            *(self._history[-1][name][:, -1] for name in ("return", "diverged"))
+        )
 
     def advance(self, steps: int) -> None:
-        span = self._schedule.span(self.step, self.step + steps)
-        self._state = self._population.programs.advance(self._members, self._state, span)
-        self._state.noise.block_until_ready()
-        self.step += steps
+        """Trains without evaluating."""
+        self._run([], self.step + steps)
 
     def snapshot(self) -> Snapshot:
         """Valid until the wave trains again."""
@@ -90,19 +91,42 @@ class Wave:
 
     def finished(self) -> Finished:
         if self._policy is None:  # It was restored at its very end.
-            self._evaluate()
+            self.advance(0)
         policy = jax.tree.map(lambda x: np.array(x)[: self._count], self._policy)
         return Finished(self._columns(), policy)
 
-    def _evaluate(self) -> dict[str, np.ndarray]:
-        now = self._schedule.span(self.step, self.step)
-        scores, self._policy = self._population.programs.evaluate(self._members, self._state, now)
-        columns = {name: np.array(x)[: self._count, None] for name, x in scores.columns().items()}
-        return columns | {"step": np.full((self._count, 1), self.step * self._schedule.num_envs)}
+    def _run(self, stops: Sequence[int], end: int) -> None:
+        legs = _legs(self._schedule, self.step, stops, end)
+        run = self._population.programs.run
+        self._state, evaluations, self._policy = run(self._members, self._state, legs)
+        self._state.noise.block_until_ready()
+        self.step = end
+        if stops:
+            count, used = self._count, len(stops)
+            columns = {
+                name: np.array(x)[:count, :used] for name, x in evaluations.columns().items()
+            }
+            before = self._history[-1]["diverged"][:, -1:] if self._history else False
+            columns["diverged"] = np.logical_or.accumulate(columns["diverged"], 1) | before
+            steps = np.tile(np.array(stops) * self._schedule.num_envs, (count, 1))
+            self._history.append(columns | {"step": steps})
 
     def _columns(self) -> dict[str, np.ndarray]:
         names = self._history[-1] if self._history else ()
         return {name: np.concatenate([h[name] for h in self._history], 1) for name in names}
+
+
+class Pace:
+    """How much fits in a chunk, going by the last one."""
+
+    def __init__(self) -> None:
+        self.steps = {True: 16, False: 16}  # By whether it is warm-up, which is far faster.
+        self.evals = 1
+
+    def learn(self, warming_up: bool, steps: int, evals: int, seconds: float) -> None:
+        self.steps[warming_up] = min(1 + int(steps * _CHUNK_SECONDS / seconds), LONGEST_SPAN)
+        if evals:
+            self.evals = min(1 + int(evals * _CHUNK_SECONDS / seconds), _MOST_LEGS - 1)
 
 
 class Population:
@@ -114,7 +138,7 @@ class Population:
         self.schedule, self.placement = schedule, placement
         self._x64 = jax.enable_x64.value
         self.programs = self._compile(env, example)
-        self.chunk_steps = {True: 16, False: 16}  # By whether it is warm-up, which is far faster.
+        self.pace = Pace()
 
     def settings(self) -> AbstractContextManager[Any]:
         """JAX's settings belong to the thread that made them. This carries them to a worker."""
@@ -136,12 +160,25 @@ class Population:
 
         state = agent.init.eval_shape(env, self.schedule.capacity, *example)
         members, state = self.stack([example]), jax.tree.map(in_wave, state)
-        span, jitted = self.schedule.span(0, 0), _jitted(placement)
-        with ThreadPoolExecutor(3) as pool:
-            advance = pool.submit(jitted.advance.lower(env, members, state, span).compile)
-            evaluate = pool.submit(jitted.evaluate.lower(env, members, state, span).compile)
+        legs, jitted = _legs(self.schedule, 0, [], 0), _jitted(placement)
+        with ThreadPoolExecutor(2) as pool:
             init = pool.submit(jitted.init.lower(env, self.schedule.capacity, members).compile)
-        return Programs(init.result(), advance.result(), evaluate.result())
+            run = pool.submit(jitted.run.lower(env, members, state, legs).compile)
+        return Programs(init.result(), run.result())
+
+
+def _legs(schedule: Schedule, first: int, stops: Sequence[int], end: int) -> np.ndarray:
+    """A row for each leg, and one for where the last ends. One array is quickest to send."""
+    points = [first, *stops, *([end] if end > max(stops, default=first) else [])]
+    table = np.zeros((_MOST_LEGS + 1, 7), np.uint32)
+    for i, (start, stop) in enumerate(itertools.pairwise([*points, end])):
+        table[i] = *jax.tree.leaves(schedule.span(start, stop)), i < len(stops)
+    return table
+
+
+def _span(row: jax.Array) -> Span:
+    row_number, filled, length, warmup = row[2:6].astype(jnp.int32)
+    return Span(Counter(row[0], row[1]), Cursor(row_number, filled), length, warmup)
 
 
 @functools.lru_cache(maxsize=64)
@@ -152,23 +189,30 @@ def _jitted(placement: Placement) -> Programs:
     def init(env: StaticEnv, capacity: int, members: Member) -> AgentState:
         return placement.spread(lambda own, _: agent.init(env, capacity, *own))(members, None)
 
-    def advance(env: StaticEnv, members: Member, state: AgentState, span: Span) -> AgentState:
-        def one(own: Any, span: Span) -> AgentState:
-            (config, root), state = own
-            return agent.advance(env, config, root, state, span)
+    def run(env: StaticEnv, members: Member, state: AgentState, legs: jax.Array) -> Any:
+        return placement.spread(functools.partial(_run_legs, env))((members, state), legs)
 
-        return placement.spread(one)((members, state), span)
+    return Programs(jit(init, static_argnums=(0, 1)), jit(run, static_argnums=0, donate_argnums=2))
 
-    def evaluate(env: StaticEnv, members: Member, state: AgentState, now: Span) -> Any:
-        def one(own: Any, now: Span) -> tuple[Evaluation, Policy]:
-            (config, root), state = own
-            policy, _ = agent.trained(env, config, state.learner)
-            return evaluation.evaluate(env, config, root, state, now), policy
 
-        return placement.spread(one)((members, state), now)
+def _run_legs(
+    env: StaticEnv, own: tuple[Member, AgentState], legs: jax.Array
+) -> tuple[AgentState, Evaluation, Policy]:
+    """Several evaluations share a call, since the call would cost as much as one of them."""
+    (config, root), state = own
+    evaluate = jax.jit(functools.partial(evaluation.evaluate, env, config, root))
+    shapes = evaluate.eval_shape(state, _span(legs[0]))
 
-    return Programs(
-        jit(init, static_argnums=(0, 1)),
-        jit(advance, static_argnums=0, donate_argnums=2),
-        jit(evaluate, static_argnums=0),
-    )
+    def leg(i: jax.Array, carry: tuple[AgentState, Evaluation]) -> tuple[AgentState, Evaluation]:
+        state, so_far = agent.advance(env, config, root, carry[0], _span(legs[i])), carry[1]
+
+        def with_another() -> Evaluation:
+            new = evaluate(state, _span(legs[i + 1]))
+            return jax.tree.map(lambda column, x: column.at[i].set(x), so_far, new)
+
+        return state, jax.lax.cond(legs[i, 6] > 0, with_another, lambda: so_far)
+
+    blank = jax.tree.map(lambda x: jnp.zeros(_MOST_LEGS, x.dtype), shapes)
+    count = (legs[:, 4] > 0).sum(dtype=jnp.int32)
+    state, evaluations = jax.lax.fori_loop(0, count, leg, (state, blank))
+    return state, evaluations, agent.trained(env, config, state.learner)[0]

@@ -15,7 +15,7 @@ from ddpg_jax.errors import InputError
 from ddpg_jax.replay import Cursor
 
 _DEFAULT_WARMUP = 1000
-_LONGEST_SPAN = 2**30
+LONGEST_SPAN = 2**30
 
 
 class Span(NamedTuple):
@@ -47,9 +47,9 @@ class Schedule:
                 f"steps counts from the start of the run, and this one has already taken "
                 f"{steps_done}; got steps={config.steps}."
             )
-        if last - first > config.evals * _LONGEST_SPAN:
+        if last - first > config.evals * LONGEST_SPAN:
             raise InputError(
-                f"Evaluations must be at most {_LONGEST_SPAN:,} vector steps apart; "
+                f"Evaluations must be at most {LONGEST_SPAN:,} vector steps apart; "
                 f"got steps={config.steps} and evals={config.evals}."
             )
         warmup = config.warmup_steps

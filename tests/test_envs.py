@@ -260,7 +260,7 @@ def changed(**methods):
 def test_a_bad_environment_is_refused_before_any_compile(run, env, message, count_compiles):
     with count_compiles() as compiles, pytest.raises(dj.InputError, match=message):
         run(env, TINY)
-    assert not {"jit(_run)", "jit(init)", "jit(advance)", "jit(evaluate)"} & set(compiles)
+    assert not {"jit(_run)", "jit(init)", "jit(run)", "jit(evaluate)"} & set(compiles)
 
 
 @pytest.mark.parametrize(

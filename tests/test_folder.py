@@ -68,7 +68,7 @@ def test_a_finished_sweep_again_trains_and_changes_nothing(folder, count_compile
         runs = sweep(
             Slider(), TINY.replace(tau=0.7), {"tau": np.float32([0.1, 0.01])}, [1, 0], folder
         )
-    assert "jit(advance)" not in compiles
+    assert "jit(run)" not in compiles
     assert (len(runs.members), contents(folder)) == (4, before)
 
 

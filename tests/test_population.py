@@ -59,7 +59,7 @@ def test_a_wave_restored_in_blocks_ends_in_the_same_bits(pause, monkeypatch):
 
 @pytest.mark.parametrize("tile", [1, 3])
 def test_replay_is_updated_in_place(tile):
-    memory = population(TINY.replace(steps=10**6), tile).programs.advance.memory_analysis()
+    memory = population(TINY.replace(steps=10**6), tile).programs.run.memory_analysis()
     assert memory.alias_size_in_bytes > tile * 28 * 10**6
     assert memory.temp_size_in_bytes < 10**6
 
@@ -149,7 +149,7 @@ def test_the_users_own_devices_are_all_used_with_no_communication(tmp_path):
     script = f"""
 from test_population import *
 spread = population(TEN_UPDATES, 1, devices=3)
-assert not any(op in spread.programs.advance.as_text() for op in ("all-", "collective"))
+assert not any(op in spread.programs.run.as_text() for op in ("all-", "collective"))
 def run(config, out):
     return sweep(Slider(), config, seeds=7, out=out, keep_state=True)
 run(TEN_UPDATES.replace(steps=60), {str(tmp_path / "a")!r})

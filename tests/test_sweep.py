@@ -35,7 +35,7 @@ def test_traced_numbers_share_one_compile(count_compiles):
     config = TINY.replace(batch_size=17)
     with count_compiles() as first:
         sweep(ENV, config, {"tau": [0.1, 0.2], "gamma": [0.5, 1], "warmup_steps": [0, 8]}, seeds=2)
-    assert first.count("jit(advance)") == 1
+    assert first.count("jit(run)") == 1
     with count_compiles() as later:
         sweep(Slider(), config, {"actor_lr": np.linspace(1e-4, 1e-3, 23)})
     assert later == []
@@ -95,7 +95,7 @@ def test_the_summary_ranks_by_interquartile_mean():
 def test_a_bad_sweep_is_refused_before_any_compile(space, seeds, message, count_compiles):
     with count_compiles() as compiles, pytest.raises(dj.InputError, match=message):
         sweep(ENV, TINY.replace(batch_size=19), space, seeds)
-    assert "jit(advance)" not in compiles
+    assert "jit(run)" not in compiles
 
 
 def test_presets_and_environments_are_axes_and_the_users_changes_reach_every_preset():
@@ -152,7 +152,7 @@ def test_a_dry_run_counts_members_compiles_and_bytes_and_touches_nothing(
     assert "2 compiles" in text
     assert "Memory: 28.0 MB at once, of 50.0 MB free" in text  # A million rows of seven floats.
     assert (runs.remaining, len(runs.members), len(runs.summary)) == (24, 0, 0)
-    assert "jit(advance)" not in compiles
+    assert "jit(run)" not in compiles
     assert not list(tmp_path.iterdir())
 
 
