@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any
 
-from ddpg_jax import signals
+from ddpg_jax import memory, signals
 from ddpg_jax.errors import counted
 from ddpg_jax.groups import Roster
 from ddpg_jax.policy import Policy
@@ -22,7 +22,7 @@ from ddpg_jax.work import Job, Stage, Work
 _SAVE_SPACING = 10
 # Finished members wait for others to share a commit: briefly at first, and never longer than this.
 _LONGEST_WAIT = 15.0
-_MOST_PENDING_BYTES = 2**26
+_MOST_PENDING_BYTES = 2**25
 _POLL_SECONDS = 0.25
 
 
@@ -109,6 +109,7 @@ class Engine:
     def _compile(self, stage: Stage) -> Population:
         group, start = stage.group, time.perf_counter()
         population = Population(group.env, group.schedule, group.example, stage.placement)
+        memory.release()
         self._compile_seconds += (seconds := time.perf_counter() - start)
         where = stage.placement.describe(self._work.at_once(stage))
         self._progress.say(

@@ -1,6 +1,8 @@
 """How much memory is free for members."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,12 @@ def free_bytes(devices: Sequence[Any]) -> float:
 def free_host_bytes() -> float:
     free = min([psutil.virtual_memory().available, *cgroup_headroom()])
     return max(free - _RESERVE, free / 2, 0)
+
+
+def release() -> None:
+    """glibc would keep the hundreds of megabytes that compiling has freed."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cgroup_headroom(root: Path = Path("/")) -> Iterator[int]:

@@ -54,8 +54,11 @@ def _syntax(error: yaml.MarkedYAMLError, content: bytes) -> str:
     message = f"line {mark.line + 1}: This is not valid YAML: {error.problem}"
     if context and context.line != mark.line:
         message += f" ({error.context}, from line {context.line + 1})"
-    has_tab = b"\t" in b"".join(content.splitlines()[mark.line : mark.line + 1])
-    return f"{message}.{' Indent with spaces, not tabs.' * has_tab}"
+    # Quoted, so that a tab or a no-break space shows.
+    lines = content.decode(errors="replace").split("\n")
+    quoted = repr("\n".join(lines[max(mark.line - 1, 0) : mark.line + 1])[-160:])
+    hint = " Indent with spaces, not tabs." * ("\\t" in quoted)
+    return f"{message}, near {quoted}.{hint}"
 
 
 def _check_size(content: bytes) -> None:
@@ -166,7 +169,7 @@ def _value(node: yaml.Node, name: str) -> Any:
         return {key: _value(value, name) for key, (_, value) in _entries(node, name).items()}
     text = node.value.strip()
     if not text:
-        raise _Mistake(node, f"{name} has no value. To switch a part off, write `null`.")
+        raise _Mistake(node, f"{name} has no value. Give it one, or remove the line.")
     if text.startswith("("):
         raise _Mistake(node, f"{name} needs square brackets for a list, as in [64, 64].")
     # In a list, YAML splits 10,000 and 0,005 at the comma, which leaves a leading zero.

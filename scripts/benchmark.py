@@ -26,7 +26,7 @@ import numpy as np
 from baselines import textbook
 
 import ddpg_jax as dj
-from ddpg_jax import envs, memory, placement, report
+from ddpg_jax import envs, memory, placement, report, stats
 from ddpg_jax.groups import Roster, grouped
 from ddpg_jax.plan import Plan
 from ddpg_jax.population import Population, Wave
@@ -267,10 +267,14 @@ def scale():
     row("1M steps", "100k", take_turns(swept(2, 10**6), swept(2, 10**5))[2], "11x")
 
     def peak_bytes(*command):
-        process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
-        return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        """Through a small process, since a child starts from its parent's peak."""
+        script = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+        unit = 1 if sys.platform == "darwin" else 1024
+        return int(output(sys.executable, "-c", script, *command)) * unit
 
     with tempfile.TemporaryDirectory() as folder:
         header("Sweep", "Live state, MB", "Peak, MB", "At most")
@@ -298,6 +302,30 @@ print(time.perf_counter() - start)
         size = sum(path.stat().st_size for path in out.rglob("*")) / 1e6
         page = (out / report.NAME).stat().st_size / 1e6
         row(whole, size, f"{page:.2f}", f"{statistics.median(loads):.2f}", "2 s")
+
+
+def coverage():
+    """How often a 95% interval holds the true interquartile mean, in 4,000 simulated sweeps."""
+    rng, counts = np.random.default_rng(0), (5, 8, 16, 32)
+
+    def mixed(share, low):
+        return lambda size: rng.normal(size=size) + np.where(rng.random(size) < share, low, 0)
+
+    header("Scores", "Environments", *(f"{count} seeds" for count in counts))
+    for name, draw, strata in [
+        ("Normal", mixed(0, 0), 1),
+        ("Log-normal", lambda size: -rng.lognormal(size=size), 1),
+        ("10% fail", mixed(0.1, -np.inf), 1),
+        ("30% stuck far below", mixed(0.3, -10), 1),
+        ("Normal", mixed(0, 0), 3),
+        ("30% stuck far below", mixed(0.3, -10), 3),
+    ]:
+        offsets, shares = 0.7 * np.arange(strata)[:, None], []
+        truth = stats.interquartile_mean((draw((strata, 10**6)) + offsets).ravel())
+        for count in counts:
+            ends = np.array([stats.interval(x + offsets) for x in draw((4000, strata, count))])
+            shares.append(f"{np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])):.1%}")
+        row(name, strata, *shares)
 
 
 def learning():
@@ -365,6 +393,7 @@ SECTIONS = {
         cost,
         overhead,
         scale,
+        coverage,
         learning,
         untuned,
         packages,

@@ -12,19 +12,40 @@ ROOT = Path(__file__).parent.parent
 PAGES = {
     page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
-COMMANDS = re.findall(
-    r"^(?:python3 scripts/run.py )?ddpg-jax (.*)", "\n".join(PAGES.values()), re.M
-)
+COMMAND = re.compile(r"^(?:python3 scripts/run.py )?ddpg-jax (.*)", re.M)
 
 
-@pytest.mark.parametrize("name", sorted(name for name in PAGES if "```python" in PAGES[name]))
+def pages_with(pattern):
+    return sorted(name for name, text in PAGES.items() if re.search(pattern, text))
+
+
+def blocks(language, name):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[name], re.S)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_checkout(tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", pages_with("```python"))
 def test_a_pages_examples_run(name):
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[name], re.S)), {"__name__": name})
+    exec("\n".join(blocks("python", name)), {"__name__": name})
 
 
-@pytest.mark.parametrize("command", sorted(COMMANDS))
-def test_a_documented_command_runs(command):
-    assert main([*shlex.split(command), "--steps", "200"]) == 0
+@pytest.mark.parametrize("name", pages_with(COMMAND))
+def test_a_pages_commands_run(name):
+    for words in map(shlex.split, COMMAND.findall(PAGES[name])):
+        shorter = ["--steps", "200"] if words[0] in ("train", "sweep") else []
+        assert main([*words, *shorter]) == 0
+
+
+@pytest.mark.parametrize("name", pages_with("```yaml"))
+def test_a_pages_sweep_files_are_accepted(name):
+    for text in blocks("yaml", name):
+        Path("a.yaml").write_text(text)
+        assert main(["sweep", "a.yaml", "--dry-run"]) == 0
 
 
 def test_every_field_is_documented_with_its_default():

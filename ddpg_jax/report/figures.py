@@ -25,7 +25,7 @@ _MOST_ENVS = 12
 _MOST_BINS = 16
 _MOST_PAIRS = 6
 _MOST_DOTS = 400
-_MOST_CELLS_WITH_TEXT = 42
+_MOST_COLUMNS_WITH_TEXT = 7
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"]
 _STYLE = {
@@ -129,7 +129,7 @@ def _heat_map(across: _Axis, up: _Axis, scores: np.ndarray, measure: str) -> Mar
     mesh = plot.pcolormesh(range(columns), range(rows), _finite(cells), shading="nearest")
     figure.colorbar(mesh, label=measure)
     for (row, column), value in np.ndenumerate(cells):
-        if cells.size <= _MOST_CELLS_WITH_TEXT and not np.isnan(value):
+        if columns <= _MOST_COLUMNS_WITH_TEXT and not np.isnan(value):
             is_dark = np.isfinite(value) and float(np.asarray(mesh.norm(value))) < 0.5
             text = f"{value:.4g}" if np.isfinite(value) else "failed"
             colour = "white" if is_dark else "black"
