@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -111,7 +112,9 @@ def test_a_full_disk_is_named_and_loses_nothing_that_was_saved(start, undisturbe
         wait_for(lambda: list(tmp_path.glob("checkpoints/*[0-9]")), process)
     before = steps_saved(tmp_path)
     with start(tmp_path, 100_000) as process:
-        assert "StorageError: Cannot write" in process.stderr.read()
+        log = process.stderr.read()
+        assert re.search("StorageError: Cannot write .*: File too large.$", log)
+        assert "absl" not in log
         assert process.wait(60) == 1
     assert steps_saved(tmp_path) >= before > 0
     assert not list(tmp_path.rglob("*.partial"))

@@ -1,12 +1,14 @@
 """Whole states of waves, through Orbax. No other module knows of it."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
+import logging
 import shutil
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -143,8 +145,8 @@ def _write(path: Path, members: Sequence[int], snapshot: Snapshot, final: bool) 
 def _write_part(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     """Returns what the index holds of each array. Orbax sees numbers, as names can be any text."""
     tree = {str(i): array for i, array in enumerate(arrays.values()) if array.size}
-    with _orbax_lock:
-        _checkpointer().save(path, tree)
+    with _orbax() as checkpointer:
+        checkpointer.save(path, tree)
     return {
         name: {"shape": x.shape, "dtype": x.dtype.name, "crc32": _checksum(x)}
         for name, x in arrays.items()
@@ -152,8 +154,8 @@ def _write_part(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
 
 
 def _read_part(path: Path, index: dict[str, Any]) -> dict[str, np.ndarray]:
-    with _orbax_lock:
-        tree = _checkpointer().restore(path)
+    with _orbax() as checkpointer:
+        tree = checkpointer.restore(path)
     arrays = {}
     for i, (name, about) in enumerate(index.items()):
         # Orbax cannot hold an empty array.
@@ -166,6 +168,17 @@ def _read_part(path: Path, index: dict[str, Any]) -> dict[str, np.ndarray]:
 
 def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.ravel().view(np.uint8).data)
+
+
+@contextlib.contextmanager
+def _orbax() -> Iterator[Any]:
+    """Finding no log handler, Orbax would install one, and print each error that it raises."""
+    with _orbax_lock:
+        logging.root.addHandler(silent := logging.NullHandler())
+        try:
+            yield _checkpointer()
+        finally:
+            logging.root.removeHandler(silent)
 
 
 @functools.cache

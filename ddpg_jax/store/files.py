@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -92,6 +93,8 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def _cause(error: Exception) -> str:
-    # TensorStore follows its message with a page of source locations.
+    # TensorStore buries the system's error in paths and source locations.
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(code[1]))
     text = getattr(error, "strerror", None) or str(error).partition(" [source locations")[0]
     return text.rstrip(".")
