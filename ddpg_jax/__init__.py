@@ -1,12 +1,15 @@
-"""DDPG compiled end to end in JAX, for one agent or thousands."""
+"""DDPG and its family, compiled end to end in JAX, for one agent or thousands."""
 
-from ddpg_jax import networks
+from ddpg_jax import learner, losses, networks
 from ddpg_jax.agent import TrainState
 from ddpg_jax.bijectors import AffineBijector, Chain, TanhBijector
+from ddpg_jax.buffer import Buffer
 from ddpg_jax.config import Config
 from ddpg_jax.envs import Environment, Step
 from ddpg_jax.errors import InputError, StorageError
+from ddpg_jax.own_loop import evaluate, prefill, specs_of
 from ddpg_jax.policy import Policy
+from ddpg_jax.replay import Batch, Transition
 from ddpg_jax.runs import Runs, load
 from ddpg_jax.specs import BoundedArraySpec
 from ddpg_jax.sweep import sweep
@@ -14,7 +17,9 @@ from ddpg_jax.train import Result, train
 
 __all__ = [
     "AffineBijector",
+    "Batch",
     "BoundedArraySpec",
+    "Buffer",
     "Chain",
     "Config",
     "Environment",
@@ -26,8 +31,14 @@ __all__ = [
     "StorageError",
     "TanhBijector",
     "TrainState",
+    "Transition",
+    "evaluate",
+    "learner",
     "load",
+    "losses",
     "networks",
+    "prefill",
+    "specs_of",
     "sweep",
     "train",
 ]

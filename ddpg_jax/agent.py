@@ -1,20 +1,22 @@
 """One agent's whole life in pure functions: `init`, then `advance` any number of times."""
 
+import fractions
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from ddpg_jax import kernels, keys, learner, noise, rollout
+from ddpg_jax import kernels, keys, learner, noise, rollout, sampling
 from ddpg_jax.config import Config
 from ddpg_jax.counter import Counter
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.params import checked_overrides
 from ddpg_jax.envs.task import Episode, Task
-from ddpg_jax.learner import LearnerState
-from ddpg_jax.policy import Policy, QFunction
+from ddpg_jax.fields import LARGEST_DENOMINATOR
+from ddpg_jax.models import LearnerState
 from ddpg_jax.replay import Cursor, Outcome, Replay
 from ddpg_jax.schedule import Span
 
@@ -27,7 +29,7 @@ class AgentState(struct.PyTreeNode):
     learner: LearnerState
     replay: Replay
     episodes: Episode
-    noise: jax.Array
+    noise: Any
     dropped: Counter
 
 
@@ -43,9 +45,10 @@ class _Draws(NamedTuple):
     """Everything random about one vector step."""
 
     noise: jax.Array
+    noise_key: jax.Array | None
     env_keys: jax.Array
     spares: Episode
-    replay_bits: jax.Array
+    updates: sampling.Draws
 
 
 def prepare(env: StaticEnv, config: Config) -> Config:
@@ -75,12 +78,13 @@ def init(env: StaticEnv, capacity: int, config: Config, root: jax.Array) -> Agen
     task = Task(env.env, config.env_params)
     key = keys.derive(root, keys.Purpose.INIT, Counter.at(0))
     learner_key, draw_key = jax.random.split(key)
-    draws = _draw(task, config, draw_key)
+    draws = _draw(task, config, capacity, draw_key)
+    sizes = config.num_envs, task.observations.size, task.actions.size
     return AgentState(
-        learner.init(config, learner_key, task.observations.size, task.bounds),
-        Replay.empty(capacity, config.num_envs, task.observations.size, task.actions.size),
+        learner.init(config, learner_key, task.observation_spec, task.action_spec),
+        Replay.empty(capacity, *sizes, config.priority_exponent is not None),
         episodes=draws.spares,
-        noise=draws.noise,
+        noise=noise.start(config, draws.noise, draws.noise_key),
         dropped=Counter.at(0),
     )
 
@@ -89,13 +93,15 @@ def advance(
     env: StaticEnv, config: Config, root: jax.Array, state: AgentState, span: Span
 ) -> AgentState:
     """Trains through `span`. Its bounds are traced, and cutting it in two changes nothing."""
-    task = Task(env.env, config.env_params)
+    task, capacity = Task(env.env, config.env_params), state.replay.capacity
 
     def draw(index: jax.Array) -> _Draws:
-        return _draw(task, config, keys.derive(root, keys.Purpose.TRAIN, span.start.plus(index)))
+        key = keys.derive(root, keys.Purpose.TRAIN, span.start.plus(index))
+        return _draw(task, config, capacity, key)
 
     numbers = sum(leaf.size for leaf in jax.tree.leaves((state.episodes, state.noise)))
-    numbers += config.updates_per_step * config.batch_size
+    per_update = sum(map(math.prod, sampling.shapes(config, task.actions.size)))
+    numbers += math.ceil(config.updates_per_step) * per_update
     block_size = min(max(_BLOCK_NUMBERS // numbers, 1), _LONGEST_BLOCK)
 
     def run_block(block: jax.Array, carry: Any) -> Any:
@@ -103,12 +109,18 @@ def advance(
         draws = jax.vmap(draw)(first + jnp.arange(block_size, dtype=jnp.int32))
 
         def run_step(index: jax.Array, carry: Any) -> Any:
-            drawn = jax.tree.map(functools.partial(_entry, index), draws)
+            step, warming_up = span.start.plus(first + index), first + index < span.warmup
+            now = config.at(step.as_float() * config.num_envs)
             state, cursor = carry
-            return _step(task, config, state, cursor, drawn, first + index < span.warmup)
+            return _step(task, now, state, cursor, _entry(index, draws), step, warming_up)
 
         steps, state = jnp.minimum(block_size, span.length - first), carry[0]
-        in_place = state.learner.actor, state.learner.critic, state.replay
+        in_place = (
+            state.learner.actor,
+            state.learner.critic,
+            state.learner.temperature,
+            state.replay,
+        )
         return kernels.packed_loop(steps, run_step, carry, leave_alone=in_place)
 
     # The bounds may follow a parameter that has changed since the last leg.
@@ -118,25 +130,25 @@ def advance(
     return jax.lax.fori_loop(0, blocks, run_block, (state, span.cursor))[0]
 
 
-def trained(env: StaticEnv, config: Config, state: LearnerState) -> tuple[Policy, QFunction]:
-    """The learner's networks, as functions for the user."""
-    task, units = Task(env.env, config.env_params), state.units
-    actor, critic = learner.networks(config, units)
-    packings = task.observations, task.actions
-    return (
-        Policy(actor, *packings, state.actor.weights, units),
-        QFunction(
-            critic, *packings, state.critic.weights, units, units.value_unit(config.reward_scale)
-        ),
+def updates_between(config: Config, start: int, stop: int) -> int:
+    """In these vector steps, if none of them is warm-up."""
+    return math.floor(stop * _ratio(config)) - math.floor(start * _ratio(config))
+
+
+def _draw(task: Task, config: Config, capacity: int, key: jax.Array) -> _Draws:
+    envs, size, most = config.num_envs, task.actions.size, math.ceil(config.updates_per_step)
+    has_own_noise = not isinstance(config.noise, str)
+    acting = noise.fresh_shape(config, size), (envs, 2), (envs, 2)
+    learning = [(most, *shape) for shape in sampling.shapes(config, size)]
+    words = keys.words(key, *acting, (2 * has_own_noise,), *learning)
+    fresh, env_keys, reset_keys, noise_key, *for_updates = words
+    return _Draws(
+        noise.standard_normal(fresh),
+        keys.wrap(noise_key) if has_own_noise else None,
+        keys.wrap(env_keys),
+        jax.vmap(task.reset)(keys.wrap(reset_keys)),
+        jax.vmap(functools.partial(sampling.draws, config, capacity))(*for_updates),
     )
-
-
-def _draw(task: Task, config: Config, key: jax.Array) -> _Draws:
-    envs, updates = config.num_envs, (config.updates_per_step, config.batch_size)
-    words = keys.words(key, (envs, task.actions.size), (envs, 2), (envs, 2), updates)
-    fresh, env_keys, reset_keys, replay_bits = words
-    spares = jax.vmap(task.reset)(keys.wrap(reset_keys))
-    return _Draws(noise.standard_normal(fresh), keys.wrap(env_keys), spares, replay_bits)
 
 
 def _step(
@@ -145,28 +157,51 @@ def _step(
     state: AgentState,
     cursor: Cursor,
     draws: _Draws,
+    step: Counter,
     warming_up: jax.Array,
 ) -> tuple[AgentState, Cursor]:
     """One vector step: act, store, then learn."""
-    wander = noise.advance(state.noise, draws.noise, config.noise_correlation)
-    choice = learner.act(config, state.learner, state.episodes.obs) + config.noise_scale * wander
-    choice = jnp.where(warming_up, noise.as_uniform(wander), choice)
+    noise_state, wander = noise.advance(config, state.noise, draws.noise, draws.noise_key)
+    choice = learner.choose(config, state.learner, state.episodes.obs, noise.scale(config) * wander)
+    choice = jnp.where(warming_up, noise.warm_up(config, wander, draws.noise), choice)
     episodes, seen = rollout.collect(task, draws.env_keys, state.episodes, choice, draws.spares)
 
-    kept = seen.outcome != int(Outcome.DROPPED)
     replay = state.replay.add(cursor, seen)
     cursor = cursor.moved(config.num_envs, replay.capacity)
-    units = state.learner.units.including(seen.obs, seen.reward, kept)
+    first, count = _updates_at(config, step)
 
-    def learn(index: jax.Array, current: LearnerState) -> LearnerState:
-        batch = replay.sample(cursor, _entry(index, draws.replay_bits), config.n_step, config.gamma)
-        return learner.update(config, current, batch)
+    def learn(index: jax.Array, carry: tuple[LearnerState, Any]) -> tuple[LearnerState, Any]:
+        current = replay.replace(priorities=carry[1])
+        batch = sampling.sample(config, current, cursor, _entry(index, draws.updates))
+        learned, info = learner.update(config, carry[0], batch, first + index)
+        return learned, sampling.reprioritized(config, current, batch, info).priorities
 
-    updates = jnp.where(warming_up, 0, config.updates_per_step)
-    learned = jax.lax.fori_loop(0, updates, learn, state.learner.replace(units=units))
-    dropped = state.dropped.plus((~kept).sum())
-    return AgentState(learned, replay, episodes, wander, dropped), cursor
+    carry = learner.observe(config, state.learner, seen), replay.priorities
+    learned, priorities = jax.lax.fori_loop(0, jnp.where(warming_up, 0, count), learn, carry)
+    dropped = state.dropped.plus((seen.outcome == int(Outcome.DROPPED)).sum())
+    replay = replay.replace(priorities=priorities)
+    return AgentState(learned, replay, episodes, noise_state, dropped), cursor
 
 
-def _entry(index: jax.Array, array: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+def _updates_at(config: Config, step: Counter) -> tuple[Any, Any]:
+    """The number of a vector step's first update, modulo `policy_delay`, and how many it has."""
+    delay, denominator = config.policy_delay, _ratio(config).denominator
+    whole, rest = divmod(_ratio(config).numerator, denominator)
+    if delay == denominator == 1:
+        return 0, whole
+    phase = step.modulo(delay * denominator)
+    before, after = phase * rest // denominator, (phase + 1) * rest // denominator
+    return phase * (whole % delay) + before, whole + after - before
+
+
+def _ratio(config: Config) -> fractions.Fraction:
+    return fractions.Fraction(config.updates_per_step).limit_denominator(LARGEST_DENOMINATOR)
+
+
+def _entry(index: jax.Array, tree: Any) -> Any:
+    def of(array: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_index_in_dim(
+            array, index, keepdims=False, allow_negative_indices=False
+        )
+
+    return jax.tree.map(of, tree)

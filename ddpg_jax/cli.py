@@ -13,8 +13,9 @@ import numpy as np
 import tyro
 
 from ddpg_jax import flags, printing, report, signals, sweepfile
-from ddpg_jax.config import PRESETS, Config
+from ddpg_jax.config import Config
 from ddpg_jax.errors import FolderError, InputError, StorageError
+from ddpg_jax.presets import PRESETS
 from ddpg_jax.runs import NoWinnerError, Runs, load
 from ddpg_jax.sweep import CHECKPOINT_SECONDS, sweep
 
@@ -56,7 +57,7 @@ class Train(_Training):
 
     env: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="ENV")]
     """A gymnax environment with continuous actions, such as Pendulum-v1."""
-    config: tyro.conf.OmitArgPrefixes[Config]
+    config: tyro.conf.SuppressFixed[tyro.conf.OmitArgPrefixes[Config]]
     preset: Annotated[str, tyro.conf.arg(metavar=f"{{{','.join(PRESETS)}}}")] = "default"
     """The algorithm, whose values the other flags override."""
     seeds: int | None = None

@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-import numbers
-from collections.abc import Hashable, Mapping
+from collections.abc import Iterator
 from typing import Any, Literal, Self, get_args
 
 import jax
@@ -11,85 +10,142 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from ddpg_jax import fields, parts
 from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.fields import choice, count, named_numbers, number, part, ratio, widths
+from ddpg_jax.parts import NoiseProcess, Part
+from ddpg_jax.presets import preset_settings
+from ddpg_jax.specs import as_array
 
-Architecture = Literal["layer_norm", "plain", "paper"]
-
-
-def _static(default: Any, **limits: Any) -> Any:
-    return struct.field(pytree_node=False, default=default, metadata=limits)
-
-
-def _count(default: int | None, least: int = 1, most: int = 2**30, **limits: Any) -> Any:
-    return _static(default, count=(least, most), **limits)
-
-
-def _number(default: float | None, most: float = math.inf, **limits: Any) -> Any:
-    return struct.field(default=default, metadata={"number": (0, most), **limits})
+Architecture = Literal["layer_norm", "plain", "paper", "residual"]
+Reduction = Literal["min", "mean", "first"]
+Noise = Literal["gaussian", "pink"]
+Decay = Literal["linear", "cosine"]
 
 
 class Config(struct.PyTreeNode):
     """How to train. Counts and choices are static; every other number is a traced leaf."""
 
-    steps: int = _count(30_000, most=2**60)
+    steps: int = count(30_000, most=2**60)
     """Environment steps in all, rounded up to a whole vector step."""
-    num_envs: int = _count(8)
+    num_envs: int = count(8)
     """Environments that one agent steps side by side."""
-    updates_per_step: int = _count(1)
-    """Updates after each vector step."""
-    warmup_steps: int | None = _count(None, least=0, most=2**60, optional=True)
+    updates_per_step: float = ratio(1)
+    """Updates after each vector step. 0.25 is one after every fourth."""
+    warmup_steps: int | None = count(None, least=0, most=2**60)
     """Steps of random actions before the first update. None: 1,000, or half of a shorter run."""
-    batch_size: int = _count(128)
+    batch_size: int = count(128)
     """Transitions in each update."""
-    buffer_size: int = _count(1_000_000)
+    buffer_size: int = count(1_000_000)
     """Transitions that replay keeps, rounded up to a whole vector step."""
-    n_step: int = _count(3, most=1000)
+    n_step: int = count(3, most=1000)
     """Rewards summed before the target bootstraps."""
-    hidden: tuple[int, ...] = _static((64, 64))
-    """Widths of the hidden layers of both networks."""
-    architecture: Architecture = _static("layer_norm", choices=get_args(Architecture))
-    """ReLU networks with LayerNorm in the critic, without it, or as in the DDPG paper."""
-    normalize_observations: bool = _static(True, choices=(False, True))
+    hidden: tuple[int, ...] = widths((64, 64))
+    """Widths of the hidden layers, or of the residual blocks."""
+    architecture: Architecture = choice("layer_norm", get_args(Architecture))
+    """ReLU networks with LayerNorm in the critic, without it, the DDPG paper's, or SimBa's."""
+    normalize_observations: bool = choice(True, (False, True))
     """Standardise each observed number by its running mean and deviation."""
-    evals: int = _count(10, most=100_000)
+    evals: int = count(10, most=100_000)
     """Evaluations, evenly spaced, the last at the end."""
-    eval_episodes: int = _count(16)
+    eval_episodes: int = count(16)
     """Fresh episodes, without noise, in each evaluation."""
 
-    actor_lr: float = _number(2e-3)
-    """Adam's learning rate for the actor."""
-    critic_lr: float = _number(2e-3)
-    """Adam's learning rate for the critic."""
-    tau: float = _number(0.05, most=1)
-    """Share of the way that the targets move towards the networks in each update."""
-    gamma: float = _number(0.99, most=1)
+    actor_lr: float = number(2e-3)
+    """The actor's learning rate."""
+    critic_lr: float = number(2e-3)
+    """The critics' learning rate."""
+    tau: float = number(0.05, most=1)
+    """Share of the way that the targets move towards the networks in each of the actor's steps."""
+    gamma: float = number(0.99, most=1)
     """Discount per step."""
-    noise_scale: float = _number(0.5)
-    """Standard deviation of the exploration noise, in half-widths of the action range."""
-    noise_correlation: float | None = _number(0.9, most=1, optional=True)
-    """Correlation of the noise from one step to the next (Ornstein-Uhlenbeck). None: white."""
-    reward_scale: float | None = _number(0.3, optional=True)
+    noise_scale: float = number(0.5)
+    """Deviation of the exploration noise, in half-widths of the action range."""
+    noise_correlation: float | None = number(0.9, most=1, optional=True)
+    """Correlation of successive Gaussian noises (Ornstein-Uhlenbeck). None: white."""
+    reward_scale: float | None = number(0.3, optional=True)
     """Root mean square to which the critic's rewards are scaled. None: raw rewards."""
-    saturation_penalty: float | None = _number(5e-3, optional=True)
+    saturation_penalty: float | None = number(5e-3, optional=True)
     """Weight on the actor's squared output before tanh. None: no penalty."""
-    env_params: dict[str, Any] = struct.field(default_factory=dict, hash=False)
+    env_params: dict[str, Any] = named_numbers()
     """Overrides of the environment's parameters, by name."""
+    extra: dict[str, Any] = named_numbers()
+    """Numbers for your own parts to read, by name."""
 
-    def __new__(cls, *_: Any, **fields: Any) -> Self:
-        for name in fields.keys() - cls.__dataclass_fields__.keys():
-            checked(name, fields[name])
+    # Run folders made before a field existed lack it, so its default must leave the part off.
+    actor_hidden: tuple[int, ...] | None = widths(None)
+    """The actor's widths. None: those in hidden."""
+    critics: int = count(1, most=64)
+    """How many critics learn side by side."""
+    target_reduction: Reduction = choice("min", get_args(Reduction))
+    """How the critics' values are combined in their target."""
+    actor_reduction: Reduction = choice("first", get_args(Reduction))
+    """How they are combined for the actor."""
+    policy_delay: int = count(1, most=100)
+    """Critic steps for each step of the actor and the targets."""
+    target_noise: float | None = number(None)
+    """Deviation of the noise that smooths the target's action, in half-widths. None: no noise."""
+    target_noise_clip: float = number(0.5)
+    """The most that this noise can be."""
+
+    atoms: int | None = count(None, least=2, most=4096)
+    """Atoms of a categorical critic. None: a scalar critic."""
+    value_min: float | None = number(None, least=-math.inf)
+    """The lowest atom, in reward units. None: follow the returns seen so far."""
+    value_max: float | None = number(None, least=-math.inf)
+    """The highest atom, likewise."""
+
+    temperature: float | None = number(None)
+    """The first weight on the entropy of a stochastic actor. None: a deterministic actor."""
+    temperature_lr: float = number(3e-4)
+    """The temperature's learning rate."""
+    target_entropy: float = number(-1.0, least=-math.inf, most=math.log(2))
+    """The entropy that the temperature steers to, for each action dimension on [-1, 1]."""
+
+    priority_exponent: float | None = number(None, most=1)
+    """Replay a transition in proportion to its last error to this power. None: uniformly."""
+    importance_exponent: float = number(0.4, most=1)
+    """How far the critic's loss corrects for priorities at first."""
+    importance_steps: float = number(100_000)
+    """Environment steps over which that rises to 1."""
+
+    noise: Noise | NoiseProcess = choice("gaussian", get_args(Noise), part=parts.NOISE)
+    """The exploration noise. Only Gaussian noise has a noise_correlation."""
+    noise_scale_min: float | None = number(None)
+    """Spread the environments' noise scales evenly from this to noise_scale. None: all alike."""
+    noise_decay_steps: float | None = number(None)
+    """Environment steps over which the noise decays. None: it does not."""
+    noise_decay_to: float = number(0.1)
+    """The share of the noise that is left after that."""
+
+    lr_decay_steps: float | None = number(None)
+    """Environment steps over which actor_lr and critic_lr decay. None: they do not."""
+    lr_decay_to: float = number(0.1)
+    """The share of the rates that is left after that."""
+    decay: Decay = choice("linear", get_args(Decay))
+    """The shape of both decays."""
+    gradient_clip: float | None = number(None)
+    """The largest norm of the actor's gradient, and of the critics'. None: no limit."""
+    weight_decay: float | None = number(None)
+    """Decay of every weight per unit of learning rate, as in AdamW. None: no decay."""
+
+    actor: Part | None = part(parts.MODULE)
+    critic: Part | None = part(parts.MODULE)
+    optimizer: Part | None = part(parts.OPTIMIZER)
+    actor_loss: Part | None = part(parts.FUNCTION)
+    critic_loss: Part | None = part(parts.FUNCTION)
+    metrics: Part | None = part(parts.FUNCTION)
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        for name in given.keys() - cls.__dataclass_fields__.keys():
+            checked(name, given[name])
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for name, value in self.settings().items():
             object.__setattr__(self, name, checked(name, value))
-        if self.warmup_steps is not None and self.warmup_steps >= self.steps:
-            raise InputError(
-                f"warmup_steps must be in [0, steps), or nothing is learned; "
-                f"got warmup_steps={self.warmup_steps} and steps={self.steps}."
-            )
-        if self.architecture == "paper" and len(self.hidden) != 2:
-            raise InputError(f"architecture 'paper' needs two hidden widths, got {self.hidden}.")
+        for conflict in self._conflicts():
+            raise InputError(conflict)
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> Self:
@@ -100,114 +156,117 @@ class Config(struct.PyTreeNode):
         """Every field, by name."""
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
+    def own_parts(self) -> dict[str, Any]:
+        """The fields that hold the user's code."""
+        return {name: x for name in _PARTS if parts.is_part(x := getattr(self, name))}
+
+    def at(self, steps: Any) -> Self:
+        """With the rates, the noise and the importance exponent as they are after `steps`."""
+
+        def progress(horizon: Any) -> jax.Array:
+            return jnp.minimum(jnp.float32(steps) / jnp.maximum(horizon, 1), 1)
+
+        def decayed(names: list[str], horizon: Any, final: Any) -> dict[str, Any]:
+            done = progress(horizon)
+            share = 1 + (final - 1) * (
+                done if self.decay == "linear" else jnp.sin(done * math.pi / 2) ** 2
+            )
+            return {name: x * share for name in names if (x := getattr(self, name)) is not None}
+
+        changes: dict[str, Any] = {}
+        if self.lr_decay_steps is not None:
+            changes |= decayed(["actor_lr", "critic_lr"], self.lr_decay_steps, self.lr_decay_to)
+        if self.noise_decay_steps is not None:
+            scales = ["noise_scale", "noise_scale_min"]
+            changes |= decayed(scales, self.noise_decay_steps, self.noise_decay_to)
+        if self.priority_exponent is not None:
+            left = (1 - self.importance_exponent) * (1 - progress(self.importance_steps))
+            changes["importance_exponent"] = 1 - left
+        return self.replace(**changes) if changes else self
+
     def as_arrays(self) -> Self:
         """With float32 numbers, so that `1`, `1.0` and `np.float64(1)` share a program."""
-        changes = {}
+        for name, own in self.own_parts().items():
+            if isinstance(own, parts.Missing):
+                raise own.error(name)
+        changes: dict[str, Any] = {
+            "extra": {name: _extra(name, value) for name, value in self.extra.items()}
+        }
         for name, limits in _NUMBERS.items():
             value = getattr(self, name)
-            if value is None and limits.get("optional"):
+            if value is None and limits["optional"]:
                 continue
-            if not _is_numeric(value) or np.ndim(value):
+            if not fields.is_numeric(value) or np.ndim(value):
                 raise InputError(
                     f"{name} must be one number, got {value!r}. For several, use `sweep` or `vmap`."
                 )
             array = value if isinstance(value, jax.Array) else np.asarray(value)
             changes[name] = array.astype(np.float32)
+        config = self.replace(**changes)
         # Not refused on construction, because `jax.tree.map` is often used to make zeros.
-        if isinstance(changes.get("reward_scale"), np.ndarray) and changes["reward_scale"] == 0:
-            raise InputError("reward_scale must be above 0, or None for raw rewards; got 0.")
-        return self.replace(**changes)
+        for message, holds in config._strict_limits().items():
+            if not isinstance(holds, jax.core.Tracer) and not holds:
+                raise InputError(message)
+        return config
 
     def in_range(self) -> Any:
         """Whether every number is in its range: the check for values that were traced."""
-        verdict = jnp.asarray(self.reward_scale != 0)
+        verdicts = [*self._strict_limits().values()]
         for name, limits in _NUMBERS.items():
             if getattr(self, name) is not None:
-                verdict &= _within(getattr(self, name), limits)
-        for value in self.env_params.values():
-            verdict &= ~jnp.isnan(value).any()
-        return verdict
+                verdicts.append(fields.within(getattr(self, name), limits))
+        verdicts += [~jnp.isnan(x).any() for x in jax.tree.leaves((self.env_params, self.extra))]
+        return jnp.stack(verdicts).all()
+
+    def _strict_limits(self) -> dict[str, Any]:
+        limits = {
+            f"{name} must be above 0, or None to switch it off; got 0.": getattr(self, name) > 0
+            for name in ("reward_scale", "gradient_clip", "temperature")
+            if getattr(self, name) is not None
+        }
+        if self.value_min is not None and self.value_max is not None:
+            limits["value_min must be below value_max."] = self.value_min < self.value_max
+        return limits
+
+    def _conflicts(self) -> Iterator[str]:
+        if self.warmup_steps is not None and self.warmup_steps >= self.steps:
+            yield (
+                f"warmup_steps must be in [0, steps), or nothing is learned; "
+                f"got warmup_steps={self.warmup_steps} and steps={self.steps}."
+            )
+        if self.architecture == "paper" and len(self.hidden) != 2 and self.critic is None:
+            yield f"architecture 'paper' needs two hidden widths, got {self.hidden}."
+        for name in ("hidden", "actor_hidden"):
+            if self.architecture == "residual" and len(set(getattr(self, name) or ())) > 1:
+                yield f"architecture 'residual' needs equal widths in {name}, one for each block."
+        if self.temperature is not None and self.target_noise is not None:
+            yield "target_noise needs a deterministic actor; with a temperature, targets are noisy."
+        if (self.value_min is None) != (self.value_max is None):
+            yield "value_min and value_max go together: give both or neither."
+        if self.value_min is not None and self.atoms is None:
+            yield "value_min and value_max need atoms: a scalar critic has no range."
+        if self.atoms and self.temperature is not None and self.value_min is None:
+            yield (
+                "atoms with a temperature needs value_min and value_max, since values then "
+                "include entropy, which the returns seen do not bound."
+            )
+        if self.noise_scale_min is not None and self.num_envs == 1:
+            yield "noise_scale_min spreads scales over environments, so it needs num_envs above 1."
 
 
-_NUMBERS = {f.name: f.metadata for f in dataclasses.fields(Config) if "number" in f.metadata}
-
-STATIC_FIELDS = [f.name for f in dataclasses.fields(Config) if not f.metadata["pytree_node"]]
-
-_TEXTBOOK = {
-    "num_envs": 1,
-    "n_step": 1,
-    "normalize_observations": False,
-    "reward_scale": None,
-    "saturation_penalty": None,
-    "gamma": 0.99,
-}
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "default": {},
-    "plain": _TEXTBOOK
-    | {
-        "architecture": "plain",
-        "actor_lr": 1e-3,
-        "critic_lr": 1e-3,
-        "tau": 0.005,
-        "noise_scale": 0.1,
-        "noise_correlation": None,
-    },
-    # Lillicrap et al. 2016. Its noise, x += -0.15 x + 0.2 N(0, 1), has this stationary deviation.
-    "paper": _TEXTBOOK
-    | {
-        "architecture": "paper",
-        "hidden": (400, 300),
-        "batch_size": 64,
-        "actor_lr": 1e-4,
-        "critic_lr": 1e-3,
-        "tau": 1e-3,
-        "noise_scale": 0.2 / math.sqrt(1 - 0.85**2),
-        "noise_correlation": 0.85,
-    },
-}
+def _having(key: str) -> dict[str, Any]:
+    return {f.name: f.metadata for f in dataclasses.fields(Config) if f.metadata.get(key)}
 
 
-def preset_settings(name: Any) -> dict[str, Any]:
-    if not isinstance(name, str) or name not in PRESETS:
-        raise unknown_name("preset", name, PRESETS)
-    return PRESETS[name]
+_NUMBERS, _PARTS = _having("number"), _having("part")
+TRACED_FIELDS = [*_NUMBERS, *_having("named")]
 
 
-def nearest_preset(config: Config) -> tuple[str, dict[str, Any]]:
-    """The preset from which the fewest changes lead to `config`, and those changes."""
-
-    def changes(preset: str) -> dict[str, Any]:
-        own, other = config.settings(), Config.preset(preset).settings()
-        return {name: own[name] for name in own if identity(own[name]) != identity(other[name])}
-
-    preset = min(PRESETS, key=lambda name: len(changes(name)))
-    return preset, changes(preset)
-
-
-def as_plain(value: Any) -> Any:
-    """A setting in Python's own types, fit for JSON. A float32 gets its shortest decimal."""
-    if isinstance(value, Mapping):
-        return {name: as_plain(item) for name, item in value.items()}
-    if isinstance(value, jax.Array | np.ndarray):
-        value = np.asarray(value)[()]
-    if isinstance(value, list | tuple | np.ndarray):
-        return tuple(map(as_plain, value))
-    if isinstance(value, np.floating):
-        return float(str(value))
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def identity(value: Any) -> Hashable:
-    """Equal for two settings that give the same run."""
-    match value := as_plain(value):
-        case dict():
-            return frozenset((name, identity(item)) for name, item in value.items())
-        case tuple():
-            return tuple(map(identity, value))
-        case float() if not value.is_integer():
-            return float(np.float32(value))
-    return value if isinstance(value, Hashable) else repr(value)
+def checked(name: str, value: Any) -> Any:
+    """Returns a field's value in its one canonical type, or raises."""
+    if name not in Config.__dataclass_fields__:
+        raise unknown_name("configuration field", name, Config.__dataclass_fields__)
+    return fields.checked(name, value, Config.__dataclass_fields__[name].metadata)
 
 
 def or_default(config: Any) -> Config:
@@ -217,53 +276,8 @@ def or_default(config: Any) -> Config:
     return Config() if config is None else config
 
 
-def checked(name: str, value: Any) -> Any:
-    """Returns a field's value in its one canonical type, or raises."""
-    if name not in Config.__dataclass_fields__:
-        raise unknown_name("configuration field", name, Config.__dataclass_fields__)
-    limits = Config.__dataclass_fields__[name].metadata
-    if value is None and limits.get("optional"):
-        return None
-    if "count" in limits:
-        return whole_number(name, value, *limits["count"])
-    if "choices" in limits:
-        if value not in limits["choices"]:
-            raise unknown_name(f"value for {name}", value, map(str, limits["choices"]))
-        return limits["choices"][limits["choices"].index(value)]
-    if "number" in limits:
-        # JAX also rebuilds a Config around tracers and placeholders, which have nothing to check.
-        known = _is_numeric(value) and not isinstance(value, jax.core.Tracer)
-        if isinstance(value, str) or (known and not _within(np.float64(value), limits).all()):
-            least, most = limits["number"]
-            closing = "]" if most < math.inf else ")"
-            raise InputError(
-                f"{name} must be a number in [{least}, {most}{closing}, got {value!r}."
-            )
-    elif name == "hidden":
-        if not isinstance(value, tuple | list | np.ndarray) or len(value) == 0:
-            raise InputError(f"hidden must list at least one width, as in [64, 64]; got {value!r}.")
-        return tuple(whole_number("A width in hidden", width, 1, 2**20) for width in value)
-    elif name == "env_params":
-        if not isinstance(value, Mapping):
-            raise InputError(f"env_params must be a dict such as {{'g': 9.8}}, got {value!r}.")
-        return dict(value)
-    return value
-
-
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, numbers.Real | np.ndarray | jax.Array)
-
-
-def _within(value: Any, limits: Mapping[str, Any]) -> Any:
-    least, most = limits["number"]
-    return (value >= least) & (value <= min(most, float(np.finfo(np.float32).max)))
-
-
-def whole_number(name: str, value: Any, least: int, most: int) -> int:
-    """`value` as an int. A float that is whole, such as `1e6`, counts."""
-    if isinstance(value, jax.core.Tracer):
-        raise InputError(f"{name} fixes the program's shape, so it cannot be traced.")
-    number = value.item() if getattr(value, "shape", None) == () else value
-    if type(number) not in (int, float) or not least <= number <= most or number % 1:
-        raise InputError(f"{name} must be a whole number in [{least}, {most:,}], got {value!r}.")
-    return int(number)
+def _extra(name: str, value: Any) -> Any:
+    array = as_array(value)
+    if array.dtype.kind not in "biuf" or (isinstance(array, np.ndarray) and np.isnan(array).any()):
+        raise InputError(f"extra.{name} must be a number, got {value!r}.")
+    return array.astype(np.float32)

@@ -22,5 +22,10 @@ class Counter(struct.PyTreeNode):
         low = self.low + amount.astype(jnp.uint32)
         return type(self)(self.high + (low < self.low).astype(jnp.uint32), low)
 
+    def modulo(self, divisor: int) -> jax.Array:
+        """As int32, for a divisor below 2**16."""
+        remainder = self.high % divisor * (2**32 % divisor) + self.low % divisor
+        return (remainder % divisor).astype(jnp.int32)
+
     def as_float(self) -> jax.Array:
         return jnp.float32(self.high) * 2.0**32 + jnp.float32(self.low)

@@ -3,13 +3,17 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from typing import Any
 
+import numpy as np
+
 from ddpg_jax import memory, signals
+from ddpg_jax.agent import updates_between
 from ddpg_jax.errors import counted
-from ddpg_jax.groups import Roster
+from ddpg_jax.evaluation import Callback, score
+from ddpg_jax.groups import Roster, layout_of
 from ddpg_jax.policy import Policy
 from ddpg_jax.population import Population, Wave
 from ddpg_jax.progress import Progress
@@ -36,9 +40,11 @@ class Engine:
         progress: Progress,
         writer: Writer | None,
         checkpoint_seconds: float,
+        callback: Callback | None,
     ) -> None:
         self._work, self._roster, self._progress, self._writer = work, roster, progress, writer
         self._checkpoint_seconds = checkpoint_seconds
+        self._callback, self._callback_lock = callback, threading.Lock()
         self._cost_before = writer.results.cost if writer else Cost()
         self._stopping = False  # Not an Event, whose lock a signal handler could find held.
         self._errors: list[BaseException] = []
@@ -143,21 +149,29 @@ class Engine:
         while not wave.is_done:
             stopping, now = self._stopping, time.monotonic()
             if self._writer and wave.step > saved_step and (stopping or now >= due):
-                self._writer.save(job.members, wave.snapshot())
+                self._writer.save(job.members, wave.snapshot(), layout_of(stage.placement))
                 spacing = max(self._checkpoint_seconds, _SAVE_SPACING * (time.monotonic() - now))
                 saved_step, due = wave.step, time.monotonic() + spacing
             if stopping:
                 return
             before = wave.step
-            if (scores := wave.train_chunk()) is not None:
-                self._progress.set_scores(job.members, scores)
+            if (columns := wave.train_chunk()) is not None:
+                self._announce(job.members, columns)
             steps = count * (wave.step - before)
-            updates = (
-                steps * stage.group.example.config.updates_per_step * (before >= schedule.warmup)
-            )
+            updates = count * updates_between(stage.group.example.config, before, wave.step)
+            updates *= before >= schedule.warmup
             with self._lock:
                 self._updates += updates
             self._progress.add_steps(steps * schedule.num_envs, updates)
+
+    def _announce(self, members: Sequence[int], columns: Table) -> None:
+        self._progress.set_scores(members, score(columns["return"], columns["diverged"])[:, -1])
+        if self._callback is not None:
+            with self._callback_lock:
+                for row, column in np.ndindex(columns["step"].shape):
+                    values = {name: x[row, column].item() for name, x in columns.items()}
+                    if not self._stopping and self._callback({"member": members[row], **values}):
+                        self._stop()
 
     def _finish(self, stage: Stage, job: Job, wave: Wave) -> None:
         history, policy = wave.finished()
@@ -167,7 +181,9 @@ class Engine:
             self.policies.update({member: (policy, i) for i, member in enumerate(job.members)})
         else:
             if self._writer.keeps_state:
-                self._writer.save(job.members, wave.snapshot(), final=True)
+                self._writer.save(
+                    job.members, wave.snapshot(), layout_of(stage.placement), final=True
+                )
             self._writer.add(job.members, rows, policy)
         self._progress.add_members(job.members)
 

@@ -1,13 +1,14 @@
 """Scoring an agent, with random numbers that its training never sees."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ddpg_jax import keys, learner, rollout
+from ddpg_jax import keys, learner, models, rollout, sampling
 from ddpg_jax.agent import AgentState
 from ddpg_jax.config import Config
 from ddpg_jax.counter import Counter
@@ -18,6 +19,10 @@ from ddpg_jax.policy import Policy
 from ddpg_jax.schedule import Span
 
 _SATURATED = 0.99
+_COLUMNS = ("member", "seed", "env", "step", "leg", "return", "diverged", "policy_file")
+
+
+Callback = Callable[[dict[str, Any]], Any]
 
 
 class Evaluation(NamedTuple):
@@ -50,22 +55,26 @@ def evaluate(
     Losses are measured here, on a fresh batch, so that training computes only their gradients.
     """
     task, learned = Task(env.env, config.env_params), state.learner
+    config = config.at(now.start.as_float() * config.num_envs)
     key = keys.derive(root, keys.Purpose.EVALUATE, now.start)
-    play_key, bits = keys.words(key, (2,), (config.batch_size,))
-    act = functools.partial(learner.act, config, learned)
+    play_key, *words = keys.words(key, (2,), *sampling.shapes(config, task.actions.size))
+    act = functools.partial(learner.choose, config, learned)
     scores = rollout.play(task, keys.wrap(play_key), act, config.eval_episodes, config.gamma)
-    unit = learned.units.value_unit(config.reward_scale)
-    ends = jnp.stack([scores.first_obs, scores.last_obs])
-    first, last = unit * learner.value(config, learned, ends)
 
-    batch = state.replay.sample(now.cursor, bits, config.n_step, config.gamma)
+    def value(obs: jax.Array, action: jax.Array) -> jax.Array:
+        in_own_units = models.value(config, learned, learned.critic.weights, obs, action)
+        return learned.units.value_unit(config.reward_scale) * in_own_units
+
+    ends = jnp.concatenate([scores.first_obs, scores.last_obs])
+    first, last = value(learned.units.observation(ends), act(ends)).reshape(2, -1)
+    drawn = sampling.draws(config, state.replay.capacity, *words)._replace(uniforms=None)
+    batch = sampling.sample(config, state.replay, now.cursor, drawn)
     batch, kept = learner.in_network_units(config, learned.units, batch), batch.weight > 0
-    critic_loss, q = learner.critic_loss(learned.critic.weights, config, learned, batch)
-    actor_loss, choice = learner.actor_loss(learned.actor.weights, config, learned, batch)
+    choice = models.choose(config, learned, learned.actor.weights, batch.obs).action
     metrics = {
-        "critic_loss": critic_loss,
-        "actor_loss": actor_loss,
-        "q": unit * jnp.mean(q, where=kept),
+        "critic_loss": learner.critic_loss(learned.critic.weights, config, learned, batch)[0],
+        "actor_loss": learner.actor_loss(learned.actor.weights, config, learned, batch)[0],
+        "q": jnp.mean(value(batch.obs, batch.action), where=kept),
         # The critic looks past a time limit, so what it expects from there on is taken off.
         "predicted_return": scores.mean(first - scores.tail * last),
         "discounted_return": scores.mean(scores.discounted),
@@ -73,16 +82,33 @@ def evaluate(
         "dropped": state.dropped.as_float(),
         "broken_episodes": scores.broken.sum(dtype=jnp.int32),
     }
+    if config.temperature is not None:
+        metrics["temperature"] = models.temperature(config, learned)
+    if config.metrics is not None:
+        metrics |= _checked(config.metrics(config, learned, batch), {*metrics, *_COLUMNS})
     sound = learner.is_sound(learned) & config.in_range() & (task.bounds.scale >= 0).all()
     return Evaluation(scores.mean(scores.returns), metrics, ~sound)
 
 
+def _checked(metrics: Any, taken: set[str]) -> dict[str, jax.Array]:
+    if not isinstance(metrics, dict):
+        raise InputError(f"metrics must return a dict of numbers, got a {type(metrics).__name__}.")
+    for name, value in metrics.items():
+        if not isinstance(name, str) or name in taken:
+            raise InputError(
+                f"metrics cannot use the name {name!r}; a built-in column may have it."
+            )
+        if jnp.shape(value) != ():
+            raise InputError(f"The metric {name!r} must be one number, got shape {value.shape}.")
+    return {name: jnp.asarray(value).astype(jnp.float32) for name, value in metrics.items()}
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def fresh_returns(
-    env: StaticEnv, episodes: int, config: Config, policy: Policy, root: jax.Array
+    env: StaticEnv, episodes: int, overrides: dict[str, Any], policy: Policy, root: jax.Array
 ) -> jax.Array:
     """Each episode's return, or NaN if it broke. No run has seen these random numbers."""
-    task = Task(env.env, config.env_params)
+    task = Task(env.env, overrides)
     theirs, ours = (task.observations, task.actions), (policy.observations, policy.actions)
     for has, needs in zip(theirs, ours, strict=True):
         if (has.paths, has.shapes) != (needs.paths, needs.shapes):

@@ -1,8 +1,16 @@
 """Reading numbers in flags and files as people type them."""
 
-from typing import Any
+from typing import Any, get_args
 
-from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
+from tyro.constructors import (
+    ConstructorRegistry,
+    PrimitiveConstructorSpec,
+    PrimitiveTypeInfo,
+    UnsupportedTypeAnnotationError,
+)
+
+from ddpg_jax.config import Noise
+from ddpg_jax.parts import NoiseProcess, Part
 
 registry = ConstructorRegistry()
 
@@ -45,7 +53,19 @@ def assignments(words: list[str]) -> dict[str, Any]:
 
 
 @registry.primitive_rule
-def _rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
+def _rule(
+    info: PrimitiveTypeInfo,
+) -> PrimitiveConstructorSpec[Any] | UnsupportedTypeAnnotationError | None:
+    if Part in get_args(info.type):
+        return UnsupportedTypeAnnotationError(())
+    if NoiseProcess in get_args(info.type):
+        return PrimitiveConstructorSpec(
+            nargs=1,
+            metavar=f"{{{','.join(get_args(Noise))}}}",
+            instance_from_str=lambda words: words[0],
+            is_instance=lambda value: isinstance(value, str),
+            str_from_instance=lambda value: [value],
+        )
     if info.type is int:
         # A fraction gets through, for `Config` to refuse in its own words.
         return PrimitiveConstructorSpec(

@@ -10,14 +10,16 @@ import jax
 import numpy as np
 from rich.filesize import decimal
 
-from ddpg_jax import agent, kernels, keys
-from ddpg_jax.config import Config, identity
+from ddpg_jax import agent, digests, kernels, keys
+from ddpg_jax.config import Config
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.errors import InputError
+from ddpg_jax.evaluation import evaluate
 from ddpg_jax.placement import Placement, should_tune, working_bytes
 from ddpg_jax.plan import Plan
 from ddpg_jax.population import Member
-from ddpg_jax.schedule import Schedule
+from ddpg_jax.schedule import Schedule, Span
+from ddpg_jax.settings import identity
 
 # The rest is left for the allocator's fragments, and for what the estimate misses.
 SHARE_OF_MEMORY = 0.7
@@ -82,14 +84,28 @@ class Group:
     def footprint(self) -> Footprint:
         config = self.example.config
         state = agent.init.eval_shape(self.env, self.schedule.capacity, *self.example)
-        replay, row = _bytes(state.replay), _bytes(state.replay) // self.schedule.capacity
-        sampling = config.batch_size * (row * (config.n_step + 4) + 4 * config.updates_per_step)
+        replay, row = _bytes(state.replay), 4 * state.replay.rows.shape[1]
+        sampling = config.batch_size * (
+            row * (config.n_step + 4) + 4 * math.ceil(config.updates_per_step)
+        )
         episode = 4 * _bytes(state.episodes) // config.num_envs + 8 * max(config.hidden)
         acting = episode * max(config.num_envs, config.eval_episodes)
         policy = _bytes((state.learner.actor.weights, state.learner.units))
         results = policy + 64 * len(self.schedule.stops)
-        working = working_bytes(config) + sampling + acting
+        working = working_bytes(config) + _bytes(state.learner) // 4 + sampling + acting
         return Footprint(replay, _bytes(state) - replay, working, results)
+
+    def digests(self) -> dict[str, str]:
+        """Of the user's own parts, if there are any. Tracing them also checks them."""
+        if not self.example.config.own_parts():
+            return {}
+
+        def life(member: Member, span: Span) -> Any:
+            state = agent.init(self.env, member.config.num_envs, *member)
+            state = agent.advance(self.env, *member, state, span)
+            return state, evaluate(self.env, *member, state, span)
+
+        return digests.of(life, self.example, self.schedule.span(0, 0))
 
     def program(self, placement: Placement) -> Hashable:
         """Equal for groups that share a compile."""

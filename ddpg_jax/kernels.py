@@ -57,6 +57,7 @@ def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
     """Calls a function of pytrees, as one kernel if the program is tuned.
 
     The function must be elementwise: XLA cannot put a matmul, a large sum or a scatter in there.
+    It must use every argument, or XLA aborts the process.
     """
     if not _tuned.value:
         return function(*args)
@@ -115,6 +116,11 @@ def _over_ones(x: jax.Array) -> jax.Array:
 def _matmul(x: jax.Array, weights: jax.Array) -> jax.Array:
     # XLA would copy a matrix of one column into another layout.
     return (x @ weights[:, 0])[..., None] if weights.shape[1] == 1 else x @ weights
+
+
+def only_if(condition: jax.Array, function: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """A loop of no turns or one, which works in place where a branch would copy."""
+    return lax.fori_loop(0, condition.astype(jnp.int32), lambda _, x: function(x), carry)
 
 
 def packed_loop(

@@ -1,111 +1,170 @@
-"""The DDPG learner: its networks, how it acts and the one update."""
+"""The learner of the whole DDPG family: pure functions that start it, act and update it."""
 
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 from jax.flatten_util import ravel_pytree
 
+from ddpg_jax import descent, keys, losses, models
 from ddpg_jax.bijectors import AffineBijector
+from ddpg_jax.categorical import ReturnRange
 from ddpg_jax.config import Config
-from ddpg_jax.kernels import one_kernel
-from ddpg_jax.networks import Actor, Critic, PaperCritic
+from ddpg_jax.descent import Network
+from ddpg_jax.errors import InputError
+from ddpg_jax.kernels import only_if
+from ddpg_jax.losses import Info
+from ddpg_jax.models import Critics, LearnerState
 from ddpg_jax.normalize import Moments, Units
-from ddpg_jax.replay import Batch
+from ddpg_jax.policy import Policy, QFunction
+from ddpg_jax.replay import Batch, Outcome, Transition
+from ddpg_jax.specs import BoundedArraySpec, Packing, check_action_spec, flat_bounds
 
 # Adam moves a weight by about the learning rate per update, so sound training stays far below.
 _LARGEST_WEIGHT = 1e4
 
 
-class Network(struct.PyTreeNode):
-    """A network's weights, their slowly following copy and their optimiser's state."""
+def update(
+    config: Config, state: LearnerState, batch: Batch, step: Any = None
+) -> tuple[LearnerState, Info]:
+    """Steps the critics, then the actor against the new critics, and with it the targets.
 
-    weights: Any
-    target: Any
-    optimizer: optax.OptState
+    Args:
+        config: With its schedules already applied by `Config.at`.
+        state: From `init` or an earlier update.
+        batch: In the environment's units.
+        step: The update's number. The actor and the targets move if `policy_delay` divides it.
+
+    Returns:
+        The new state, and what the critic's loss reports, such as each transition's `error`.
+    """
+    batch = in_network_units(config, state.units, batch)
+    is_due = _is_due(config, step)
+
+    gradient, info = jax.grad(critic_loss, has_aux=True)(state.critic.weights, config, state, batch)
+    tau = config.tau if is_due is True else jnp.where(is_due, config.tau, 0)
+    state = state.replace(
+        critic=descent.step(config, state.critic, gradient, config.critic_lr, tau)
+    )
+
+    def improve(learned: tuple[Network, Any]) -> tuple[Network, Any]:
+        actor, temperature = learned
+        now = state.replace(actor=actor, temperature=temperature)
+        gradient, info = jax.grad(actor_loss, has_aux=True)(actor.weights, config, now, batch)
+        actor = descent.step(config, actor, gradient, config.actor_lr, config.tau)
+        if temperature is not None:
+            given = temperature.weights, config, now, batch, info["log_prob"]
+            gradient = jax.grad(losses.temperature_loss)(*given)
+            temperature = descent.adam_step(temperature, gradient, config.temperature_lr)
+        return actor, temperature
+
+    learned = state.actor, state.temperature
+    actor, temperature = improve(learned) if is_due is True else only_if(is_due, improve, learned)
+    return state.replace(actor=actor, temperature=temperature), info
 
 
-class LearnerState(struct.PyTreeNode):
-    actor: Network
-    critic: Network
-    units: Units
-
-
-def networks(config: Config, units: Units) -> tuple[Any, Any]:
-    """The actor's and the critic's flax modules."""
-    actor = Actor(units.bounds.low.shape[-1], config.hidden)
-    if config.architecture == "paper":
-        return actor, PaperCritic(config.hidden)
-    return actor, Critic(config.hidden, layer_norm=config.architecture == "layer_norm")
-
-
-def init(config: Config, key: jax.Array, obs_size: int, bounds: AffineBijector) -> LearnerState:
+def init(
+    config: Config, seed: Any, observation_spec: Any, action_spec: BoundedArraySpec
+) -> LearnerState:
+    """A learner that has seen nothing. `seed` is an integer or a PRNG key."""
+    check_action_spec(action_spec)
+    config.as_arrays()
+    observations, actions = (
+        Packing.of("observation", observation_spec),
+        Packing.of("action", action_spec),
+    )
     units = Units(
-        bounds,
-        observations=Moments.empty((obs_size,)) if config.normalize_observations else None,
+        AffineBijector(*flat_bounds(action_spec)),
+        observations=Moments.empty((observations.size,)) if config.normalize_observations else None,
         rewards=None if config.reward_scale is None else Moments.empty(()),
     )
-    actor, critic = networks(config, units)
-    actor_key, critic_key = jax.random.split(key)
-    obs = jnp.zeros(obs_size, jnp.float32)
-    weights = actor.init(actor_key, obs), critic.init(critic_key, obs, bounds.low)
-    actor_state, critic_state = (Network(w, w, _optimizer(0.0).init(w)) for w in weights)
-    return LearnerState(actor_state, critic_state, units)
+    actor_key, critic_key = jax.random.split(keys.wrap(keys.root(seed)))
+    obs, action = (jnp.zeros((1, each.size), jnp.float32) for each in (observations, actions))
+    actor = models.actor_module(config, actions.size).init(actor_key, obs)
+    critic = Critics.of(config).init(critic_key, obs, action)
+    for name, weights in [
+        ("actor", actor),
+        ("critic", critic[0] if config.critics > 1 else critic),
+    ]:
+        if set(weights) != {"params"}:
+            raise InputError(f"The {name}'s variables must be 'params' alone, got {list(weights)}.")
+
+    is_stochastic, zero = config.temperature is not None, jnp.float32(0)
+    finds_range = config.atoms and config.value_min is None
+    return LearnerState(
+        descent.start(config, actor, has_target=not is_stochastic),
+        descent.start(config, critic),
+        units,
+        Network(zero, None, optax.adam(0.0).init(zero)) if is_stochastic else None,
+        ReturnRange.empty(config.num_envs) if finds_range else None,
+        observations,
+        actions,
+    )
 
 
-def act(config: Config, state: LearnerState, obs: jax.Array) -> jax.Array:
-    """The actor's choice in [-1, 1] for flat raw observations."""
-    actor, _ = networks(config, state.units)
-    return state.units.squash(actor.apply(state.actor.weights, state.units.observation(obs)))
+def observe(config: Config, state: LearnerState, transitions: Transition) -> LearnerState:
+    """Adds one vector step, or a stack of them, to the statistics that scale what networks see."""
+
+    def include(seen: Any, step: Transition) -> tuple[Any, None]:
+        units, returns = seen
+        units = units.including(step.obs, step.reward, step.outcome != int(Outcome.DROPPED))
+        terminated = step.outcome == int(Outcome.TERMINATED)
+        return (units, returns and returns.including(step.reward, terminated, config.gamma)), None
+
+    transitions.check(config.num_envs, state.observations.size, state.actions.size)
+    over_steps = include if transitions.reward.ndim == 1 else lambda *x: jax.lax.scan(include, *x)
+    (units, returns), _ = over_steps((state.units, state.returns), transitions)
+    return state.replace(units=units, returns=returns)
 
 
-def value(config: Config, state: LearnerState, obs: jax.Array) -> jax.Array:
-    """The critic's value of the actor's choice, in its own units, for flat raw observations."""
-    _, critic = networks(config, state.units)
-    return critic.apply(state.critic.weights, state.units.observation(obs), act(config, state, obs))
+def act(config: Config, state: LearnerState, obs: Any, key: jax.Array | None = None) -> jax.Array:
+    """From raw observations to actions within the bounds. With a key, explores by white noise."""
+    flat = state.observations.pack(obs, batched=True)
+    rows = flat.reshape(-1, state.observations.size)
+    shape = len(rows), state.actions.size
+    noise = None if key is None else config.noise_scale * jax.random.normal(key, shape, jnp.float32)
+    action = state.units.bounds.forward(jnp.clip(choose(config, state, rows, noise), -1, 1))
+    return state.actions.unpack(action.reshape(*flat.shape[:-1], state.actions.size))
 
 
-def update(config: Config, state: LearnerState, batch: Batch) -> LearnerState:
-    """One step for the critic, one for the actor against the new critic, one for each target."""
-    batch = in_network_units(config, state.units, batch)
+def choose(config: Config, state: LearnerState, obs: jax.Array, noise: Any = None) -> jax.Array:
+    """From flat raw observations to about [-1, 1]. A stochastic actor scales `noise` itself."""
+    action = models.choose(
+        config, state, state.actor.weights, state.units.observation(obs), noise
+    ).action
+    return action + noise if noise is not None and config.temperature is None else action
 
-    gradient, _ = jax.grad(critic_loss, has_aux=True)(state.critic.weights, config, state, batch)
-    critic = one_kernel(_descend, state.critic, gradient, config.critic_lr, config.tau)
-    state = state.replace(critic=critic)
 
-    gradient, _ = jax.grad(actor_loss, has_aux=True)(state.actor.weights, config, state, batch)
-    actor = one_kernel(_descend, state.actor, gradient, config.actor_lr, config.tau)
-    return state.replace(actor=actor)
+def policy(config: Config, state: LearnerState) -> Policy:
+    """The actor as it stands, as a function of raw observations."""
+    network = models.actor_module(config, state.actions.size)
+    return Policy(network, state.observations, state.actions, state.actor.weights, state.units)
+
+
+def q_function(config: Config, state: LearnerState) -> QFunction:
+    """The critics' mean as it stands, in the environment's units."""
+    own = state.observations, state.actions, state.critic.weights, state.units
+    unit = state.units.value_unit(config.reward_scale)
+    return QFunction(Critics.of(config), *own, unit, models.support(config, state))
 
 
 def critic_loss(
     weights: Any, config: Config, state: LearnerState, batch: Batch
-) -> tuple[jax.Array, jax.Array]:
-    """The mean squared error against the targets' n-step return, and the critic's values."""
-    actor, critic = networks(config, state.units)
-    next_action = state.units.squash(actor.apply(state.actor.target, batch.next_obs))
-    next_value = critic.apply(state.critic.target, batch.next_obs, next_action)
-    value = critic.apply(weights, batch.obs, batch.action)
-    chex.assert_equal_shape([value, next_value, batch.reward, batch.discount, batch.weight])
-    error = value - (batch.reward + batch.discount * next_value)
-    return jnp.mean(batch.weight * error**2), value
+) -> tuple[jax.Array, Info]:
+    """The configuration's own, or else the built-in one."""
+    result = (config.critic_loss or losses.critic_loss)(weights, config, state, batch)
+    needs = None if config.priority_exponent is None else ("error", "priority_exponent")
+    return _checked("critic_loss", result, batch, needs)
 
 
 def actor_loss(
     weights: Any, config: Config, state: LearnerState, batch: Batch
-) -> tuple[jax.Array, jax.Array]:
-    """Minus the mean value of the actor's actions, and those actions."""
-    actor, critic = networks(config, state.units)
-    pre_tanh = actor.apply(weights, batch.obs)
-    action = state.units.squash(pre_tanh)
-    loss = -critic.apply(state.critic.weights, batch.obs, action)
-    if config.saturation_penalty is not None:
-        # Deep in tanh's tails the gradient vanishes, and an actor that got there would stay.
-        loss += config.saturation_penalty * jnp.mean(pre_tanh**2, -1)
-    return jnp.mean(batch.weight * loss), action
+) -> tuple[jax.Array, Info]:
+    """The configuration's own, or else the built-in one."""
+    result = (config.actor_loss or losses.actor_loss)(weights, config, state, batch)
+    needs = None if config.temperature is None else ("log_prob", "temperature")
+    return _checked("actor_loss", result, batch, needs)
 
 
 def in_network_units(config: Config, units: Units, batch: Batch) -> Batch:
@@ -119,18 +178,32 @@ def in_network_units(config: Config, units: Units, batch: Batch) -> Batch:
 
 def is_sound(state: LearnerState) -> jax.Array:
     """False once a number is not finite or a weight has blown up."""
-    weights, _ = ravel_pytree((state.actor.weights, state.critic.weights))
+    learned = [net for net in (state.actor, state.critic, state.temperature) if net is not None]
+    weights, _ = ravel_pytree([net.weights for net in learned])
     # An optimiser whose squared gradients overflow stops for good, with finite weights.
-    squares = [optax.tree.get(net.optimizer, "nu") for net in (state.actor, state.critic)]
+    squares = [nu for net in learned for _, nu in optax.tree.get_all_with_path(net.optimizer, "nu")]
     others, _ = ravel_pytree((squares, state.units))
     return (abs(weights) < _LARGEST_WEIGHT).all() & jnp.isfinite(others).all()
 
 
-def _optimizer(learning_rate: float) -> optax.GradientTransformation:
-    return optax.adam(learning_rate)
+def _is_due(config: Config, step: Any) -> Any:
+    if config.policy_delay == 1:
+        return True
+    if step is None:
+        raise InputError("With a policy_delay, `update` needs `step`, the update's number.")
+    return jnp.asarray(step) % config.policy_delay == 0
 
 
-def _descend(network: Network, gradient: Any, learning_rate: float, tau: float) -> Network:
-    step, optimizer = _optimizer(learning_rate).update(gradient, network.optimizer)
-    weights = optax.apply_updates(network.weights, step)
-    return Network(weights, optax.incremental_update(weights, network.target, tau), optimizer)
+def _checked(name: str, result: Any, batch: Batch, needs: Any) -> tuple[jax.Array, Info]:
+    loss, info = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if getattr(loss, "shape", None) != () or not isinstance(info, dict):
+        raise InputError(
+            f"{name} must return one number, or that and a dict; "
+            f"got shapes {jax.tree.map(jnp.shape, result)}."
+        )
+    if needs and jnp.shape(info.get(needs[0], 0)) != batch.reward.shape:
+        raise InputError(
+            f"With a {needs[1]}, {name} must also return a dict with {needs[0]!r}, "
+            f"one number for each transition."
+        )
+    return loss, info

@@ -1,7 +1,7 @@
 """Actors and critics, as flax modules.
 
 An actor maps `[..., obs]` to `[..., action]` before tanh. A critic maps `[..., obs]` and
-`[..., action]` to one value for each pair, `[...]`.
+`[..., action]` to a value for each pair, `[...]`, or with `atoms` to logits `[..., atoms]`.
 """
 
 import math
@@ -17,6 +17,7 @@ from ddpg_jax.kernels import dense
 
 # The paper's range for output layers: actions start central and values near zero.
 _OUTPUT_LIMIT = 3e-3
+RESIDUAL_EXPANSION = 4
 
 
 class Actor(nn.Module):
@@ -24,40 +25,35 @@ class Actor(nn.Module):
 
     action_size: int
     hidden: Sequence[int] = (64, 64)
+    residual: bool = False
 
     @nn.compact
     def __call__(self, obs: jax.Array) -> jax.Array:
-        x = obs
-        for layer, width in enumerate(self.hidden, 1):
-            x = _dense(self, layer, x, width, relu=True)
-        return _dense(self, len(self.hidden) + 1, x, self.action_size, _OUTPUT_LIMIT)
+        x, layer = _residual(self, obs) if self.residual else _layers(self, obs, False)
+        return _dense(self, layer, x, self.action_size, _OUTPUT_LIMIT)
 
 
 class Critic(nn.Module):
-    """A ReLU network of observation and action, joined at its input.
-
-    Its LayerNorm has no learned scale or shift, which cost time and did not help learning.
-    """
+    """A ReLU network of observation and action, joined at its input."""
 
     hidden: Sequence[int] = (64, 64)
     layer_norm: bool = False
+    atoms: int | None = None
+    residual: bool = False
 
     @nn.compact
     def __call__(self, obs: jax.Array, action: jax.Array) -> jax.Array:
         check_leading_axes(obs, action)
         x = jnp.concatenate([obs, action], -1)
-        for layer, width in enumerate(self.hidden, 1):
-            if self.layer_norm:
-                x = nn.relu(jax.nn.standardize(_dense(self, layer, x, width), epsilon=1e-6))
-            else:
-                x = _dense(self, layer, x, width, relu=True)
-        return _dense(self, len(self.hidden) + 1, x, 1, _OUTPUT_LIMIT)[..., 0]
+        x, layer = _residual(self, x) if self.residual else _layers(self, x, self.layer_norm)
+        return _value(self, layer, x)
 
 
 class PaperCritic(nn.Module):
     """The critic of Lillicrap et al. 2016, in which the action joins at the second layer."""
 
     hidden: Sequence[int] = (400, 300)
+    atoms: int | None = None
 
     @nn.compact
     def __call__(self, obs: jax.Array, action: jax.Array) -> jax.Array:
@@ -67,7 +63,7 @@ class PaperCritic(nn.Module):
         h1 = _dense(self, 1, obs, first, relu=True)
         from_action = action @ self.param("W2a", _uniform(limit), (action.shape[-1], second))
         h2 = nn.relu(_dense(self, 2, h1, second, limit) + from_action)
-        return _dense(self, 3, h2, 1, _OUTPUT_LIMIT)[..., 0]
+        return _value(self, 3, h2)
 
 
 def check_leading_axes(obs: jax.Array, action: jax.Array) -> None:
@@ -77,6 +73,33 @@ def check_leading_axes(obs: jax.Array, action: jax.Array) -> None:
             f"Observations and actions need the same leading axes and one last axis each; "
             f"got shapes {obs.shape} and {action.shape}."
         )
+
+
+def _layers(module: Actor | Critic, x: jax.Array, layer_norm: bool) -> tuple[jax.Array, int]:
+    """The last hidden layer, and the next layer's number."""
+    for layer, width in enumerate(module.hidden, 1):
+        x = _dense(module, layer, x, width, relu=not layer_norm)
+        x = nn.relu(_normalized(x)) if layer_norm else x
+    return x, len(module.hidden) + 1
+
+
+def _residual(module: Actor | Critic, x: jax.Array) -> tuple[jax.Array, int]:
+    """The same for SimBa's blocks (Lee et al. 2025), one for each width in `hidden`."""
+    x = _dense(module, 1, x, module.hidden[0])
+    for block, width in enumerate(module.hidden, 1):
+        inner = _dense(module, 2 * block, _normalized(x), RESIDUAL_EXPANSION * width, relu=True)
+        x += _dense(module, 2 * block + 1, inner, width)
+    return _normalized(x), 2 * len(module.hidden) + 2
+
+
+def _normalized(x: jax.Array) -> jax.Array:
+    """LayerNorm with no learned scale or shift, which cost time and did not help learning."""
+    return jax.nn.standardize(x, epsilon=1e-6)
+
+
+def _value(module: Critic | PaperCritic, layer: int, x: jax.Array) -> jax.Array:
+    output = _dense(module, layer, x, module.atoms or 1, _OUTPUT_LIMIT)
+    return output if module.atoms else output[..., 0]
 
 
 def _dense(

@@ -73,7 +73,10 @@ class Units(struct.PyTreeNode):
 
     def squash(self, pre_tanh: jax.Array) -> jax.Array:
         """An actor's output as the critic takes it: 0 in a dimension whose bounds are equal."""
-        return jnp.where(self.bounds.scale > 0, TanhBijector().forward(pre_tanh), 0)
+        return self.where_free(TanhBijector().forward(pre_tanh))
+
+    def where_free(self, x: jax.Array) -> jax.Array:
+        return jnp.where(jnp.broadcast_to(self.bounds.scale > 0, x.shape), x, 0)
 
     def value_unit(self, reward_scale: float | None) -> jax.Array:
         """What a critic's output of 1 is worth in the environment's rewards."""

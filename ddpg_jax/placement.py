@@ -11,6 +11,7 @@ import numpy as np
 
 from ddpg_jax import kernels
 from ddpg_jax.config import Config
+from ddpg_jax.networks import RESIDUAL_EXPANSION
 
 # The second-level cache of a recent core.
 _CACHE_BYTES = 2**20
@@ -50,7 +51,8 @@ class Placement:
         alone = cls(devices, 1, tuned)
         round_size = alone.lanes * len(devices) * tile
         pays = tile in _CPU_TILES and members >= 2 * round_size and fitting >= round_size
-        return cls(devices, tile, tuned) if pays else alone
+        is_known_small = config.actor is None and config.critic is None
+        return cls(devices, tile, tuned) if pays and is_known_small else alone
 
     @property
     def on_cpu(self) -> bool:
@@ -105,8 +107,11 @@ def workers(waves: int, lanes: int) -> int:
 
 
 def working_bytes(config: Config) -> int:
-    """Five copies of two networks' weights, and about eight arrays of a layer's activations."""
-    return 4 * (10 * _inner_weights(config) + 8 * config.batch_size * max(config.hidden))
+    """For each network, five copies of its weights and about four of a layer's activations."""
+    width = max(*config.hidden, *(config.actor_hidden or ()), config.atoms or 1)
+    layers = RESIDUAL_EXPANSION * len(config.hidden) if config.architecture == "residual" else 1
+    each = 5 * _inner_weights(config) + 4 * config.batch_size * width * layers
+    return 4 * (1 + config.critics) * each
 
 
 def should_tune(config: Config, members: int, platform: str) -> bool:
@@ -128,6 +133,8 @@ def cores() -> int:
 
 
 def _inner_weights(config: Config) -> int:
+    if config.architecture == "residual":
+        return sum(2 * RESIDUAL_EXPANSION * width**2 for width in config.hidden)
     return sum(a * b for a, b in itertools.pairwise(config.hidden))
 
 

@@ -2,20 +2,27 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 
 from ddpg_jax import config as configuration
-from ddpg_jax.config import Config, as_plain, identity, whole_number
+from ddpg_jax import parts
+from ddpg_jax.config import Config
 from ddpg_jax.errors import InputError, counted
+from ddpg_jax.fields import whole_number
+from ddpg_jax.presets import preset_settings
 from ddpg_jax.schedule import Schedule
+from ddpg_jax.settings import as_plain, identity, nearest_preset, shown
 
 MOST_MEMBERS = 1_000_000
-ENV_PARAM = "env_params."
+# The fields whose entries can be set one at a time, as `env_params.g`.
+DICTS = ("env_params", "extra")
+_PART = "own part"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +55,12 @@ class Plan:
         if isinstance(config, Mapping):
             changes = _merged({}, {name: setting(name, x) for name, x in config.items()})
         elif "preset" in axes:
-            changes = configuration.nearest_preset(configuration.or_default(config))[1]
+            changes = nearest_preset(configuration.or_default(config))[1]
         else:
             changes = configuration.or_default(config).settings()
-        base = configuration.preset_settings(changes.pop("preset", "default"))
+        base = preset_settings(changes.pop("preset", "default"))
         presets = {
-            preset: {k: v for k, v in configuration.PRESETS[preset].items() if k not in changes}
+            preset: {k: v for k, v in preset_settings(preset).items() if k not in changes}
             for preset in axes.get("preset", ())
         }
         fields = Config().settings() | ({} if presets else base) | changes
@@ -61,11 +68,34 @@ class Plan:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        plan = cls(**as_plain(stored))
+        plan = cls(**as_plain(stored))._mapped(
+            lambda x: (
+                parts.Missing(x[_PART])
+                if isinstance(x, dict) and isinstance(x.get(_PART), str)
+                else x
+            )
+        )
+        # A field that is newer than the folder is at its default, which leaves its part off.
+        plan = dataclasses.replace(plan, config=as_plain(Config().settings()) | plan.config)
         if not 0 < len(plan) <= MOST_MEMBERS:
             raise ValueError(f"it lists {len(plan):,} members")
         plan.configuration(0)
         return plan
+
+    def as_json(self) -> dict[str, Any]:
+        plan = self._mapped(lambda x: {_PART: parts.name_of(x)} if parts.is_part(x) else x)
+        return {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
+
+    def parts(self) -> list[Any]:
+        """The user's own code among the settings."""
+        return list(
+            filter(parts.is_part, itertools.chain(self.config.values(), *self.space.values()))
+        )
+
+    def with_parts(self, given: Iterable[Any]) -> Self:
+        """With each of these in the place of the part that has its name."""
+        by_name = {identity(part): part for part in given}
+        return self._mapped(lambda x: by_name.get(x, x) if isinstance(x, parts.Missing) else x)
 
     def __len__(self) -> int:
         return math.prod(self.shape)
@@ -121,12 +151,22 @@ class Plan:
             schedules.append(schedules[-1].lengthened(longer))
         return schedules
 
-    def differences(self, other: Self, may_lengthen: bool) -> Iterator[str]:
-        """The ways in which `other` is not this sweep, or more of it."""
+    def differences(self, other: Self, may_lengthen: bool, finished: np.ndarray) -> Iterator[str]:
+        """The ways in which `other` is not this sweep, or more of it.
+
+        It may leave out what was added later and has no `finished` member, as after a typo.
+        """
         for name in self.space.keys() ^ other.space.keys():
             yield f"{name} was {'swept and now is not' if name in self.space else 'not swept'}"
         for name, old, new in self._axes_beside(other):
-            if lost := _without(old, new):
+            first_size = (*self.earlier_shapes, self.shape)[0][
+                [*self.space, "env", "seeds"].index(name)
+            ]
+            needed = {
+                *range(len(old) if name == "env" else first_size),
+                *self._indices(name)[finished],
+            }
+            if lost := _without([old[i] for i in sorted(needed)], new):
                 values = ", ".join(map(shown, lost[:5])) + ", ..." * (len(lost) > 5)
                 yield f"{name} had {values}, which this sweep lacks"
 
@@ -160,6 +200,27 @@ class Plan:
             )
         return plan
 
+    def covered_by(self, other: Self) -> np.ndarray:
+        """For each member, whether `other` has it too."""
+        covered = np.ones(len(self), bool)
+        for name, own, theirs in self._axes_beside(other):
+            known = set(map(identity, theirs))
+            covered &= np.array([identity(x) in known for x in own])[self._indices(name)]
+        return covered
+
+    def _indices(self, name: str) -> np.ndarray:
+        """Each member's place on an axis."""
+        if name in self.space:
+            return self.value_indices(name, self.places[0])
+        return self.places[1 if name == "env" else 2]
+
+    def _mapped(self, function: Callable[[Any], Any]) -> Self:
+        config = {name: function(value) for name, value in self.config.items()}
+        space: dict[str, Sequence[Any]] = {
+            name: tuple(map(function, values)) for name, values in self.space.items()
+        }
+        return dataclasses.replace(self, config=config, space=space)
+
     def _along(self, axis: int, cells: Any) -> Any:
         return cells // math.prod(self.shape[axis + 1 :]) % self.shape[axis]
 
@@ -168,20 +229,24 @@ class Plan:
         return [*shared, ("env", self.envs, other.envs), ("seeds", self.seeds, other.seeds)]
 
     def _fixed(self) -> dict[str, Any]:
-        fields = dict(self.config)
-        return {ENV_PARAM + name: x for name, x in fields.pop("env_params").items()} | fields
+        entries = {f"{field}.{k}": x for field in DICTS for k, x in self.config[field].items()}
+        return entries | {name: x for name, x in self.config.items() if name not in DICTS}
 
 
 def setting(name: Any, value: Any) -> Any:
     """Checks a value for a field, a preset or `env_params.NAME`, and returns it in plain form."""
     if name == "preset":
-        configuration.preset_settings(value)
-    elif not (isinstance(name, str) and name.startswith(ENV_PARAM)):
+        preset_settings(value)
+    elif not is_entry(name):
         value = as_plain(configuration.checked(name, value))
-        is_number = name not in (*configuration.STATIC_FIELDS, "env_params")
+        is_number = name in configuration.TRACED_FIELDS and name not in DICTS
         if is_number and isinstance(value, bool | tuple | dict):
             raise InputError(f"{name} must be one number, got {shown(value)}.")
     return as_plain(value)
+
+
+def is_entry(name: Any) -> bool:
+    return isinstance(name, str) and name.startswith(tuple(f"{field}." for field in DICTS))
 
 
 def axis(name: str, values: Any) -> Sequence[Any]:
@@ -197,18 +262,12 @@ def seed_list(seeds: Any) -> Sequence[int]:
     return _distinct("seeds", [whole_number("A seed", seed, 0, 2**32 - 1) for seed in seeds])
 
 
-def shown(value: Any) -> str:
-    """A setting as a person would write it."""
-    if isinstance(value, tuple):
-        return f"[{', '.join(map(shown, value))}]"
-    return f"{value:.7g}" if isinstance(value, float) else str(value)
-
-
 def _merged(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`fields` with `changes`, in which `env_params.g` stands for an entry of `env_params`."""
-    params = {k.removeprefix(ENV_PARAM): v for k, v in changes.items() if k.startswith(ENV_PARAM)}
-    merged = {**fields, **{k: v for k, v in changes.items() if not k.startswith(ENV_PARAM)}}
-    return merged | {"env_params": merged.get("env_params", {}) | params}
+    merged = {**fields, **{name: x for name, x in changes.items() if not is_entry(name)}}
+    for name in filter(is_entry, changes):
+        field, _, key = name.partition(".")
+        merged[field] = merged.get(field, {}) | {key: changes[name]}
+    return merged
 
 
 def _seed_range(seeds: Any) -> Sequence[Any]:
@@ -241,7 +300,8 @@ def _distinct(name: str, values: Sequence[Any]) -> Sequence[Any]:
     seen = set()
     for value in values:
         if (key := identity(value)) in seen:
-            raise InputError(f"{name} lists {shown(value)} twice.")
+            hint = " Give each part a name of its own." * parts.is_part(value)
+            raise InputError(f"{name} lists {shown(value)} twice.{hint}")
         seen.add(key)
     return tuple(values)
 

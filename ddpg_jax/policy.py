@@ -17,6 +17,10 @@ class _Trained(struct.PyTreeNode):
     weights: Any
     units: Units
 
+    def _rows(self, obs: jax.Array) -> jax.Array:
+        """With exactly one batch axis, which a user's network may count on."""
+        return self.units.observation(obs.reshape(-1, self.observations.size))
+
     def check_one_agent(self) -> None:
         if self.units.bounds.low.ndim != 1:
             raise InputError(
@@ -33,8 +37,10 @@ class Policy(_Trained):
         return self._act(self.observations.pack(obs, batched=True))
 
     def choose(self, obs: jax.Array) -> jax.Array:
-        """From flat observations to flat actions in [-1, 1]."""
-        return self.units.squash(self.network.apply(self.weights, self.units.observation(obs)))
+        """From flat observations to flat actions in [-1, 1]. A stochastic actor's mean."""
+        size = self.actions.size
+        output = self.network.apply(self.weights, self._rows(obs))
+        return self.units.squash(output[:, :size]).reshape(*obs.shape[:-1], size)
 
     @jax.jit
     def _act(self, obs: jax.Array) -> jax.Array:
@@ -45,6 +51,7 @@ class QFunction(_Trained):
     """Maps raw observations and actions to one discounted return for each pair. A pytree."""
 
     value_unit: jax.Array
+    support: jax.Array | None
 
     def __call__(self, obs: Any, action: Any) -> jax.Array:
         self.check_one_agent()
@@ -60,5 +67,6 @@ class QFunction(_Trained):
 
     @jax.jit
     def _value(self, obs: jax.Array, action: jax.Array) -> jax.Array:
-        obs, action = self.units.observation(obs), self.units.bounds.inverse(action)
-        return self.value_unit * self.network.apply(self.weights, obs, action)
+        action = self.units.bounds.inverse(action.reshape(-1, self.actions.size))
+        values = self.network.values(self.weights, self.support, self._rows(obs), action)
+        return self.value_unit * (sum(values) / len(values)).reshape(obs.shape[:-1])

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ddpg_jax import agent, evaluation, kernels, snapshot
+from ddpg_jax import agent, evaluation, kernels, learner, snapshot
 from ddpg_jax.agent import AgentState, TrainState
 from ddpg_jax.config import Config
 from ddpg_jax.counter import Counter
@@ -64,21 +64,18 @@ class Wave:
     def is_done(self) -> bool:
         return self.step == self._schedule.last
 
-    def train_chunk(self) -> np.ndarray | None:
-        """Trains for a moment. If that reaches an evaluation, returns the members' scores."""
+    def train_chunk(self) -> dict[str, np.ndarray] | None:
+        """Trains for a moment. Returns the evaluations that this reached, if there were any."""
         schedule, pace = self._schedule, self._population.pace
         warming_up, first = self.step < schedule.warmup, self.step
-        end = min(first + pace.steps[warming_up], schedule.warmup if warming_up else schedule.last)
+        most_steps, most_evals = pace.steps[warming_up], pace.evals  # Other waves change these.
+        end = min(first + most_steps, schedule.warmup if warming_up else schedule.last)
         following = bisect.bisect_right(schedule.stops, first)
-        stops = [stop for stop in schedule.stops[following : following + pace.evals] if stop <= end]
+        stops = [stop for stop in schedule.stops[following : following + most_evals] if stop <= end]
         start = time.perf_counter()
-        self._run(stops, stops[-1] if len(stops) == pace.evals else end)
+        self._run(stops, stops[-1] if len(stops) == most_evals else end)
         pace.learn(warming_up, self.step - first, len(stops), time.perf_counter() - start)
-        if not stops:
-            return None
-        return evaluation.score(
-            *(self._history[-1][name][:, -1] for name in ("return", "diverged"))
-        )
+        return self._history[-1] if stops else None
 
     def advance(self, steps: int) -> None:
         """Trains without evaluating."""
@@ -99,7 +96,7 @@ class Wave:
         legs = _legs(self._schedule, self.step, stops, end)
         run = self._population.programs.run
         self._state, evaluations, self._policy = run(self._members, self._state, legs)
-        self._state.noise.block_until_ready()
+        self._state.dropped.low.block_until_ready()
         self.step = end
         if stops:
             count, used = self._count, len(stops)
@@ -215,4 +212,4 @@ def _run_legs(
     blank = jax.tree.map(lambda x: jnp.zeros(_MOST_LEGS, x.dtype), shapes)
     count = (legs[:, 4] > 0).sum(dtype=jnp.int32)
     state, evaluations = jax.lax.fori_loop(0, count, leg, (state, blank))
-    return state, evaluations, agent.trained(env, config, state.learner)[0]
+    return state, evaluations, learner.policy(config, state.learner)

@@ -8,9 +8,9 @@ import numpy as np
 
 from ddpg_jax import stats
 from ddpg_jax.errors import counted
-from ddpg_jax.plan import shown
-from ddpg_jax.report.findings import rerun, verdict
+from ddpg_jax.report.findings import estimate, rerun, verdict
 from ddpg_jax.runs import Runs
+from ddpg_jax.settings import shown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,12 +23,7 @@ def learning(runs: Runs) -> str:
     sound = runs.curves[~runs.members.diverged.to_numpy()[runs.curves.member]]
     by_step = sound.groupby("step")["return"]
     rows = [(f"{step:,}", x.median(), x.min(), x.max()) for step, x in by_step]
-    row, seeds = runs.summary.iloc[0], len(runs.plan.seeds)
-    spread = f"95% interval {row.iqm_low:.5g} to {row.iqm_high:.5g}"
-    if math.isnan(row.iqm_low):
-        spread = f"an interval needs {stats.FEWEST_SEEDS_FOR_INTERVAL} seeds"
-    over = f"interquartile mean of {seeds:,} seeds" if seeds > 1 else "one seed"
-    score = f"Final return {row.iqm:.5g} ({over}; {spread})."
+    score = f"Final return {estimate(runs.summary.iloc[0])}."
     table = _table(["step", "median", "worst", "best"], rows)
     return "\n".join([table, "", score, *_troubles_and_cost(runs)])
 
@@ -48,7 +43,7 @@ def ranking(runs: Runs) -> str:
     if runs.remaining:
         lines.append(f"Still to come: {counted(runs.remaining, 'member')}.")
     if command := rerun(runs):
-        lines += ["", "To train it again:", command]
+        lines += ["", "To train the same members again:", command]
     return "\n".join(lines)
 
 

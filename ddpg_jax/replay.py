@@ -12,6 +12,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from ddpg_jax.errors import InputError
+from ddpg_jax.priorities import Priorities
+
+# A number this large is as good as infinite: sums of its square overflow float32.
+_LARGEST_SOUND = 1e16
+
 
 class Outcome(enum.IntEnum):
     RUNNING = 0
@@ -23,15 +29,104 @@ class Outcome(enum.IntEnum):
 class Transition(NamedTuple):
     """One step of each environment. Observations and actions are flat."""
 
-    obs: jax.Array
-    action: jax.Array
-    reward: jax.Array
-    outcome: jax.Array
-    next_obs: jax.Array
+    obs: Any
+    action: Any
+    reward: Any
+    outcome: Any
+    next_obs: Any
+
+    @classmethod
+    def of(
+        cls,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+    ) -> "Transition":
+        """From raw arrays or pytrees, with a row for each environment.
+
+        One with a number that is not finite is zeroed and marked rather than skipped, so that every
+        member of a population writes the same rows.
+        """
+        obs, action, reward, next_obs = _rows(
+            obs=obs, action=action, reward=reward, next_obs=next_obs
+        )
+        terminated, truncated = (jnp.ravel(jnp.asarray(x, bool)) for x in (terminated, truncated))
+        sound = is_sound(obs).all(1) & is_sound(next_obs).all(1) & is_sound(reward)[:, 0]
+        sound &= jnp.isfinite(action).all(1)
+        outcome = jnp.where(truncated, int(Outcome.TRUNCATED), int(Outcome.RUNNING))
+        outcome = jnp.where(terminated, int(Outcome.TERMINATED), outcome)
+        outcome = jnp.where(sound, outcome, int(Outcome.DROPPED))
+        obs, reward, next_obs = (jnp.where(sound[:, None], x, 0) for x in (obs, reward, next_obs))
+        return cls(
+            obs, jnp.where(jnp.isfinite(action), action, 0), reward.reshape(-1), outcome, next_obs
+        )
+
+    def as_steps(self, num_envs: int) -> "Transition":
+        """Cuts a log `[N]` into a stack of vector steps `[T, num_envs]`, padded with dropped rows.
+
+        An episode is cut off wherever a row's next observation is not the following row's.
+        """
+        count, length = len(self.reward), -(-len(self.reward) // num_envs)
+        follows = jnp.append((self.next_obs[:-1] == self.obs[1:]).all(1), False)
+        follows &= jnp.arange(1, count + 1) % length != 0
+        is_cut = ~follows & (self.outcome == int(Outcome.RUNNING))
+        log = self._replace(outcome=jnp.where(is_cut, int(Outcome.TRUNCATED), self.outcome))
+
+        def stacked(x: jax.Array, blank: int) -> jax.Array:
+            padding = jnp.full((length * num_envs - count, *x.shape[1:]), blank, x.dtype)
+            return (
+                jnp.concatenate([x, padding]).reshape(num_envs, length, *x.shape[1:]).swapaxes(0, 1)
+            )
+
+        return jax.tree.map(stacked, log, Transition(0, 0, 0, int(Outcome.DROPPED), 0))
+
+    def check(self, num_envs: int, obs_size: int, action_size: int) -> None:
+        """Refuses anything but one vector step of these sizes, or a stack of them."""
+        rows = (*self.reward.shape[:-1][:1], num_envs)
+        expected = Transition(
+            (*rows, obs_size), (*rows, action_size), rows, rows, (*rows, obs_size)
+        )
+        for name, x, shape in zip(self._fields, self, expected, strict=True):
+            if x.shape != shape:
+                raise InputError(
+                    f"With num_envs={num_envs}, {name} must have shape {shape}; got {x.shape}. "
+                    f"Make a vector step with `Transition.of`, and cut a log with `as_steps`."
+                )
+
+
+def is_sound(x: jax.Array) -> jax.Array:
+    return abs(x) < _LARGEST_SOUND
+
+
+def _rows(**trees: Any) -> list[jax.Array]:
+    """Each as `[rows, numbers]`."""
+    parts = {
+        name: [
+            jnp.asarray(x, jnp.float32) for x in jax.tree.leaves(tree, lambda x: type(x) is list)
+        ]
+        for name, tree in trees.items()
+    }
+    shapes = {name: [x.shape for x in own] for name, own in parts.items()}
+    if len(counts := {shape[:1] for own in shapes.values() for shape in own}) > 1 or counts & {
+        (),
+        (0,),
+    }:
+        raise InputError(f"A transition's arrays need the same first axis; got shapes {shapes}.")
+    return [jnp.concatenate([x.reshape(len(x), -1) for x in own], 1) for own in parts.values()]
 
 
 class Batch(NamedTuple):
-    """Windows whose target is `reward + discount * Q(next_obs)`. A dropped one has weight 0."""
+    """Windows whose target is `reward + discount * Q(next_obs)`. A dropped one has weight 0.
+
+    Attributes:
+        rows: Where in replay each window starts.
+        importance: With priorities, the weights that correct the critic's loss for them.
+        noise: Standard normal numbers, for the target's action and then for the actor's.
+        key: A PRNG key for a user's own losses and metrics.
+    """
 
     obs: jax.Array
     action: jax.Array
@@ -39,6 +134,10 @@ class Batch(NamedTuple):
     discount: jax.Array
     next_obs: jax.Array
     weight: jax.Array
+    rows: Any = None
+    importance: Any = None
+    noise: Any = None
+    key: Any = None
 
 
 class Cursor(NamedTuple):
@@ -61,15 +160,28 @@ class Replay(struct.PyTreeNode):
     """The newest `capacity` transitions."""
 
     rows: jax.Array
+    priorities: Priorities | None
     num_envs: int = struct.field(pytree_node=False)
     obs_size: int = struct.field(pytree_node=False)
 
     @classmethod
-    def empty(cls, capacity: int, num_envs: int, obs_size: int, action_size: int) -> Self:
+    def empty(
+        cls,
+        capacity: int,
+        num_envs: int,
+        obs_size: int,
+        action_size: int,
+        prioritized: bool = False,
+    ) -> Self:
         if capacity % num_envs:
             raise ValueError(f"capacity {capacity} is not a multiple of num_envs {num_envs}.")
         rows = jnp.zeros((capacity, 2 * obs_size + action_size + 2), jnp.float32)
-        return cls(rows, num_envs, obs_size)
+        blank = jnp.zeros(capacity, jnp.float32), jnp.float32(1)
+        return cls(rows, Priorities.of(*blank) if prioritized else None, num_envs, obs_size)
+
+    @property
+    def action_size(self) -> int:
+        return self.rows.shape[-1] - 2 * self.obs_size - 2
 
     @property
     def capacity(self) -> int:
@@ -79,22 +191,23 @@ class Replay(struct.PyTreeNode):
         """Writes one vector step at `cursor`, which the caller then moves."""
         columns = [field.reshape(self.num_envs, -1).astype(jnp.float32) for field in transition]
         rows = jnp.concatenate(columns, 1)
-        return self.replace(
-            rows=jax.lax.dynamic_update_slice_in_dim(
-                self.rows, rows, cursor.row, 0, allow_negative_indices=False
-            )
+        rows = jax.lax.dynamic_update_slice_in_dim(
+            self.rows, rows, cursor.row, 0, allow_negative_indices=False
         )
+        if (tree := self.priorities) is not None:  # So that each row is soon seen once.
+            new = jnp.uint32(cursor.row) + jnp.arange(self.num_envs, dtype=jnp.uint32)
+            tree = tree.written(new, jnp.full(self.num_envs, tree.largest))
+        return self.replace(rows=rows, priorities=tree)
 
-    def sample(self, cursor: Cursor, bits: jax.Array, n_step: int, gamma: Any) -> Batch:
-        """One window for each random uint32 in `bits`, starting at a uniformly chosen row.
+    def windows(self, cursor: Cursor, start: jax.Array, n_step: int, gamma: Any) -> Batch:
+        """One window from each of the rows in `start`, which are uint32.
 
         A window stops early at the end of its episode, before a dropped row and at the cursor.
         """
-        start = bits % jnp.uint32(cursor.filled)
         first = last = self._read(start)
         reward, decay = first.reward, gamma
         if n_step > 1:
-            length, rewards = self._windows(cursor, start, n_step)
+            length, rewards = self._lengths_and_rewards(cursor, start, n_step)
             powers = gamma ** jnp.arange(n_step + 1, dtype=jnp.float32)
             reward, decay = (powers[:-1, None] * rewards).sum(0), powers[length]
             last = self._read(self._after(start, length - 1))
@@ -111,10 +224,25 @@ class Replay(struct.PyTreeNode):
     def resized(self, cursor: Cursor, capacity: int) -> Self:
         """Keeps the newest rows that fit in `capacity`, oldest first. `cursor` is concrete."""
         kept = min(cursor.filled, capacity)
-        rows = jnp.roll(self.rows, kept - cursor.row, 0)[:kept]
-        return self.replace(rows=jnp.pad(rows, ((0, capacity - kept), (0, 0))))
 
-    def _windows(self, cursor: Cursor, start: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
+        def moved(x: jax.Array) -> jax.Array:
+            padding = [(0, capacity - kept)] + [(0, 0)] * (x.ndim - 1)
+            return jnp.pad(jnp.roll(x[: self.capacity], kept - cursor.row, 0)[:kept], padding)
+
+        tree = self.priorities and Priorities.of(
+            moved(self.priorities.levels[0]), self.priorities.largest
+        )
+        return self.replace(rows=moved(self.rows), priorities=tree)
+
+    def log(self, cursor: Cursor) -> Transition:
+        """Every row that holds data: each environment's in turn, oldest first."""
+        oldest_first = (jnp.arange(cursor.filled) + cursor.row - cursor.filled) % self.capacity
+        log = self._read(oldest_first.reshape(-1, self.num_envs).T.ravel())
+        return log._replace(outcome=log.outcome.astype(jnp.int32))
+
+    def _lengths_and_rewards(
+        self, cursor: Cursor, start: jax.Array, n: int
+    ) -> tuple[jax.Array, jax.Array]:
         """Each window's length `[B]`, and its rewards `[n, B]` padded with zeros."""
         offset = jnp.arange(n, dtype=jnp.uint32)[:, None]
         steps = self._read(self._after(start[None], offset))

@@ -10,7 +10,14 @@ from ddpg_jax.evaluation import score
 
 Table = dict[str, np.ndarray]
 
-_EMPTY = {"member": int, "leg": int, "step": int, "return": np.float32, "diverged": bool}
+_EMPTY = {
+    "member": int,
+    "leg": int,
+    "step": int,
+    "return": np.float32,
+    "diverged": bool,
+    "policy_file": int,
+}
 
 
 class Cost(NamedTuple):
@@ -61,4 +68,10 @@ def rows_of(members: Sequence[int], history: Table, leg_ends: Sequence[int]) -> 
 
 
 def joined(tables: Sequence[Table]) -> Table:
-    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+    """A metric that only some members have is NaN for the others."""
+
+    def column(table: Table, name: str) -> np.ndarray:
+        return table[name] if name in table else np.full(len(table["member"]), np.nan, np.float32)
+
+    names = dict.fromkeys(name for table in tables for name in table)
+    return {name: np.concatenate([column(table, name) for table in tables]) for name in names}

@@ -9,30 +9,17 @@ from flax import struct
 
 from ddpg_jax.bijectors import AffineBijector
 from ddpg_jax.envs.task import Episode, Task
-from ddpg_jax.replay import Outcome, Transition
-
-# A number this large is as good as infinite: sums of its square overflow float32.
-_LARGEST_SOUND = 1e16
+from ddpg_jax.replay import Outcome, Transition, is_sound
 
 
 def collect(
     task: Task, keys: jax.Array, episodes: Episode, choice: jax.Array, spares: Episode
 ) -> tuple[Episode, Transition]:
-    """Steps each environment, and moves it on to its spare episode if this one is over.
-
-    A transition with a number that is not finite ends its episode, and is zeroed and marked
-    rather than skipped, so that every member of a population writes the same rows.
-    """
+    """Steps each environment. One whose episode is over or unsound moves on to its spare."""
     action = _executable(task.bounds, choice)
     after, reward, terminated, truncated = jax.vmap(task.step)(keys, episodes, action)
-    sound = _is_sound(episodes.obs).all(1) & _is_sound(after.obs).all(1) & _is_sound(reward)
-    outcome = jnp.where(truncated, int(Outcome.TRUNCATED), int(Outcome.RUNNING))
-    outcome = jnp.where(terminated, int(Outcome.TERMINATED), outcome)
-    outcome = jnp.where(sound, outcome, int(Outcome.DROPPED))
-    numbers = episodes.obs, reward, after.obs
-    obs, reward, next_obs = _where(sound, numbers, jax.tree.map(jnp.zeros_like, numbers))
-    episodes = _where(outcome == int(Outcome.RUNNING), after, spares)
-    return episodes, Transition(obs, action, reward, outcome, next_obs)
+    seen = Transition.of(episodes.obs, action, reward, after.obs, terminated, truncated)
+    return _where(seen.outcome == int(Outcome.RUNNING), after, spares), seen
 
 
 class Scores(NamedTuple):
@@ -70,7 +57,7 @@ def play(
     """
 
     def record(now: _Play, after: Episode, reward: Any, terminated: Any, truncated: Any) -> _Play:
-        faulty, ended = ~(_is_sound(after.obs).all(1) & _is_sound(reward)), terminated | truncated
+        faulty, ended = ~(is_sound(after.obs).all(1) & is_sound(reward)), terminated | truncated
         breaks = now.running & faulty & (now.faulty | ended)
         reward, so_far = jnp.where(now.running & ~faulty, reward, 0), now.scores
         scores = so_far._replace(
@@ -98,10 +85,6 @@ def play(
 def _executable(bounds: AffineBijector, choice: jax.Array) -> jax.Array:
     """An action within bounds, even from an actor that has diverged."""
     return bounds.forward(jnp.clip(jnp.where(jnp.isnan(choice), 0, choice), -1, 1))
-
-
-def _is_sound(x: jax.Array) -> jax.Array:
-    return abs(x) < _LARGEST_SOUND
 
 
 def _where(condition: jax.Array, this: Any, that: Any) -> Any:

@@ -12,12 +12,15 @@ import numpy as np
 
 from ddpg_jax import agent, envs, keys, snapshot, stats
 from ddpg_jax.agent import TrainState
-from ddpg_jax.config import Config, whole_number
+from ddpg_jax.config import Config
 from ddpg_jax.errors import InputError, unknown_name
-from ddpg_jax.evaluation import fresh_returns
+from ddpg_jax.fields import whole_number
+from ddpg_jax.own_loop import evaluate
+from ddpg_jax.parts import is_part
 from ddpg_jax.plan import Plan
 from ddpg_jax.policy import Policy
 from ddpg_jax.results import Cost, Results
+from ddpg_jax.settings import shown
 from ddpg_jax.store import folder as run_folder
 from ddpg_jax.store import policies
 from ddpg_jax.store.checkpoints import Checkpoints
@@ -33,10 +36,19 @@ class NoWinnerError(RuntimeError):
     """There is no best configuration to give."""
 
 
-def load(folder: str | os.PathLike[str]) -> "Runs":
-    """Opens a run folder, with the members that have finished so far. Runs no code from it."""
-    path = run_folder.path_of(folder)
-    return Runs(*run_folder.read(path), path)
+def load(folder: str | os.PathLike[str], parts: Sequence[Any] = ()) -> "Runs":
+    """Opens a run folder, with the members that have finished so far. Runs no code from it.
+
+    Args:
+        folder: Written by `sweep` or `Result.save`.
+        parts: The run's own actor, losses and so on. A policy needs the actor, and going on all.
+    """
+    path, given = run_folder.path_of(folder), parts if isinstance(parts, list | tuple) else [parts]
+    about, results = run_folder.read(path)
+    known = list(map(shown, about.plan.parts()))
+    for name in set(map(shown, given)) - set(known):
+        raise unknown_name("part", name, known)
+    return Runs(about.with_parts(given), results, path)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -122,18 +134,20 @@ class Runs:
         return scores
 
     def normalized(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> np.ndarray:
-        """`scores` on one scale, with as many seeds in one environment as in another."""
-        for name, (low, high) in (ranges or {}).items():
+        """`scores` on one scale, with equally many seeds in each environment that has begun."""
+        for name, ends in (ranges or {}).items():
             if name not in self.plan.envs:
                 raise unknown_name("environment", name, self.plan.envs)
-            if not -np.inf < low < high < np.inf:
-                raise InputError(f"The range of {name} must rise, got {low} to {high}.")
+            if np.shape(ends) != (2,) or not -np.inf < ends[0] < ends[1] < np.inf:
+                raise InputError(f"The range of {name} must rise, as (-200, 0) does; got {ends}.")
         if not ranges and len(self.plan.envs) == 1:
             return self.scores
         lows, highs = np.transpose(list((self.score_ranges | dict(ranges or {})).values()))
-        known = ~np.isnan(self.scores)
-        even = known.cumsum(2) <= known.sum(2).min(1)[:, None, None]
-        return np.where(even, (self.scores - lows[:, None]) / (highs - lows)[:, None], np.nan)
+        scores = (self.scores - lows[:, None]) / (highs - lows)[:, None]
+        if (begun := ~np.isnan(scores).all((0, 2))).any():
+            scores = scores[:, begun]
+        known = ~np.isnan(scores)
+        return np.where(known.cumsum(2) <= known.sum(2).min(1)[:, None, None], scores, np.nan)
 
     @property
     def best(self) -> Config:
@@ -161,13 +175,16 @@ class Runs:
         """A member's final policy."""
         row = self._row(member)
         if self.folder is not None:
-            return policies.read(self.folder, self._results.table["policy_file"][row], int(member))
+            actor = self.config(self.plan.places[0][int(member)]).actor
+            return policies.read(
+                self.folder, self._results.table["policy_file"][row], int(member), actor
+            )
         stack, index = self._policies[int(member)]
         return jax.tree.map(lambda x: x[index], stack)
 
     def evaluate(
         self,
-        members: Sequence[int] | None = None,
+        members: Any = None,
         episodes: int = 100,
         seed: int = 0,
         env: Any = None,
@@ -178,16 +195,19 @@ class Runs:
             members: By default, those of the best configuration that did not fail.
             episodes: For each member.
             seed: Another gives other episodes. All members play the same ones.
-            env: As `sweep` was given it. Needed only where that was not by name.
+            env: Needed where `sweep` was not given it by name. Any with the same shapes will do.
         """
-        episodes, root = whole_number("episodes", episodes, 1, 10**6), keys.root(seed)
+        episodes = whole_number("episodes", episodes, 1, 10**6)
         if members is None:
             sound = np.isfinite(self.scores[self.plan.places])
             members = np.flatnonzero(sound & (self.plan.places[0] == self.winner)).tolist()
+        members = np.atleast_1d(members).tolist()
         returns = np.zeros((len(members), episodes))
         for row, member in enumerate(members):
             resolved, config, _ = self._setting_of(member, env)
-            returns[row] = fresh_returns(resolved, episodes, config, self.policy(member), root)
+            returns[row] = evaluate(
+                resolved, self.policy(member), episodes, seed, config.env_params
+            )
         whole, numbers = _frame(dict(enumerate(returns))), np.array(members, int)
         return _frame(
             {
@@ -205,7 +225,7 @@ class Runs:
         stored = Checkpoints(self.folder).of(int(member)) if self.folder else ()
         if not (finals := [checkpoint for checkpoint in stored if checkpoint.final]):
             raise InputError(f"Member {member} has no stored state. That needs keep_state=True.")
-        saved = finals[0].read([int(member)])
+        saved, config = finals[0].read([int(member)]), agent.prepare(resolved, config)
         blank = jax.tree.map(lambda x: x[None], agent.init(resolved, saved.capacity, config, root))
         state = jax.tree.map(lambda x: x[0], snapshot.restore(blank, saved))
         return TrainState(state, saved.steps, saved.cursor)
@@ -231,7 +251,7 @@ class Runs:
         return row
 
     def _setting_of(self, member: int, env: Any) -> tuple[envs.StaticEnv, Config, Any]:
-        """A member's environment, prepared configuration and root key."""
+        """A member's environment, configuration and root key."""
         self._row(member)
         index, env_index, seed_index = (int(each[int(member)]) for each in self.plan.places)
         name = self.plan.envs[env_index]
@@ -247,7 +267,7 @@ class Runs:
                 f"rebuild. In Python, pass it as `env`."
             )
         resolved, root = envs.resolve(env), keys.root_of(self.plan.seeds[seed_index])
-        return resolved, agent.prepare(resolved, self.plan.configuration(index)), root
+        return resolved, self.plan.configuration(index), root
 
     def _summary(self, scores: np.ndarray, ranking: np.ndarray) -> "pd.DataFrame":
         scores = scores[ranking]
@@ -284,15 +304,21 @@ def _pooled_iqm(scores: np.ndarray) -> np.ndarray:
 
 
 def _ranking(scores: np.ndarray) -> np.ndarray:
-    """The configurations that have a score, best first. One lucky early seed must not lead."""
-    to_come, failures = np.isnan(scores).sum((1, 2)), np.isneginf(scores).sum((1, 2))
-    iqm = _pooled_iqm(scores)
-    order = np.lexsort([failures, -iqm, to_come, np.isneginf(iqm)])
-    return order[~np.isnan(iqm[order])]
+    """The configurations that have a score, best first.
+
+    Last come those that fail in any environment, and before them those with so few seeds finished
+    that one lucky seed could lead.
+    """
+    seeds, failures = (~np.isnan(scores[:, 0])).sum(1), np.isneginf(scores).sum((1, 2))
+    is_early = seeds < min(seeds.max(), stats.FEWEST_SEEDS_FOR_INTERVAL)
+    fails = np.isneginf(stats.interquartile_mean(scores)).any(1)
+    iqm, of_sound = _pooled_iqm(scores), _pooled_iqm(np.where(np.isfinite(scores), scores, np.nan))
+    order = np.lexsort([-of_sound, failures, -iqm, is_early, fails])
+    return order[seeds[order] > 0]
 
 
 def _taken(values: Sequence[Any], indices: np.ndarray) -> Any:
-    return _frame({0: list(values)})[0].array.take(indices)
+    return _frame({0: [shown(x) if is_part(x) else x for x in values]})[0].array.take(indices)
 
 
 def _frame(columns: Mapping[Any, Any]) -> "pd.DataFrame":

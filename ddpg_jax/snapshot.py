@@ -12,9 +12,11 @@ import numpy as np
 
 from ddpg_jax.agent import AgentState, TrainState
 from ddpg_jax.errors import InputError
+from ddpg_jax.priorities import Priorities
 from ddpg_jax.replay import Cursor
 
 _BLOCK_BYTES = 2**26
+_PRIORITIES, _LARGEST = "priorities", "largest_priority"
 
 
 class Snapshot(NamedTuple):
@@ -40,6 +42,9 @@ def take(state: TrainState, count: int, history: dict[str, np.ndarray]) -> Snaps
             yield np.asarray(block)[:count, : filled - start]
 
     arrays = {name: np.array(_data(x))[:count] for name, x in _without_replay(state.agent).items()}
+    if (tree := state.agent.replay.priorities) is not None:  # The rest of the tree follows.
+        arrays[_PRIORITIES] = np.array(tree.levels[0])[:count, :filled]
+        arrays[_LARGEST] = np.array(tree.largest)[:count]
     return Snapshot(state.steps, rows.shape[1], state.cursor, history, arrays, blocks())
 
 
@@ -60,12 +65,19 @@ def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:
         return placed(array)
 
     leaves = [like(name, leaf) for name, leaf in expected.items()]
-    state = jax.tree.unflatten(jax.tree.structure(_with_rows(blank, None)), leaves)
+    state = jax.tree.unflatten(jax.tree.structure(_with_replay(blank, None, None)), leaves)
     start = 0
     for block in snapshot.replay:
         rows = _write_rows(rows, placed(block), np.int32(start)).block_until_ready()
         start += block.shape[1]
-    return _with_rows(state, rows)
+    if blank.replay.priorities is None:
+        return _with_replay(state, rows, None)
+    stored = np.pad(snapshot.arrays[_PRIORITIES], ((0, 0), (0, rows.shape[1] - start)))
+    tree = jax.device_put(_trees(placed(stored), placed(snapshot.arrays[_LARGEST])), rows.sharding)
+    return _with_replay(state, rows, tree)
+
+
+_trees = jax.jit(jax.vmap(Priorities.of))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -78,12 +90,12 @@ def _write_rows(rows: jax.Array, block: jax.Array, start: jax.Array) -> jax.Arra
     return jax.lax.dynamic_update_slice_in_dim(rows, block, start, 1)
 
 
-def _with_rows(state: AgentState, rows: Any) -> AgentState:
-    return state.replace(replay=state.replay.replace(rows=rows))
+def _with_replay(state: AgentState, rows: Any, priorities: Any) -> AgentState:
+    return state.replace(replay=state.replay.replace(rows=rows, priorities=priorities))
 
 
 def _without_replay(state: AgentState) -> dict[str, jax.Array]:
-    leaves = jax.tree.leaves_with_path(_with_rows(state, None))
+    leaves = jax.tree.leaves_with_path(_with_replay(state, None, None))
     return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
 
 

@@ -11,6 +11,9 @@ from jax.typing import DTypeLike
 
 from ddpg_jax.errors import InputError
 
+# Libraries write "unbounded" as float32's largest value, or as a half or so of it.
+_LARGEST_BOUND = 1e30
+
 
 class BoundedArraySpec:
     """An array of one shape and dtype whose elements lie within inclusive bounds.
@@ -130,6 +133,36 @@ class BoundedArraySpec:
             bound = np.clip(np.asarray(bound, object), *_limits(self.dtype))
         with np.errstate(over="ignore"):
             return np.array(bound, self.dtype)
+
+
+def check_action_spec(spec: Any) -> None:
+    if not isinstance(spec, BoundedArraySpec) or not jnp.issubdtype(spec.dtype, jnp.floating):
+        raise InputError(f"DDPG needs one box of continuous actions, but the actions are {spec}.")
+    if spec.is_traced:
+        return
+    low, high = (np.broadcast_to(end, spec.shape).ravel() for end in (spec.minimum, spec.maximum))
+    for dimension in np.flatnonzero(np.maximum(abs(low), abs(high)) > np.float64(_LARGEST_BOUND)):
+        raise InputError(
+            f"Action dimension {dimension} is unbounded: [{low[dimension]}, {high[dimension]}]. "
+            f"The actor reaches its bounds through tanh, so give that dimension a finite "
+            f"minimum and maximum in the environment's action space."
+        )
+
+
+def flat_bounds(spec: BoundedArraySpec) -> tuple[jax.Array, jax.Array]:
+    """An action's lowest and highest values, as float32 vectors."""
+    ends = spec.minimum, spec.maximum
+    if not spec.is_traced:
+        ends = _inwards_to_float32(*ends)
+    low, high = (jnp.broadcast_to(jnp.float32(end), spec.shape).ravel() for end in ends)
+    return low, high
+
+
+def _inwards_to_float32(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Bounds within these, or the nearest where no float32 lies between them."""
+    near_low, near_high = low.astype(np.float32), high.astype(np.float32)
+    inner_low = np.where(near_low < low, np.nextafter(near_low, near_high), near_low)
+    return inner_low, np.where(near_high > high, np.nextafter(near_high, inner_low), near_high)
 
 
 def as_array(value: Any) -> Any:

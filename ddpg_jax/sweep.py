@@ -1,11 +1,11 @@
 """`sweep`: a grid of configurations times environments times seeds, on every core or device."""
 
 import contextlib
-import dataclasses
 import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,15 @@ from ddpg_jax import envs, memory, report
 from ddpg_jax.config import Config
 from ddpg_jax.engine import Engine
 from ddpg_jax.envs.description import describe
-from ddpg_jax.errors import FolderError, InputError
-from ddpg_jax.groups import Roster, grouped, layout_of
+from ddpg_jax.errors import InputError
+from ddpg_jax.evaluation import Callback
+from ddpg_jax.groups import Group, Roster, grouped
 from ddpg_jax.placement import available_devices
 from ddpg_jax.plan import Plan
 from ddpg_jax.progress import Progress
 from ddpg_jax.results import Results
 from ddpg_jax.runs import Runs
+from ddpg_jax.settings import shown
 from ddpg_jax.store import folder as run_folder
 from ddpg_jax.store.checkpoints import Checkpoints
 from ddpg_jax.store.manifest import Manifest
@@ -36,6 +38,7 @@ def sweep(
     seeds: int | Sequence[int] = 1,
     out: str | os.PathLike[str] | None = None,
     *,
+    callback: Callback | None = None,
     keep_state: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     memory_gb: float | None = None,
@@ -50,9 +53,12 @@ def sweep(
     Args:
         env: What `train` takes, or several of those in a list, or in a dict that names them.
         config: The settings that `space` does not name: a `Config`, or a dict of changes.
-        space: Values to try, by field name, or for `preset`, `env` or `env_params.NAME`.
+        space: Values to try, by field name, or for `preset`, `env`, `env_params.NAME` or
+            `extra.NAME`.
         seeds: A count, for seeds 0 to n - 1, or a list.
         out: A run folder. If it holds this sweep or part of it, only the rest is trained.
+        callback: Gets each evaluation of each member as a dict. If it returns true, the sweep
+            saves, stops and returns the members that have finished.
         keep_state: Keep finished members' replay and optimisers, so that `steps` can be raised.
         checkpoint_seconds: How long a wave trains between checkpoints.
         memory_gb: Members may use this much of the host or of each accelerator, at most.
@@ -71,21 +77,21 @@ def sweep(
     folder = None if out is None else run_folder.path_of(out)
 
     with contextlib.ExitStack() as held:
-        stored, results = run_folder.read_if_used(folder) if folder else (None, Results())
-        if folder and stored and not dry_run:
-            held.enter_context(run_folder.locked(folder))
-            stored, results = run_folder.read(folder)
-        checkpoints = Checkpoints(folder) if folder else None
-        about = Manifest(plan, keep_state=keep_state)
-        if folder and stored:
-            about = stored.extended(folder, plan, keep_state)
+        about, results, is_new = Manifest(plan, keep_state=keep_state), Results(), True
+        if folder and run_folder.is_used(folder):
+            if not dry_run:
+                held.enter_context(run_folder.locked(folder))
+            (stored, results), is_new = run_folder.read(folder), False
+            about = stored.extended(folder, plan, keep_state, np.unique(results.table["member"]))
 
         roster = Roster(about.plan, {name: envs.resolve(each) for name, each in given.items()})
         groups, devices = grouped(roster), available_devices()
-        about = about.with_environments(folder, _described(given, roster))
+        about = _with_digests(about, folder, given, roster, groups)
         scores = results.scores(len(about.plan), len(about.plan.earlier_steps))
+        wanted = np.isnan(scores) & about.plan.covered_by(plan)
+        checkpoints = Checkpoints(folder) if folder else None
         free = min(memory.free_bytes(devices), memory_gb * 1e9)
-        work = Work.of(about, groups, np.isnan(scores), checkpoints, devices, free)
+        work = Work.of(about, groups, wanted, checkpoints, devices, free)
         work.check_room(folder)
         if dry_run:
             print(work.describe(folder))
@@ -93,31 +99,26 @@ def sweep(
 
         progress = Progress(about.plan, scores, work.steps, quiet)
         progress.say(work.describe(folder))
+        started = work.manifest.with_machine(devices) if work.stages else about
+        if not is_new and (work.rounds_differently(about) or started.machines != about.machines):
+            progress.say("The versions, devices or memory have changed, so rounding may differ.")
+        writer = None
+        if folder and checkpoints:
+            if is_new:  # Only now, so that a sweep that is refused leaves nothing behind.
+                held.enter_context(run_folder.claimed(folder))
+            for message in checkpoints.damage:
+                progress.say(f"{message} Going on without that checkpoint.")
+            writer = run_folder.Writer(folder, started, results, checkpoints)
+
+        engine = Engine(work, roster, progress, writer, checkpoint_seconds, callback)
         if work.stages:
-            layouts = {stage.group.name: layout_of(stage.placement) for stage in work.stages}
-            about = dataclasses.replace(about, layouts=about.layouts | layouts).with_machine(
-                devices
-            )
-        if not (folder and checkpoints):
-            engine = Engine(work, roster, progress, None, math.inf)
             with progress:
                 engine.run()
-            return Runs(about, results.including(engine.tables, engine.cost), None, engine.policies)
-
-        if not stored:  # Only now, so that a sweep that is refused leaves nothing behind.
-            held.enter_context(run_folder.locked(folder))
-            if run_folder.read_if_used(folder)[0]:
-                raise FolderError(f"{folder} was taken by another sweep just now.")
-        elif _rounds_differently(stored, about):
-            progress.say("The versions, devices or memory have changed, so rounding may differ.")
-        for message in checkpoints.damage:
-            progress.say(f"{message} Going on without that checkpoint.")
-        writer = run_folder.Writer(folder, about, results, checkpoints)
-        if work.stages:
-            with progress:
-                Engine(work, roster, progress, writer, checkpoint_seconds).run()
-        runs = Runs(about, writer.results, folder)
-        report.write(runs, folder)
+        if writer is None:
+            return Runs(
+                started, results.including(engine.tables, engine.cost), None, engine.policies
+            )
+        report.write(runs := Runs(started, writer.results, folder), writer.folder)
         return runs
 
 
@@ -126,13 +127,21 @@ def _check_positive(name: str, value: Any) -> None:
         raise InputError(f"{name} must be a number above 0, got {value!r}.")
 
 
-def _described(given: Mapping[str, Any], roster: Roster) -> dict[str, dict[str, Any]]:
-    return {
+def _with_digests(
+    about: Manifest,
+    folder: Path | None,
+    given: Mapping[str, Any],
+    roster: Roster,
+    groups: Sequence[Group],
+) -> Manifest:
+    """Refuses environments and parts that are not what the folder began with."""
+    described = {
         name: describe(given[name], roster.envs[i], roster.prepared(0, i)[1].env_params)
         for i, name in enumerate(roster.plan.envs)
     }
-
-
-def _rounds_differently(stored: Manifest, now: Manifest) -> bool:
-    same_layouts = stored.plan != now.plan or stored.layouts.items() <= now.layouts.items()
-    return not same_layouts or len(stored.machines) != len(now.machines)
+    about = about.with_environments(folder, described)
+    for group in groups:
+        if own := group.example.config.own_parts():
+            names = " or ".join(map(shown, own.values()))
+            about = about.with_program(folder, group.name, names, group.digests())
+    return about

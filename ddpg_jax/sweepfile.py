@@ -98,7 +98,8 @@ def _arguments(root: yaml.Node | None) -> dict[str, Any]:
     if "preset" in top:
         # A list of presets is an axis, as a list of environments is.
         listed = isinstance(top["preset"][1], yaml.SequenceNode)
-        _add(sections["space" if listed else "config"], "preset", top["preset"])
+        is_swept = listed or "preset" in sections["space"]
+        _add(sections["space" if is_swept else "config"], "preset", top["preset"])
     if "env" not in top | sections["space"]:
         raise InputError("It needs a line such as `env: Pendulum-v1`.")
     if "env" in sections["space"]:
@@ -125,13 +126,13 @@ def _env_names(key: yaml.Node, node: yaml.Node) -> list[str]:
 
 
 def _settings(node: yaml.Node | None, section: str) -> _Entries:
-    """A section's entries, with those under `env_params` given dotted names."""
+    """A section's entries, with those under `env_params` and `extra` given dotted names."""
     settings: _Entries = {}
 
     def collect(node: yaml.Node | None, prefix: str) -> None:
         for name, (key, value) in _entries(node, prefix.rstrip(".") or section).items():
-            is_param = (prefix + name).startswith(plan.ENV_PARAM)
-            if prefix + name == "env_params" or (is_param and isinstance(value, yaml.MappingNode)):
+            is_nested = plan.is_entry(prefix + name) and isinstance(value, yaml.MappingNode)
+            if prefix + name in plan.DICTS or is_nested:
                 collect(value, f"{prefix}{name}.")
             elif name in _KEYS[2:] or (name, section) == ("env", "config"):
                 raise _Mistake(key, f"{name} belongs at the top level, not indented.")

@@ -4,20 +4,22 @@ import dataclasses
 import functools
 import itertools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from ddpg_jax import agent, envs, kernels, keys
+from ddpg_jax import agent, envs, kernels, keys, learner
 from ddpg_jax.agent import AgentState, TrainState
-from ddpg_jax.config import STATIC_FIELDS, Config, or_default
+from ddpg_jax.config import TRACED_FIELDS, Config, or_default
 from ddpg_jax.errors import InputError
-from ddpg_jax.evaluation import Evaluation, Finished, evaluate
+from ddpg_jax.evaluation import Callback, Evaluation, Finished, evaluate
 from ddpg_jax.placement import should_tune
 from ddpg_jax.policy import Policy, QFunction
-from ddpg_jax.replay import Cursor
+from ddpg_jax.replay import Cursor, Transition
 from ddpg_jax.schedule import Schedule, Span
 from ddpg_jax.store.single import save_one
 
@@ -60,6 +62,12 @@ class Result(struct.PyTreeNode):
         """Environment steps taken by each evaluation. The same for every agent of a `vmap`."""
         return np.array(self._origin.steps, np.int64)
 
+    @property
+    def transitions(self) -> Transition:
+        """What replay holds, as a log: each environment's steps in turn, oldest first."""
+        self.policy.check_one_agent()
+        return self.state.agent.replay.log(self.state.cursor)
+
     def save(self, out: str | os.PathLike[str], *, keep_state: bool = False) -> None:
         """Writes a new run folder with this one member, which `load` opens.
 
@@ -82,7 +90,12 @@ class Result(struct.PyTreeNode):
 
 
 def train(
-    env: Any, config: Config | None = None, seed: Any = None, *, state: TrainState | None = None
+    env: Any,
+    config: Config | None = None,
+    seed: Any = None,
+    *,
+    state: TrainState | None = None,
+    callback: Callback | None = None,
 ) -> Result:
     """Trains one agent. Pure, so it works under `jit` and `vmap`.
 
@@ -92,6 +105,8 @@ def train(
         seed: An integer or a PRNG key. By default 0, for a new run only.
         state: An earlier result's state, to go on from there to `config.steps` in all. With the
             same seed, the run ends as an uninterrupted one would.
+        callback: Gets each evaluation as a dict, and ends the run there by returning true. It
+            runs on the host, so not under `jit` or `vmap`.
     """
     config = or_default(config)
     if state is not None:
@@ -99,26 +114,59 @@ def train(
     root, given, env = keys.root(0 if seed is None else seed), env, envs.resolve(env)
     prepared = agent.prepare(env, config)
     schedule = Schedule.of(config, state.steps if state else 0)
-    capacity = schedule.capacity
+    prefilled = max(state.cursor.filled - state.steps, 0) // config.num_envs if state else 0
     if state is not None:
         # Room to the next power of two, so that a loop of short legs compiles for few sizes.
-        roomy = Schedule.capacity_for(config, 1 << (schedule.last - 1).bit_length())
+        roomy = Schedule.capacity_for(config, 1 << (prefilled + schedule.last - 1).bit_length())
         state = _resized(state, roomy)
         schedule = dataclasses.replace(schedule, capacity=roomy, first_cursor=state.cursor)
     bounds = itertools.pairwise([schedule.first, *schedule.stops])
-    spans = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
-    spans = jax.tree.map(lambda *leaves: np.stack(leaves), *spans)
+    legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
 
-    run = _program(should_tune(config, 1, jax.default_backend()))
-    final, (returns, metrics, diverged), (policy, q) = run(
-        env, schedule.capacity, prepared, root, state and state.agent, spans
+    given_to_all = env, schedule.capacity, prepared, root
+    run = functools.partial(_program(should_tune(config, 1, jax.default_backend())), *given_to_all)
+    if callback is None:
+        final, evaluations, (policy, q) = run(state and state.agent, _stacked(legs))
+    else:
+        start = state.agent if state else agent.init(*given_to_all)
+        final, evaluations, (policy, q) = _leg_by_leg(run, start, legs, schedule, callback)
+    returns, metrics, diverged = evaluations
+    steps, last = schedule.eval_steps[: len(returns)], schedule.stops[len(returns) - 1]
+    static = tuple(
+        (name, getattr(config, name)) for name in config.settings() if name not in TRACED_FIELDS
     )
-    steps = schedule.eval_steps
-    static = tuple((name, getattr(config, name)) for name in STATIC_FIELDS)
-    numbers = {name: x for name, x in prepared.settings().items() if name not in STATIC_FIELDS}
+    numbers = {name: getattr(prepared, name) for name in TRACED_FIELDS}
     origin = _Origin(given if isinstance(given, str) else env, static, steps, state is not None)
-    state = _resized(TrainState(final, steps[-1], schedule.cursor(schedule.last)), capacity)
+    state = _resized(
+        TrainState(final, steps[-1], schedule.cursor(last)),
+        Schedule.capacity_for(config, prefilled + last),
+    )
     return Result(returns, metrics, diverged, policy, q, state, root, numbers, origin)
+
+
+def _stacked(legs: Sequence[tuple[Span, Span]]) -> tuple[Span, Span]:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *legs)
+
+
+def _leg_by_leg(
+    run: Any,
+    state: AgentState,
+    legs: Sequence[tuple[Span, Span]],
+    schedule: Schedule,
+    callback: Callback,
+) -> tuple[AgentState, Evaluation, tuple[Policy, QFunction]]:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, run.args[2:]))):
+        raise InputError(
+            "A callback runs on the host, so `train` cannot take one under jit or vmap."
+        )
+    history = []
+    for leg, step in zip(legs, schedule.eval_steps, strict=True):
+        state, evaluation, trained = run(state, _stacked([leg]))
+        history.append(jax.device_get(evaluation))
+        if callback({"step": step} | {k: x.item() for k, x in history[-1].columns().items()}):
+            break
+    joined = jax.tree.map(lambda *leaves: jnp.asarray(np.hstack(leaves)), *history)
+    return state, joined._replace(diverged=joined.diverged.any()), trained
 
 
 def _check_can_continue(config: Config, seed: Any, state: TrainState) -> None:
@@ -168,7 +216,8 @@ def _run(
 
     state, evaluations = jax.lax.scan(leg, state, spans)
     evaluations = evaluations._replace(diverged=evaluations.diverged.any())
-    return state, evaluations, agent.trained(env, config, state.learner)
+    trained = learner.policy(config, state.learner), learner.q_function(config, state.learner)
+    return state, evaluations, trained
 
 
 def _check_fits(state: AgentState, expected: AgentState) -> None:
@@ -180,6 +229,6 @@ def _check_fits(state: AgentState, expected: AgentState) -> None:
         if has.get(path) != needs.get(path):
             raise InputError(
                 f"state does not fit this run: state.agent{path} is {has.get(path, 'absent')} "
-                f"and should be {needs.get(path, 'absent')}. The environment's shapes, hidden, "
-                f"architecture and the normalisers in use cannot change in a run."
+                f"and should be {needs.get(path, 'absent')}. The environment's shapes, the "
+                f"networks, noise and the other parts that hold state cannot change in a run."
             )

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from ddpg_jax import memory, placement
 from ddpg_jax.errors import InputError, StorageError, counted
-from ddpg_jax.groups import SHARE_OF_MEMORY, Group
+from ddpg_jax.groups import SHARE_OF_MEMORY, Group, layout_of
 from ddpg_jax.placement import Placement
 from ddpg_jax.store.checkpoints import Checkpoint, Checkpoints
 from ddpg_jax.store.manifest import Manifest
@@ -63,13 +63,31 @@ class Work:
         devices: Sequence[Any],
         free: float,
     ) -> Self:
-        stages, in_all = [], int(unfinished.sum())
+        stages, layouts, in_all = [], dict(manifest.layouts), int(unfinished.sum())
         for group in groups:
-            if members := group.members[unfinished[group.members]].tolist():
-                layout = manifest.layouts.get(group.name)
+            by_start = collections.defaultdict(list)
+            for member in group.members[unfinished[group.members]].tolist():
+                by_start[checkpoints.of(member) if checkpoints else ()].append(member)
+            by_placement = collections.defaultdict[Placement, list[Job]](list)
+            # Paused members first, in the layout that they began in: another rounds differently.
+            for start in sorted(by_start, key=lambda start: not start):
+                members = by_start[start]
+                layout = start[0].layout if start else layouts.get(group.name)
                 placed = group.place(len(members), in_all, devices, free, layout)
-                stages.append(Stage(group, placed, _jobs(members, checkpoints, placed.wave_size)))
-        return cls(manifest, stages, free)
+                by_placement[placed] += _jobs(members, start, placed.wave_size)
+                if not start:
+                    layouts[group.name] = layout_of(placed)
+            stages += [Stage(group, placed, jobs) for placed, jobs in by_placement.items()]
+        return cls(dataclasses.replace(manifest, layouts=layouts), stages, free)
+
+    def rounds_differently(self, stored: Manifest) -> bool:
+        """Whether any member is placed otherwise than it was, or was going to be."""
+        moved = (
+            job.checkpoints and job.checkpoints[0].layout != layout_of(stage.placement)
+            for stage in self.stages
+            for job in stage.jobs
+        )
+        return any(moved) or not stored.layouts.items() <= self.manifest.layouts.items()
 
     @property
     def workers(self) -> int:
@@ -96,8 +114,15 @@ class Work:
     @property
     def results_bytes(self) -> int:
         """What stays when the members have finished."""
-        sizes = [(stage.members, stage.group.footprint) for stage in self.stages]
-        return sum(n * (size.results + self.manifest.keep_state * size.state) for n, size in sizes)
+        total = 0
+        for stage in self.stages:
+            size = stage.group.footprint
+            for job in stage.jobs:  # A kept state takes the place of a member's last one.
+                held = size.state * job.steps_done // stage.group.schedule.eval_steps[-1]
+                total += len(job.members) * (
+                    size.results + self.manifest.keep_state * (size.state - held)
+                )
+        return total
 
     def check_room(self, folder: Path | None) -> None:
         """Refuses a sweep whose results would not fit where they are to go."""
@@ -112,10 +137,10 @@ class Work:
         plan, left = self.manifest.plan, sum(stage.members for stage in self.stages)
         lines = [f"{counted(len(plan), 'member')}: {plan}."]
         if not left:
-            return f"{lines[0]} All are finished."
+            return f"{lines[0]} There is nothing to train."
         paused = sum(len(j.members) for s in self.stages for j in s.jobs if j.checkpoints)
         if left < len(plan) or paused:
-            lines[0] += f" Finished: {len(plan) - left:,}. Going on from checkpoints: {paused:,}."
+            lines[0] += f" To train: {left:,}, of which {paused:,} from checkpoints."
         compiles = len({stage.group.program(stage.placement) for stage in self.stages})
         waves = counted(sum(len(stage.jobs) for stage in self.stages), "wave")
         lines.append(f"Work: {counted(compiles, 'compile')}, {waves}, {self.steps:,} steps.")
@@ -135,16 +160,9 @@ class Work:
         return "\n".join(lines)
 
 
-def _jobs(members: Sequence[int], checkpoints: Checkpoints | None, size: int) -> list[Job]:
+def _jobs(members: Sequence[int], start: Sequence[Checkpoint], size: int) -> list[Job]:
     """Waves finish and pause whole, so a resumed sweep cuts the same ones as its first start."""
-    by_start = collections.defaultdict(list)
-    for member in members:
-        by_start[checkpoints.of(member) if checkpoints else ()].append(member)
-    return [
-        Job(together[first : first + size], start)
-        for start, together in by_start.items()
-        for first in range(0, len(together), size)
-    ]
+    return [Job(members[first : first + size], start) for first in range(0, len(members), size)]
 
 
 def _free_disk(folder: Path) -> int:

@@ -68,7 +68,8 @@ def test_help_lists_every_field(capsys):
     assert run("train --help") == 0
     text = capsys.readouterr().out
     for field in dataclasses.fields(dj.Config):
-        assert "--" + field.name.replace("_", "-") in text
+        takes_code = "part" in field.metadata and field.name != "noise"
+        assert bool(re.search(rf"--{field.name.replace('_', '-')}[ ,]", text)) != takes_code
 
 
 def test_the_printed_command_trains_the_winner_again_and_eval_and_report_read_it(

@@ -50,4 +50,5 @@ def test_a_pages_sweep_files_are_accepted(name):
 
 def test_every_field_is_documented_with_its_default():
     for name, default in dataclasses.asdict(dj.Config()).items():
-        assert f"| `{name}` | `{default!r}` |" in PAGES["configuration.md"]
+        has_row = f"| `{name}` | `{default!r}` |" in PAGES["configuration.md"]
+        assert has_row or (default is None and f"`{name}`" in PAGES["own-parts.md"].split("```")[0])

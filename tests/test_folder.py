@@ -84,6 +84,22 @@ def test_more_seeds_and_values_run_only_new_members_and_keep_old_numbers(folder)
     assert grown.best == fresh.best
 
 
+def test_a_mistyped_addition_can_be_left_out_again_and_nothing_of_it_is_lost(folder):
+    typo = sweep(ENV, TINY, SPACE, 2000, folder, callback=lambda row: True)
+    assert typo.cost.updates > 4 * 90
+    runs = sweep(ENV, TINY, SPACE, 5, folder)
+    assert (len(runs.members), runs.remaining) == (10, 3990)
+    with pytest.raises(dj.InputError, match="seeds had 3, 4"):
+        sweep(ENV, TINY, SPACE, 3, folder)
+
+
+def test_kept_members_stay_in_their_own_layout_when_the_sweep_grows(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("ddpg_jax.placement.cores", lambda: 2)
+    sweep(ENV, TINY, seeds=2, out=tmp_path, keep_state=True)
+    sweep(ENV, TINY.replace(steps=800), seeds=66, out=tmp_path, dry_run=True)
+    assert "2 compiles, 6 waves" in capsys.readouterr().out  # Two alone, and 64 in sixteens.
+
+
 class Steeper(Slider):
     def step(self, key, x, action, params):
         return super().step(key, x, 2 * action, params)
@@ -106,6 +122,7 @@ RETUNED.default_params = Slider.default_params | {"force": 3.0}
         ({"space": SPACE | {"gamma": [0.99]}}, "gamma was not swept"),
         ({"space": {}}, "tau was swept"),
         ({"seeds": 1}, "seeds had 1"),
+        ({"keep_state": True}, "began without keep_state"),
         ({"env": Bandit()}, "env had Slider"),
         ({"env": {"Slider": Bandit()}}, "was a Slider and is now a Bandit"),
         ({"env": RETUNED}, "default force was 1.0 and is now 3.0"),
@@ -249,3 +266,4 @@ def test_a_folder_of_format_1_opens_and_trains_on(tmp_path):
     config = runs.config(1).replace(steps=240)
     result = dj.train("Pendulum-v1", config, 0, state=runs.state(1))
     np.testing.assert_allclose(result.policy([0.6, 0.8, -1]), expected["action_at_240"], atol=1e-3)
+    assert len(sweep("Pendulum-v1", runs.config(0), SPACE, 2, folder, dry_run=True).plan) == 4

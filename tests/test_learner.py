@@ -1,128 +1,119 @@
 """Whole updates against a float64 NumPy learner whose gradients are finite differences."""
 
-import copy
-
 import jax
 import numpy as np
+import oracle
 import pytest
+from oracle import HIGH, LOW
 from toys import assert_close
 
-from ddpg_jax import AffineBijector, Config, learner
-from ddpg_jax.replay import Batch
+import ddpg_jax as dj
+from ddpg_jax import categorical, learner
+from ddpg_jax.presets import PRESETS
 
-LOW, HIGH = np.array([0.0, -5.0, 2.0]), np.array([1.0, 20.0, 2.0])
-
-
-def relu(x):
-    return np.maximum(x, 0)
-
-
-def actor(p, s):
-    return relu(relu(s @ p["W1"] + p["b1"]) @ p["W2"] + p["b2"]) @ p["W3"] + p["b3"]
-
-
-def critic(architecture, p, s, a):
-    if architecture == "paper":
-        x = relu(relu(s @ p["W1"] + p["b1"]) @ p["W2"] + a @ p["W2a"] + p["b2"])
-    else:
-        x = np.hstack([s, a])
-        for layer in "12":
-            x = x @ p["W" + layer] + p["b" + layer]
-            if architecture == "layer_norm":
-                x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-6)
-            x = relu(x)
-    return (x @ p["W3"] + p["b3"])[:, 0]
-
-
-class Network:
-    def __init__(self, state):
-        self.weights, self.target = (
-            {name: np.array(value, np.float64) for name, value in tree["params"].items()}
-            for tree in (state.weights, state.target)
-        )
-        self.mean, self.square, self.steps = dict.fromkeys(self.weights, 0), {}, 0
-
-    def descend(self, loss, rate, tau):
-        self.steps += 1
-        before = copy.deepcopy(self.weights)
-        for name, value in before.items():
-            gradient = np.zeros_like(value)
-            for index in np.ndindex(value.shape):
-                nudge = np.zeros_like(value)
-                nudge[index] = 1e-6
-                up, down = (loss(before | {name: value + step}) for step in (nudge, -nudge))
-                gradient[index] = (up - down) / 2e-6
-            self.mean[name] = 0.9 * self.mean[name] + 0.1 * gradient
-            self.square[name] = 0.999 * self.square.get(name, 0) + 0.001 * gradient**2
-            size = np.sqrt(self.square[name] / (1 - 0.999**self.steps)) + 1e-8
-            self.weights[name] = value - rate * self.mean[name] / (1 - 0.9**self.steps) / size
-            self.target[name] = (1 - tau) * self.target[name] + tau * self.weights[name]
-
-
-def oracle_update(config, pi, q, batch, seen):
-    s, s2, r, free = batch.obs, batch.next_obs, batch.reward, HIGH > LOW
-    if config.normalize_observations:
-        s, s2 = ((x - seen.obs.mean(0)) / seen.obs.std(0) for x in (s, s2))
-    if config.reward_scale is not None:
-        r = r * config.reward_scale / np.sqrt(np.mean(seen.reward**2))
-    a = (2 * batch.action - LOW - HIGH) / np.where(free, HIGH - LOW, 1)
-    kind = config.architecture
-    y = r + batch.discount * critic(kind, q.target, s2, free * np.tanh(actor(pi.target, s2)))
-
-    def critic_loss(weights):
-        return np.mean(batch.weight * (critic(kind, weights, s, a) - y) ** 2)
-
-    def actor_loss(weights):
-        raw = actor(weights, s)
-        penalty = (config.saturation_penalty or 0) * np.mean(raw**2, 1)
-        return np.mean(batch.weight * (penalty - critic(kind, q.weights, s, free * np.tanh(raw))))
-
-    losses = critic_loss(q.weights), actor_loss(pi.weights)
-    q.descend(critic_loss, config.critic_lr, config.tau)
-    pi.descend(actor_loss, config.actor_lr, config.tau)
-    return losses
+SPECS = dj.BoundedArraySpec((4,), np.float32), dj.BoundedArraySpec((3,), np.float32, LOW, HIGH)
+SMALL = {"hidden": (5, 5), "actor_hidden": (4,), "actor_lr": 0.01, "critic_lr": 0.03, "tau": 0.2}
+CASES = {
+    **{name: (name, {"atoms": 7} if "atoms" in PRESETS[name] else {}) for name in PRESETS},
+    "large": ("large", {"atoms": 7, "hidden": (3, 3), "actor_hidden": (3,)}),
+    "mean of three, clipped": (
+        "td3",
+        {"critics": 3, "target_reduction": "mean", "actor_reduction": "mean", "gradient_clip": 0.2},
+    ),
+    "twin categorical": ("td3", {"atoms": 5, "reward_scale": 2.0, "target_noise": 0.6}),
+    "categorical sac": (
+        "sac",
+        {
+            "atoms": 5,
+            "value_min": -9,
+            "value_max": 4,
+            "target_reduction": "mean",
+            "policy_delay": 2,
+        },
+    ),
+}
 
 
 def random_batch(rng, size=12):
-    return Batch(
+    return dj.Batch(
         obs=3 + 2 * rng.normal(size=(size, 4)),
         action=rng.uniform(LOW, HIGH, (size, 3)),
         reward=5 * rng.normal(size=size) - 2,
         discount=rng.choice([0, 0.9, 0.81], size),
         next_obs=3 + 2 * rng.normal(size=(size, 4)),
         weight=rng.choice([0.0, 1.0], size, p=[0.2, 0.8]),
+        importance=rng.uniform(0.2, 1, size),
+        noise=rng.normal(size=(2, size, 3)),
     )
 
 
-@pytest.mark.parametrize("preset", ["default", "plain", "paper"])
-def test_updates_equal_the_numpy_oracle(preset):
-    rng = np.random.default_rng(0)
-    config = Config.preset(preset, hidden=(9, 5), actor_lr=0.01, critic_lr=0.03, tau=0.2)
-    bounds = AffineBijector(np.float32(LOW), np.float32(HIGH))
-    state = learner.init(config, jax.random.key(0), 4, bounds)
+def as_dicts(weights):
+    each = weights if isinstance(weights, tuple) else [weights] * (weights is not None)
+    return [{name: np.array(x, np.float64) for name, x in own["params"].items()} for own in each]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_updates_equal_the_numpy_oracle(case):
+    rng, (preset, changes) = np.random.default_rng(0), CASES[case]
+    config = dj.Config.preset(preset, **SMALL | {"num_envs": 50, "temperature_lr": 0.1} | changes)
+    seen = random_batch(rng, 50)
+
+    @jax.jit
+    def start():
+        step = dj.Transition.of(seen.obs, seen.action, seen.reward, seen.next_obs, False)
+        return learner.observe(config, learner.init(config, 0, *SPECS), step)
 
     def scrambled(network):  # Targets apart from weights, and outputs far from zero.
-        def draw():
-            return jax.tree.map(lambda x: np.float32(rng.normal(0, 0.4, x.shape)), network.weights)
+        def draw(tree):
+            return jax.tree.map(lambda x: np.float32(rng.normal(0, 0.3, x.shape)), tree)
 
-        return network.replace(weights=draw(), target=draw())
+        return network.replace(weights=draw(network.weights), target=draw(network.target))
 
-    seen = random_batch(rng, 50)
-    units = state.units.including(np.float32(seen.obs), np.float32(seen.reward), np.ones(50, bool))
-    state = learner.LearnerState(scrambled(state.actor), scrambled(state.critic), units)
-    pi, q = Network(state.actor), Network(state.critic)
+    @jax.jit
+    def update(state, batch, step):
+        given = config, state, learner.in_network_units(config, state.units, batch)
+        critic_loss = dj.losses.critic_loss(state.critic.weights, *given)[0]
+        actor_loss = dj.losses.actor_loss(state.actor.weights, *given)[0]
+        state, info = learner.update(config, state, batch, step)
+        return state, (critic_loss, actor_loss, info["error"])
+
+    state = start()
+    state = state.replace(actor=scrambled(state.actor), critic=scrambled(state.critic))
+    adams = (
+        oracle.Adam(as_dicts(n.weights), as_dicts(n.target)) for n in (state.actor, state.critic)
+    )
+    truth = oracle.Learner(config, *adams, seen)
 
     # Adam's first step is the gradient's sign alone, so later ones are needed to check its size.
-    for _ in range(3):
+    for step in range(3):
         batch = random_batch(rng)
-        raw = jax.tree.map(np.float32, batch)
-        given = config, state, learner.in_network_units(config, units, raw)
-        losses = (
-            learner.critic_loss(state.critic.weights, *given)[0],
-            learner.actor_loss(state.actor.weights, *given)[0],
-        )
-        state = jax.jit(learner.update)(config, state, raw)
-        assert_close(losses, oracle_update(config, pi, q, batch, seen))
-        for ours, truth in [(state.actor, pi), (state.critic, q)]:
-            assert_close(ours.weights["params"], truth.weights)
-            assert_close(ours.target["params"], truth.target)
+        state, losses = update(state, jax.tree.map(np.float32, batch), step)
+        assert_close(losses, truth.update(batch, step), 3e-4)
+        for ours, theirs in [(state.actor, truth.actor), (state.critic, truth.critics)]:
+            assert_close(as_dicts(ours.weights), theirs.weights, 3e-4)
+            assert_close(as_dicts(ours.target), theirs.targets, 3e-4)
+    if config.temperature:
+        assert state.temperature.weights == pytest.approx(np.log(truth.alpha), abs=1e-4)
+
+
+@pytest.mark.parametrize("atoms", [2, 11, 51])
+def test_the_projection_equals_the_papers_algorithm_and_keeps_mass_and_mean(atoms):
+    rng, support = np.random.default_rng(atoms), np.linspace(-3, 7, atoms)
+    values = rng.uniform(-5, 9, (40, atoms))
+    values[0], values[1] = support, support[1]  # Exactly on atoms, where a naive one loses mass.
+    chances = rng.dirichlet(np.ones(atoms), 40)
+    ours = np.asarray(categorical.project(*map(np.float32, (values, chances, support))))
+    assert_close(ours, oracle.project(values, chances, support), 1e-5)
+    assert_close(ours.sum(1), np.ones(40), 1e-5)
+    assert_close(ours @ support, (chances * values.clip(-3, 7)).sum(1), 1e-4)
+
+
+def test_a_stochastic_actors_density_is_that_of_its_samples():
+    config = dj.Config.preset("sac", hidden=(4,))
+    state = learner.init(config, 0, SPECS[0], dj.BoundedArraySpec((), np.float32, 3, 5))
+    noise = np.linspace(-4, 4, 2001, dtype=np.float32)[:, None]
+    choice = dj.losses.choose(config, state, state.actor.weights, np.ones((2001, 4)), noise)
+    mass = np.trapezoid(np.exp(choice.log_prob[:1251]), choice.action[:1251, 0])
+    assert mass == pytest.approx(0.8413, abs=2e-3)  # The chance that a normal number is below 1.
+    far = dj.losses.choose(config, state, state.actor.weights, np.ones((1, 4)), 30 + noise[:1])
+    assert np.isfinite(far.log_prob).all()

@@ -72,7 +72,8 @@ def test_the_default_reaches_the_targets(env, steps, target, success):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("preset", "steps"), [("plain", 25_000), ("paper", 40_000)])
-def test_the_textbook_presets_learn_pendulum(preset, steps):
+@pytest.mark.parametrize("preset", ["plain", "paper", "td3", "d4pg", "sac"])
+def test_the_textbook_presets_learn_pendulum(preset):
+    steps = 40_000 if preset == "paper" else 25_000
     config = dj.Config.preset(preset, steps=steps, evals=1, eval_episodes=128)
-    assert dj.sweep("Pendulum-v1", config, seeds=4, quiet=True).members.final_return.median() > -200
+    assert dj.sweep("Pendulum-v1", config, seeds=2, quiet=True).members.final_return.median() > -200

@@ -1,3 +1,4 @@
+import itertools
 import os
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from toys import TINY, Slider, assert_close, assert_same_bits, assert_same_runs,
 import ddpg_jax as dj
 from ddpg_jax import agent, envs, keys, memory, placement, snapshot
 from ddpg_jax.placement import Placement
-from ddpg_jax.population import Member, Population, Wave
+from ddpg_jax.population import Member, Pace, Population, Wave
 from ddpg_jax.schedule import Schedule
 
 ENV = envs.resolve(Slider())
@@ -55,6 +56,16 @@ def test_a_wave_restored_in_blocks_ends_in_the_same_bits(pause, monkeypatch):
     taken = taken._replace(replay=list(taken.replay))
     assert sum(block.shape[1] for block in taken.replay) == min(4 * pause, 160)
     assert_same_bits(finish(Wave(tiled, own, taken)), finish(first))
+
+
+def test_no_evaluation_is_skipped_however_other_waves_change_the_pace():
+    class Restless(Pace):
+        evals = property(lambda _: next(counts), lambda *_: None)
+
+    counts, shared = itertools.cycle([1, 3, 2, 1, 5]), population(TEN_UPDATES, 1)
+    shared.schedule, shared.pace = Schedule.of(TEN_UPDATES.replace(evals=20)), Restless()
+    history = finish(Wave(shared, members(TEN_UPDATES, [0]))).history
+    assert history["step"].tolist() == [list(range(4, 81, 4))]
 
 
 @pytest.mark.parametrize("tile", [1, 3])

@@ -3,15 +3,23 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from ddpg_jax import Config, sampling
+from ddpg_jax.priorities import Priorities, depth
 from ddpg_jax.replay import Cursor, Outcome, Replay, Transition
 
 add = jax.jit(Replay.add)
-sample = jax.jit(Replay.sample, static_argnames="n_step")
+windows = jax.jit(Replay.windows, static_argnames="n_step")
 
 
-def filled(rng, capacity, num_envs, steps):
+@jax.jit
+def sample(config, replay, cursor):
+    drawn = sampling.draws_from(config, replay, jax.random.key(0))
+    return sampling.sample(config, replay, cursor, drawn)
+
+
+def filled(rng, capacity, num_envs, steps, prioritized=False):
     """A buffer, and the same history as a plain list. `obs` holds each row's step and env."""
-    replay, cursor, history = Replay.empty(capacity, num_envs, 2, 3), Cursor(), []
+    replay, cursor, history = Replay.empty(capacity, num_envs, 2, 3, prioritized), Cursor(), []
     for step in range(steps):
         transition = Transition(
             obs=np.float32([[step, env] for env in range(num_envs)]),
@@ -44,8 +52,8 @@ def window(history, step, env, n_step, gamma):
 @pytest.mark.parametrize(("n_step", "gamma"), [(1, 0.9), (3, 0.9), (8, 1.0), (2, 0.0)])
 def test_every_window_equals_the_oracle(capacity, num_envs, steps, n_step, gamma):
     replay, cursor, history = filled(np.random.default_rng(steps), capacity, num_envs, steps)
-    bits = np.arange(capacity, dtype=np.uint32)
-    batch = jax.device_get(sample(replay, cursor, bits, n_step=n_step, gamma=gamma))
+    rows = np.arange(cursor.filled, dtype=np.uint32)
+    batch = jax.device_get(windows(replay, cursor, rows, n_step=n_step, gamma=gamma))
 
     starts = [tuple(map(int, obs)) for obs in batch.obs]
     newest = range(max(steps - capacity // num_envs, 0), steps)
@@ -62,7 +70,7 @@ def test_every_window_equals_the_oracle(capacity, num_envs, steps, n_step, gamma
 
 def test_sampling_is_uniform_over_what_is_filled():
     replay, cursor, _ = filled(np.random.default_rng(0), 70, 7, 6)
-    batch = sample(replay, cursor, jax.random.bits(jax.random.key(0), (20_000,)), 1, 0.9)
+    batch = sample(Config(batch_size=20_000), replay, cursor)
     _, counts = np.unique(batch.obs, axis=0, return_counts=True)
     assert len(counts) == 42
     assert stats.chisquare(counts).pvalue > 0.01
@@ -76,3 +84,39 @@ def test_resizing_keeps_the_newest_rows_in_order(steps, capacity):
     kept = min(steps, 10, capacity // 3)
     assert len(rows) == capacity
     assert rows[: 3 * kept, :2].tolist() == [[s, e] for s in range(steps)[-kept:] for e in range(3)]
+
+
+@pytest.mark.parametrize(("capacity", "steps"), [(14, 9), (700, 60), (700, 130)])
+def test_priorities_set_the_chances_and_the_importances(capacity, steps):
+    rng = np.random.default_rng(0)
+    config = Config(batch_size=300_000, priority_exponent=0.7, importance_exponent=0.5)
+    replay, cursor, history = filled(rng, capacity, 7, steps, prioritized=True)
+    rows, errors = rng.permutation(cursor.filled)[:-3], rng.lognormal(size=cursor.filled - 3)
+    update = sample(config, replay, cursor)._replace(
+        rows=np.uint32(rows), weight=np.ones(len(rows))
+    )
+    replay = sampling.reprioritized(config, replay, update, {"error": -np.float32(errors)})
+    expected = np.ones(min(cursor.filled + 7, capacity))
+    expected[rows] = errors**0.7
+    expected[cursor.row : cursor.row + 7] = expected.max()  # New rows get the highest so far.
+
+    batch = sample(config, add(replay, cursor, history[0]), cursor.moved(7, capacity))
+    counts = np.bincount(batch.rows, minlength=len(expected))
+    assert stats.chisquare(counts, expected / expected.sum() * counts.sum()).pvalue > 0.001
+    weights = (len(expected) * expected[batch.rows] / expected.sum()) ** -0.5
+    np.testing.assert_allclose(batch.importance, weights / weights.max(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("capacity", [5, 16, 17, 70_000])
+def test_the_tree_never_drifts_and_never_draws_an_empty_row(capacity):
+    rng, leaves = np.random.default_rng(capacity), np.zeros(capacity, np.float32)
+    tree, write = Priorities.of(leaves, np.float32(1)), jax.jit(Priorities.written)
+    for _ in range(200):
+        rows = rng.choice(capacity - 1, 4, replace=False).astype(np.uint32)
+        leaves[rows] = 10 ** rng.uniform(-6, 12, 4)
+        tree = write(tree, rows, leaves[rows])
+    jax.tree.map(np.testing.assert_array_equal, tree.levels, Priorities.of(leaves, 1).levels)
+    extremes = rng.choice(np.float32([2**-24, 0.5, 1 - 2**-24]), (depth(capacity), 500))
+    rows, priorities = jax.jit(Priorities.draw)(tree, extremes)
+    assert (leaves[rows] > 0).all()
+    np.testing.assert_array_equal(priorities, leaves[rows])

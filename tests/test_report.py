@@ -83,9 +83,10 @@ def test_the_page_stays_small_at_10_000_members(name):
     ("returns", "finished", "words"),
     [
         (np.r_[1:6, 11:16], slice(None), "Best: tau=0.2, .* of 13 .*lies above all the others"),
-        (np.r_[1:6, 2:7], slice(None), "overlaps that of 1 other configuration"),
-        (np.r_[1:6, 11:16], slice(6), "Best: tau=0.1,"),
+        (np.r_[1:6, 2:7], slice(None), "not above that of 1 other configuration"),
+        (np.r_[1:6, 11:16], slice(6), "Best so far: tau=0.1,.*not above that of 1"),
         (np.r_[1:6, 11:16], slice(2), "2 seeds; an interval needs 5"),
+        ([1, 1, 1, np.nan, np.nan, 9, 9, 9, np.nan, np.nan], slice(None), "tau=0.2.*40% of its"),
         (np.r_[1:6, 11:16], slice(0), "Too few have finished"),
         (np.full(10, np.nan), slice(None), "Every member diverged"),
         ([1, 1, 1, 1, 1, 9, 9, 9, np.nan, np.nan], slice(None), "Best: tau=0.1,"),
@@ -97,10 +98,20 @@ def test_the_verdict_says_no_more_than_the_scores_do(returns, finished, words):
     assert verdict(runs)[0] in html.unescape(report.as_html(runs, "a"))
 
 
-def test_an_environment_with_nothing_finished_leaves_no_normalised_score():
+def test_one_seed_still_to_come_does_not_cost_a_configuration_its_lead():
+    assert invented({"tau": [0.1, 0.2]}, 10, np.arange(20), finished=slice(19)).best.tau == 0.2
+
+
+def test_failing_in_one_environment_of_four_loses_though_the_pooled_mean_trims_it_away():
+    returns = np.r_[np.full(5, np.nan), np.full(15, 9), np.full(20, 1)]
+    assert invented({"tau": [0.1, 0.2]}, 5, returns, envs=tuple("abcd")).best.tau == 0.2
+
+
+def test_an_environment_that_has_not_begun_is_left_out_of_the_ranking():
     runs = invented({}, 2, [1, 2, 3, 4], envs=("a", "b"), finished=slice(2))
-    assert runs.summary.empty
-    assert runs.by_env.iqm.tolist() == [1.5]
+    assert verdict(runs) == [
+        "On a, it returns 1.5 (interquartile mean of 2 seeds; an interval needs 5 seeds)."
+    ]
     assert "not finished" in report.as_html(runs, "a")
 
 

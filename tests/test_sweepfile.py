@@ -77,6 +77,8 @@ MISTAKES = [
     (CLEAN.replace("seeds", "  seeds"), "line 12: seeds belongs at the top level"),
     (CLEAN.replace("0.001", "-1"), "line 9: actor_lr must be a number in [0, inf)"),
     (CLEAN.replace("0.001", ".nan"), "line 9: actor_lr must be a number"),
+    (CLEAN.replace("0.001", "9" * 400), "line 9: actor_lr must be a number in"),
+    (CLEAN.replace("seeds: 3", "  preset: [td3]\npreset: sac"), "preset is given twice"),
     (CLEAN.replace("0.001", "yes"), "line 9: actor_lr must be one number"),
     (CLEAN.replace("0.001", "3e-4"), "line 9: actor_lr lists 0.0003 twice"),
     (CLEAN.replace("0.001", "0,001"), "line 9: actor_lr has the number 001, which is ambiguous"),

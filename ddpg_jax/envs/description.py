@@ -1,6 +1,5 @@
 """What a run folder records of an environment, to tell later whether another is the same."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ddpg_jax import keys
-from ddpg_jax.config import as_plain, identity
+from ddpg_jax import digests, keys
 from ddpg_jax.envs import StaticEnv, class_name
 from ddpg_jax.envs.params import flattened
 from ddpg_jax.envs.task import Task
+from ddpg_jax.settings import as_plain, identity
 
 
 def describe(given: Any, env: StaticEnv, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -29,7 +28,7 @@ def describe(given: Any, env: StaticEnv, overrides: dict[str, Any]) -> dict[str,
         "registered_as": given if isinstance(given, str) else None,
         "class": class_name(env),
         "default_params": scalars,
-        "programs": {_tracer(): _program_digest(env, overrides)},
+        "programs": _digests(env, overrides),
     }
 
 
@@ -41,23 +40,15 @@ def differences(name: str, stored: dict[str, Any], now: dict[str, Any]) -> Itera
     elif changed:
         for key in changed:
             yield f"{name}'s default {key} was {was[key]} and is now {has[key]}"
-    elif any(stored["programs"].get(key, new) != new for key, new in now["programs"].items()):
+    elif digests.differ(stored["programs"], now["programs"]):
         yield f"the code or attributes of environment {name} have changed"
 
 
-def _tracer() -> str:
-    """Digests are comparable only within one of these."""
-    return f"jax {jax.__version__} on {jax.default_backend()}"
-
-
-def _program_digest(env: StaticEnv, overrides: dict[str, Any]) -> str:
-    """Of the traced computation, which covers code, attributes and globals but not comments."""
-
+def _digests(env: StaticEnv, overrides: dict[str, Any]) -> dict[str, str]:
     def first_step(root: jax.Array, overrides: dict[str, Any]) -> Any:
         task, key = Task(env.env, overrides), keys.wrap(root)
         episode, bounds = task.reset(key), task.bounds
         action = jax.random.normal(key, bounds.low.shape, jnp.float32)
         return episode, bounds, task.step(key, episode, action)
 
-    text = jax.jit(first_step).lower(keys.root(0), overrides).as_text()
-    return hashlib.sha256(text.encode()).hexdigest()
+    return digests.of(first_step, keys.root(0), overrides)

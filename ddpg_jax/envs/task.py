@@ -5,17 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 
 from ddpg_jax.bijectors import AffineBijector
 from ddpg_jax.envs.params import overridden
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.errors import InputError
-from ddpg_jax.specs import BoundedArraySpec, Packing
-
-# Libraries write "unbounded" as float32's largest value, or as a half or so of it.
-_LARGEST_BOUND = 1e30
+from ddpg_jax.specs import Packing, check_action_spec, flat_bounds
 
 
 class Episode(struct.PyTreeNode):
@@ -34,8 +30,9 @@ class Task:
         with jax.ensure_compile_time_eval():  # Bounds that can be known now get checked now.
             self.params = overridden(env.default_params, overrides)
             self.action_spec = env.action_spec(self.params)
-            self.observations = Packing.of("observation", env.observation_spec(self.params))
-        _check_action_spec(self.action_spec)
+            self.observation_spec = env.observation_spec(self.params)
+        self.observations = Packing.of("observation", self.observation_spec)
+        check_action_spec(self.action_spec)
         self.actions = Packing.of("action", self.action_spec)
         if not self.observations.size or not self.actions.size:
             raise InputError("The observation and the action each need at least one number.")
@@ -43,12 +40,7 @@ class Task:
     @property
     def bounds(self) -> AffineBijector:
         """The map from [-1, 1] onto the flat action's bounds."""
-        spec = self.action_spec
-        ends = spec.minimum, spec.maximum
-        if not spec.is_traced:
-            ends = _inwards_to_float32(*ends)
-        low, high = (self.actions.pack(jnp.broadcast_to(end, spec.shape)) for end in ends)
-        return AffineBijector(low, high)
+        return AffineBijector(*flat_bounds(self.action_spec))
 
     def reset(self, key: jax.Array) -> Episode:
         obs, state = self.env.reset(key, self.params)
@@ -77,27 +69,6 @@ class Task:
             _scalar("terminated", step.terminated, jnp.bool_),
             _scalar("truncated", step.truncated, jnp.bool_) | late,
         )
-
-
-def _check_action_spec(spec: Any) -> None:
-    if not isinstance(spec, BoundedArraySpec) or not jnp.issubdtype(spec.dtype, jnp.floating):
-        raise InputError(f"DDPG needs one box of continuous actions, but the actions are {spec}.")
-    if spec.is_traced:
-        return
-    low, high = (np.broadcast_to(end, spec.shape).ravel() for end in (spec.minimum, spec.maximum))
-    for dimension in np.flatnonzero(np.maximum(abs(low), abs(high)) > np.float64(_LARGEST_BOUND)):
-        raise InputError(
-            f"Action dimension {dimension} is unbounded: [{low[dimension]}, {high[dimension]}]. "
-            f"The actor reaches its bounds through tanh, so give that dimension a finite "
-            f"minimum and maximum in the environment's action space."
-        )
-
-
-def _inwards_to_float32(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Bounds within these, or the nearest where no float32 lies between them."""
-    near_low, near_high = low.astype(np.float32), high.astype(np.float32)
-    inner_low = np.where(near_low < low, np.nextafter(near_low, near_high), near_low)
-    return inner_low, np.where(near_high > high, np.nextafter(near_high, inner_low), near_high)
 
 
 def _scalar(name: str, value: Any, dtype: Any) -> jax.Array:

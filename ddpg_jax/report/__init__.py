@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ddpg_jax import stats
-from ddpg_jax.plan import shown
 from ddpg_jax.report.findings import rerun, verdict
 from ddpg_jax.runs import Runs
+from ddpg_jax.settings import shown
 from ddpg_jax.store import files
 
 if TYPE_CHECKING:
@@ -39,13 +39,13 @@ def as_html(runs: Runs, title: str) -> str:
     )
     pages.filters.update(shown=shown, number=_number)
     members, plan = runs.members, runs.plan
-    failed = members[members.diverged | ~np.isfinite(members.final_return)]
+    failed = members[np.isneginf(runs.scores[plan.places][members.member])]
     ranked = runs.summary.head(_MOST_ROWS)
     return pages.get_template("page.html").render(
         title=title,
         runs=runs,
         plan=plan,
-        fixed={name: value for name, value in plan.config.items() if name not in plan.space},
+        fixed={k: v for k, v in plan.config.items() if k not in plan.space and v is not None},
         verdict=verdict(runs),
         rerun=rerun(runs),
         ranking=[{**row, "point": plan.point(index)} for index, row in _records(ranked)],

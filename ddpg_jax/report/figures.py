@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from ddpg_jax import stats
-from ddpg_jax.plan import shown
 from ddpg_jax.runs import Runs
+from ddpg_jax.settings import shown
 
 _MOST_CURVES = 5
 _MOST_CURVE_POINTS = 40

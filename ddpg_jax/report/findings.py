@@ -5,10 +5,11 @@ import shlex
 from typing import Any
 
 from ddpg_jax import stats
-from ddpg_jax.config import as_plain, nearest_preset
 from ddpg_jax.errors import counted
+from ddpg_jax.parts import is_part
 from ddpg_jax.runs import NoWinnerError, Runs
 from ddpg_jax.schedule import Schedule
+from ddpg_jax.settings import as_plain, nearest_preset, shown
 
 
 def verdict(runs: Runs) -> list[str]:
@@ -20,23 +21,36 @@ def verdict(runs: Runs) -> list[str]:
     summary, plan = runs.summary, runs.plan
     best, others = summary.loc[[index]].iloc[0], summary.drop(index)
     measure = "normalised score" if len(plan.envs) > 1 else "final return"
-    subject = (
-        f"Best: {plan.label(index)}, with a {measure} of" if len(others) else f"The {measure} is"
-    )
-    seeds = counted(int(best.seeds), "seed")
-    if math.isnan(best.iqm_low):
-        needs = f"an interval needs {stats.FEWEST_SEEDS_FOR_INTERVAL}"
-        sentences = [f"{subject} {best.iqm:.5g} ({seeds}; {needs})."]
-        return sentences + ["With so few seeds, the ranking may be luck."] * bool(len(others))
-    interval = f"95% interval {best.iqm_low:.5g} to {best.iqm_high:.5g}"
-    sentences = [f"{subject} {best.iqm:.5g} (interquartile mean of {seeds}; {interval})."]
-    if rivals := int((~(others.iqm_high < best.iqm_low)).sum()):
-        sentences.append(f"Its interval overlaps that of {counted(rivals, 'other configuration')}.")
-    elif len(others):
-        sentences.append("Its interval lies above all the others.")
+    sentences = []
     if len(others):
-        sentences.append("The best of several is partly lucky: quote a rerun on other seeds.")
-    return sentences
+        lead = "Best so far" if runs.remaining else "Best"
+        sentences.append(f"{lead}: {plan.label(index)}, with a {measure} of {estimate(best)}.")
+    if len(plan.envs) > 1:  # A lone configuration would be normalised against itself.
+        rows = runs.by_env.loc[[index]].iterrows()
+        sentences += [f"On {row.env}, it returns {estimate(row)}." for _, row in rows]
+    elif not len(others):
+        sentences.append(f"Final return {estimate(best)}.")
+    if best.failure_rate:
+        sentences.append(f"{best.failure_rate:.0%} of its members failed.")
+    if not len(others):
+        return sentences
+    if math.isnan(best.iqm_low):
+        return [*sentences, "With so few seeds, the ranking may be luck."]
+    if rivals := int((~(others.iqm_high < best.iqm_low)).sum()):
+        sentences.append(
+            f"Its interval is not above that of {counted(rivals, 'other configuration')}."
+        )
+    else:
+        sentences.append("Its interval lies above all the others.")
+    return [*sentences, "The best of several is partly lucky: quote a rerun with other seeds."]
+
+
+def estimate(row: Any) -> str:
+    """From a row of `summary`."""
+    over = f"interquartile mean of {int(row.seeds):,} seeds" if row.seeds > 1 else "one seed"
+    if math.isnan(row.iqm_low):
+        return f"{row.iqm:.5g} ({over}; an interval needs {stats.FEWEST_SEEDS_FOR_INTERVAL} seeds)"
+    return f"{row.iqm:.5g} ({over}; 95% interval {row.iqm_low:.5g} to {row.iqm_high:.5g})"
 
 
 def rerun(runs: Runs) -> str | None:
@@ -54,8 +68,14 @@ def rerun(runs: Runs) -> str | None:
     preset, changes = nearest_preset(config)
     changes, counts_up = as_plain(changes), seeds == list(range(len(seeds)))
     names = [runs.manifest.environments[name]["registered_as"] for name in plan.envs]
-    if None in names or any(isinstance(value, tuple) for value in config.env_params.values()):
-        settings = ", ".join([repr(preset), *(f"{k}={v!r}" for k, v in changes.items())])
+    has_arrays = any(isinstance(x, tuple) for x in (config.env_params | config.extra).values())
+    if None in names or has_arrays or config.own_parts():
+        settings = ", ".join(
+            [
+                repr(preset),
+                *(f"{k}={shown(v) if is_part(v) else repr(v)}" for k, v in changes.items()),
+            ]
+        )
         count = len(seeds) if counts_up else seeds
         return f"dj.sweep(env, dj.Config.preset({settings}), seeds={count})"
     words = ["--preset", preset] * (preset != "default")

@@ -34,6 +34,7 @@ class Checkpoint:
     path: Path
     members: Sequence[int]
     steps: int
+    layout: Any
     final: bool
 
     def read(self, members: Sequence[int]) -> Snapshot:
@@ -70,7 +71,8 @@ class Checkpoints:
                 about = files.read_json(path / _INDEX)
                 with files.reading(path / _INDEX):
                     members = [int(member) for member in about["members"]]
-                    self._add(Checkpoint(path, members, int(about["steps"]), about["final"]))
+                    steps, layout = int(about["steps"]), about.get("layout")
+                    self._add(Checkpoint(path, members, steps, layout, about["final"]))
             except files.DamagedError as error:
                 self.damage.append(str(error))
 
@@ -79,19 +81,19 @@ class Checkpoints:
         with self._lock:
             return tuple(self._by_member.get(member, ()))
 
-    def save(self, members: Sequence[int], snapshot: Snapshot, final: bool) -> None:
+    def save(self, members: Sequence[int], snapshot: Snapshot, layout: Any, final: bool) -> None:
         with self._lock:
             path, self._next = self._root / f"{self._next:06}", self._next + 1
         partial = path.with_suffix(files.PARTIAL)
         try:
             with files.writing(path):
                 partial.mkdir(parents=True)
-                _write(partial, members, snapshot, final)
+                _write(partial, members, snapshot, layout, final)
                 files.publish(partial, path)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         with self._lock:
-            self._add(Checkpoint(path, members, snapshot.steps, final))
+            self._add(Checkpoint(path, members, snapshot.steps, layout, final))
 
     def prune(self, members: Iterable[int], is_finished: Callable[[int], bool]) -> None:
         """Deletes those of these members' checkpoints that no member can want any more."""
@@ -125,7 +127,9 @@ class Checkpoints:
             own.sort(key=lambda each: int(each.path.name), reverse=True)
 
 
-def _write(path: Path, members: Sequence[int], snapshot: Snapshot, final: bool) -> None:
+def _write(
+    path: Path, members: Sequence[int], snapshot: Snapshot, layout: Any, final: bool
+) -> None:
     history = {_HISTORY + name: column for name, column in snapshot.history.items()}
     parts = {"agent": _write_part(path / "agent", snapshot.arrays | history)}
     for i, block in enumerate(snapshot.replay):
@@ -133,6 +137,7 @@ def _write(path: Path, members: Sequence[int], snapshot: Snapshot, final: bool) 
     about = {
         "members": list(members),
         "steps": snapshot.steps,
+        "layout": layout,
         "final": final,
         "capacity": snapshot.capacity,
         "cursor": snapshot.cursor._asdict(),

@@ -44,10 +44,10 @@ def read(folder: Path) -> tuple[Manifest, Results]:
     return about, results
 
 
-def read_if_used(folder: Path) -> tuple[Manifest | None, Results]:
+def is_used(folder: Path) -> bool:
     """Refuses a folder that holds anything other than a run."""
     if (folder / manifest.NAME).exists():
-        return read(folder)
+        return bool(Manifest.read(folder))
     if folder.exists() and not folder.is_dir():
         raise FolderError(f"{folder} is a file, not a folder.")
     if foreign := sorted({path.name for path in folder.glob("*")} - _HARMLESS):
@@ -55,7 +55,7 @@ def read_if_used(folder: Path) -> tuple[Manifest | None, Results]:
             f"{folder} is not a run folder and is not empty: it holds {foreign[0]}. "
             f"Choose a new or empty folder."
         )
-    return None, Results()
+    return False
 
 
 @contextlib.contextmanager
@@ -70,6 +70,15 @@ def locked(folder: Path) -> Iterator[None]:
                 stack.enter_context(filelock.FileLock(folder / _LOCK, blocking=False))
             except filelock.Timeout:
                 raise FolderError(f"{folder} is in use by another sweep that is running.") from None
+        yield
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Locks a folder that was unused a moment ago."""
+    with locked(folder):
+        if is_used(folder):
+            raise FolderError(f"{folder} was taken by another sweep just now.")
         yield
 
 
@@ -90,8 +99,10 @@ class Writer:
             checkpoints.clear_leftovers()
         checkpoints.prune(range(len(about.plan)), self._is_finished)
 
-    def save(self, members: Sequence[int], snapshot: Snapshot, final: bool = False) -> None:
-        self.checkpoints.save(members, snapshot, final)
+    def save(
+        self, members: Sequence[int], snapshot: Snapshot, layout: Any, final: bool = False
+    ) -> None:
+        self.checkpoints.save(members, snapshot, layout, final)
         self.checkpoints.prune(members, self._is_finished)
 
     def add(self, members: Sequence[int], rows: Table, stacked: Policy) -> None:
@@ -111,7 +122,7 @@ class Writer:
             for _ in range(len(self._pending)):
                 wave = self._pending.popleft()
                 by_shape[jax.tree.structure(wave[2])].append(wave)
-            used = int(self.results.table.get("policy_file", np.zeros(0)).max(initial=0))
+            used = int(self.results.table["policy_file"].max(initial=0))
             tables, finished = [], []
             for number, waves in enumerate(by_shape.values(), used + 1):
                 members = [member for wave in waves for member in wave[0]]
@@ -123,8 +134,7 @@ class Writer:
                 tables.append(rows | {"policy_file": np.full(new.sum(), number)})
                 finished += members
             results = self.results.including(tables, cost)
-            if len(results.table["member"]):
-                table.write(self.folder, results)
+            table.write(self.folder, results)
             self.results, self._leg[finished] = results, self._last_leg
             self.checkpoints.prune(finished, self._is_finished)
 

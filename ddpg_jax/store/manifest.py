@@ -4,10 +4,13 @@ import dataclasses
 import datetime
 import importlib.metadata
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
+from ddpg_jax import digests
 from ddpg_jax.envs import description
 from ddpg_jax.errors import FolderError
 from ddpg_jax.plan import Plan
@@ -26,6 +29,7 @@ class Manifest:
         layouts: How each group of members is placed, by its first member's number.
         machines: The versions and devices that have worked on it.
         sealed: It holds a continued `train`, which its configuration alone would not repeat.
+        programs: Digests of the groups that run parts of the user's own.
     """
 
     plan: Plan
@@ -34,6 +38,7 @@ class Manifest:
     layouts: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     machines: Sequence[dict[str, Any]] = ()
     sealed: bool = False
+    programs: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -45,19 +50,31 @@ class Manifest:
             return cls(Plan.from_json(content.pop("plan")), **content)
 
     def write(self, folder: Path) -> None:
-        plan = {f.name: getattr(self.plan, f.name) for f in dataclasses.fields(self.plan)}
-        files.write_json(folder / NAME, vars(self) | {"plan": plan})
+        files.write_json(folder / NAME, vars(self) | {"plan": self.plan.as_json()})
 
-    def extended(self, folder: Path, plan: Plan, keep_state: bool) -> Self:
+    def with_parts(self, parts: Iterable[Any]) -> Self:
+        return dataclasses.replace(self, plan=self.plan.with_parts(parts))
+
+    def extended(self, folder: Path, plan: Plan, keep_state: bool, finished: np.ndarray) -> Self:
         """For going on with `plan`, which must be the same sweep or more of it."""
         if self.sealed:
             raise FolderError(f"{folder} holds a saved result of `train`. Choose another folder.")
-        _refuse(folder, list(self.plan.differences(plan, may_lengthen=self.keep_state)))
-        grown = self.plan.grown_to(plan)
-        # The members still to run are not the ones that the layouts were chosen for.
-        layouts = self.layouts if grown == self.plan else {}
+        stored = self.plan.with_parts(plan.parts())
+        _refuse(folder, list(stored.differences(plan, self.keep_state, finished)))
+        if keep_state and not self.keep_state and len(finished):
+            _refuse(folder, ["it began without keep_state, and members have dropped their state"])
+        grown = stored.grown_to(plan)
+        # The members still to start are not the ones that the layouts were chosen for.
+        layouts = self.layouts if grown.shape == stored.shape else {}
         keep_state = keep_state or self.keep_state
         return dataclasses.replace(self, plan=grown, keep_state=keep_state, layouts=layouts)
+
+    def with_program(
+        self, folder: Path | None, group: str, names: str, now: dict[str, str]
+    ) -> Self:
+        stored = self.programs.get(group, {})
+        _refuse(folder, [f"the code of {names} has changed"] * digests.differ(stored, now))
+        return dataclasses.replace(self, programs=self.programs | {group: stored | now})
 
     def with_environments(self, folder: Path | None, now: dict[str, dict[str, Any]]) -> Self:
         merged = dict(now)

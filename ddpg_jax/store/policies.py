@@ -12,6 +12,7 @@ from flax import serialization, traverse_util
 from ddpg_jax.bijectors import AffineBijector
 from ddpg_jax.networks import Actor
 from ddpg_jax.normalize import Moments, Units
+from ddpg_jax.parts import Missing, name_of
 from ddpg_jax.policy import Policy
 from ddpg_jax.specs import Packing
 from ddpg_jax.store import files
@@ -27,7 +28,7 @@ def write(folder: Path, number: int, members: Sequence[int], stacked: Policy) ->
         path.parent.mkdir(exist_ok=True)
     files.write(path, safetensors.numpy.save(tensors, {"format_version": str(files.VERSION)}))
     about = {
-        "network": {"kind": "relu", "action_size": network.action_size, "hidden": network.hidden},
+        "network": _describe_network(network),
         "observations": _describe(stacked.observations),
         "actions": _describe(stacked.actions),
         "members": list(members),
@@ -35,12 +36,18 @@ def write(folder: Path, number: int, members: Sequence[int], stacked: Policy) ->
     files.write_json(path.with_suffix(".json"), about)
 
 
-def read(folder: Path, number: int, member: int) -> Policy:
+def read(folder: Path, number: int, member: int, own_actor: Any) -> Policy:
+    """`own_actor` is the `actor` of the member's configuration."""
+    if isinstance(own_actor, Missing):
+        raise own_actor.error("actor")
     path = _path(folder, number)
     about = files.read_json(path.with_suffix(".json"))
     with files.reading(path.with_suffix(".json")):
         row = about["members"].index(member)
-        network = Actor(about["network"]["action_size"], tuple(about["network"]["hidden"]))
+        own = about["network"]
+        network = own_actor or Actor(
+            own["action_size"], tuple(own["hidden"]), own["kind"] == "residual"
+        )
         packings = (
             _packing("observation", about["observations"]),
             _packing("action", about["actions"]),
@@ -61,6 +68,13 @@ def joined(stacks: Sequence[Policy]) -> Policy:
 
 def _path(folder: Path, number: int) -> Path:
     return folder / NAME / f"{number:06}.safetensors"
+
+
+def _describe_network(network: Any) -> dict[str, Any]:
+    if type(network) is not Actor:
+        return {"kind": "own", "name": name_of(network)}
+    kind = "residual" if network.residual else "relu"
+    return {"kind": kind, "action_size": network.action_size, "hidden": network.hidden}
 
 
 def _describe(packing: Packing) -> list[dict[str, Any]]:

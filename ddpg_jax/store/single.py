@@ -13,7 +13,7 @@ from ddpg_jax.errors import FolderError
 from ddpg_jax.evaluation import Finished
 from ddpg_jax.placement import available_devices
 from ddpg_jax.plan import Plan
-from ddpg_jax.results import Cost, rows_of
+from ddpg_jax.results import Cost, Results, rows_of
 from ddpg_jax.store import folder
 from ddpg_jax.store.checkpoints import Checkpoints
 from ddpg_jax.store.manifest import Manifest
@@ -34,17 +34,21 @@ def save_one(
     about = Manifest(plan, {name: described}, keep_state=state is not None, sealed=continued)
     about = about.with_machine(available_devices()[:1])
 
-    folder.read_if_used(path)
+    folder.is_used(path)  # Refuses another's folder before a lock is put in it.
     with folder.locked(path):
-        stored, results = folder.read_if_used(path)
+        stored, results = folder.read(path) if folder.is_used(path) else (None, Results())
         checkpoints = Checkpoints(path)
         # The same save again may go on from one that was cut short.
-        if stored and (stored.plan != plan or len(results.table["member"]) or checkpoints.of(0)):
+        if stored and (
+            stored.plan.as_json() != plan.as_json()
+            or len(results.table["member"])
+            or checkpoints.of(0)
+        ):
             raise FolderError(f"{path} already holds a run. Choose a new or empty folder.")
         writer = folder.Writer(path, about, results, checkpoints)
         if state is not None:
             batch = jax.tree.map(lambda x: jax.numpy.asarray(x)[None], state)
-            writer.save([0], snapshot.take(batch, 1, outcome.history), final=True)
+            writer.save([0], snapshot.take(batch, 1, outcome.history), None, final=True)
         writer.add(
             [0], rows_of([0], outcome.history, [outcome.history["step"].max()]), outcome.policy
         )

@@ -31,5 +31,5 @@ def read(folder: Path) -> Results:
         table = pq.ParquetFile(source, page_checksum_verification=True).read(use_threads=False)
         about = json.loads(table.schema.metadata[_KEY])
         files.check_version(path, about["format_version"])
-        names = dict.fromkeys([*table.column_names, *Results().table, "policy_file"])
+        names = dict.fromkeys([*table.column_names, *Results().table])
         return Results({name: table[name].to_numpy() for name in names}, Cost(**about["cost"]))

@@ -1,0 +1,58 @@
+"""Replay for a loop of the user's own."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from ddpg_jax import keys, sampling
+from ddpg_jax.config import Config
+from ddpg_jax.errors import InputError
+from ddpg_jax.models import LearnerState
+from ddpg_jax.replay import Batch, Cursor, Replay, Transition
+from ddpg_jax.schedule import Schedule
+
+
+class Buffer(struct.PyTreeNode):
+    """The newest transitions. A pytree whose methods are pure; under `scan` it changes in place."""
+
+    replay: Replay
+    cursor: Cursor
+
+    @classmethod
+    def empty(cls, config: Config, state: LearnerState) -> Self:
+        """With room for `config.buffer_size` transitions of the shapes that `state` takes."""
+        sizes = config.num_envs, state.observations.size, state.actions.size
+        capacity = Schedule.capacity_for(config, config.buffer_size)
+        return cls.around(Replay.empty(capacity, *sizes, config.priority_exponent is not None))
+
+    @classmethod
+    def around(cls, replay: Replay) -> Self:
+        """Starting from the first row."""
+        return cls(replay, Cursor(jnp.int32(0), jnp.int32(0)))
+
+    def add(self, transitions: Transition) -> Self:
+        """With one more vector step, or a stack of them."""
+        replay = self.replay
+        transitions.check(replay.num_envs, replay.obs_size, replay.action_size)
+        if transitions.reward.ndim == 1:
+            cursor = self.cursor.moved(replay.num_envs, replay.capacity)
+            return type(self)(replay.add(self.cursor, transitions), cursor)
+        if transitions.reward.size > replay.capacity:
+            raise InputError(
+                f"These {transitions.reward.size:,} transitions do not fit in a buffer_size of "
+                f"{replay.capacity:,}."
+            )
+        return jax.lax.scan(lambda buffer, step: (buffer.add(step), None), self, transitions)[0]
+
+    def sample(self, config: Config, key: Any) -> Batch:
+        """A batch of n-step windows, with every random number that an update needs."""
+        if not isinstance(self.cursor.filled, jax.core.Tracer) and not int(self.cursor.filled):
+            raise InputError("The buffer is empty. Add transitions before sampling.")
+        drawn = sampling.draws_from(config, self.replay, keys.wrap(keys.root(key)))
+        return sampling.sample(config, self.replay, self.cursor, drawn)
+
+    def reprioritize(self, config: Config, batch: Batch, info: dict[str, jax.Array]) -> Self:
+        """With the errors that `update` returned for `batch`. Uniform replay ignores them."""
+        return self.replace(replay=sampling.reprioritized(config, self.replay, batch, info))

@@ -1,0 +1,52 @@
+"""One optimiser step of a network, and of the target that follows it."""
+
+import functools
+from typing import Any
+
+import jax
+import optax
+from flax import struct
+
+from ddpg_jax.config import Config
+from ddpg_jax.kernels import one_kernel
+
+
+class Network(struct.PyTreeNode):
+    """A network's weights, their slowly following copy if it has one, and its optimiser's state."""
+
+    weights: Any
+    target: Any
+    optimizer: optax.OptState
+
+
+def start(config: Config, weights: Any, has_target: bool = True) -> Network:
+    optimizer = (config.optimizer or optax.adam)(0.0)
+    return Network(weights, weights if has_target else None, optimizer.init(weights))
+
+
+def step(config: Config, network: Network, gradient: Any, rate: Any, tau: Any) -> Network:
+    if config.gradient_clip is not None:
+        clip = optax.clip_by_global_norm(config.gradient_clip)
+        gradient, _ = clip.update(gradient, optax.EmptyState())
+    if config.optimizer is not None:  # It may not be elementwise, as Adam is.
+        return _step(config.optimizer, network, gradient, rate, tau, config.weight_decay)
+    return adam_step(network, gradient, rate, tau, config.weight_decay)
+
+
+def adam_step(
+    network: Network, gradient: Any, rate: Any, tau: Any = None, decay: Any = None
+) -> Network:
+    tau = None if network.target is None else tau
+    return one_kernel(functools.partial(_step, optax.adam), network, gradient, rate, tau, decay)
+
+
+def _step(
+    optimizer: Any, network: Network, gradient: Any, rate: Any, tau: Any, decay: Any
+) -> Network:
+    change, state = optimizer(rate).update(gradient, network.optimizer, network.weights)
+    if decay is not None:
+        change = jax.tree.map(lambda x, weight: x - rate * decay * weight, change, network.weights)
+    weights = optax.apply_updates(network.weights, change)
+    if network.target is None:
+        return Network(weights, None, state)
+    return Network(weights, optax.incremental_update(weights, network.target, tau), state)

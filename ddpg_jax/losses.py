@@ -1,0 +1,110 @@
+"""The losses. Each takes the weights that it trains and a batch in the networks' units.
+
+A user's own loss has the same signature, and may call these.
+"""
+
+import functools
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from ddpg_jax import categorical, models
+from ddpg_jax.config import Config
+from ddpg_jax.errors import InputError
+from ddpg_jax.models import Critics, LearnerState, choose, value
+from ddpg_jax.replay import Batch
+
+__all__ = ["actor_loss", "choose", "critic_loss", "critic_target", "value"]
+
+Info = dict[str, jax.Array]
+
+
+def critic_loss(
+    weights: Any, config: Config, state: LearnerState, batch: Batch
+) -> tuple[jax.Array, Info]:
+    """The squared error or the cross-entropy against the target, summed over the critics.
+
+    Also each transition's `error`, which prioritised replay takes for its priority.
+    """
+    target = critic_target(config, state, batch)
+    outputs = Critics.of(config).outputs(weights, batch.obs, batch.action)
+    chex.assert_equal_shape([target, *outputs])
+    if config.atoms:
+        losses = errors = [-(target * jax.nn.log_softmax(logits)).sum(-1) for logits in outputs]
+    else:
+        losses = [(q - target) ** 2 for q in outputs]
+        errors = [abs(q - target) for q in outputs]
+    weight = batch.weight if batch.importance is None else batch.weight * batch.importance
+    loss = jnp.mean(weight * functools.reduce(jnp.add, losses))
+    return loss, {"error": models.reduced(errors, "mean")}
+
+
+def critic_target(config: Config, state: LearnerState, batch: Batch) -> jax.Array:
+    """The n-step return `[B]`, or its distribution over the atoms `[B, atoms]`."""
+    chex.assert_equal_shape([batch.reward, batch.discount, batch.weight])
+    action, reward = _next_action_and_reward(config, state, batch)
+    outputs = Critics.of(config).outputs(state.critic.target, batch.next_obs, action)
+    support = models.support(config, state)
+    if support is None:
+        return reward + batch.discount * models.reduced(outputs, config.target_reduction)
+
+    chances = [jax.nn.softmax(logits) for logits in outputs]
+    if config.target_reduction == "min":  # The whole distribution whose mean is lowest.
+
+        def lower(a: jax.Array, b: jax.Array) -> jax.Array:
+            return jnp.where(((a - b) * support[None]).sum(-1, keepdims=True) <= 0, a, b)
+
+        chances = [functools.reduce(lower, chances)]
+    shifted = reward[:, None] + batch.discount[:, None] * support[None]
+    return categorical.project(shifted, models.reduced(chances, config.target_reduction), support)
+
+
+def actor_loss(
+    weights: Any, config: Config, state: LearnerState, batch: Batch
+) -> tuple[jax.Array, Info]:
+    """Minus the mean value of the actor's actions, and of a stochastic actor's entropy.
+
+    Also each `action` and its `value`, and the `log_prob` from which the temperature learns.
+    """
+    is_stochastic = config.temperature is not None
+    choice = choose(config, state, weights, batch.obs, _noise(batch, 1) if is_stochastic else None)
+    q = value(config, state, state.critic.weights, batch.obs, choice.action, config.actor_reduction)
+    loss, info = -q, {"action": choice.action, "value": q}
+    if choice.log_prob is not None:
+        loss += models.temperature(config, state) * choice.log_prob
+        info["log_prob"] = choice.log_prob
+    if config.saturation_penalty is not None:
+        # Deep in tanh's tails the gradient vanishes, and an actor that got there would stay.
+        loss += config.saturation_penalty * jnp.mean(choice.pre_tanh**2, -1)
+    return jnp.mean(batch.weight * loss), info
+
+
+def temperature_loss(
+    log_factor: jax.Array, config: Config, state: LearnerState, batch: Batch, log_prob: jax.Array
+) -> jax.Array:
+    """Falls with the temperature while the entropy is above its target."""
+    target = config.target_entropy * state.units.where_free(jnp.ones(state.actions.size)).sum()
+    return -log_factor * jnp.mean(batch.weight * (log_prob + target))
+
+
+def _next_action_and_reward(
+    config: Config, state: LearnerState, batch: Batch
+) -> tuple[jax.Array, jax.Array]:
+    if config.temperature is not None:
+        choice = choose(config, state, state.actor.weights, batch.next_obs, _noise(batch, 0))
+        bonus = -models.temperature(config, state) * choice.log_prob
+        return choice.action, batch.reward + batch.discount * bonus
+    action = choose(config, state, state.actor.target, batch.next_obs).action
+    if config.target_noise is not None:
+        most = config.target_noise_clip
+        noise = jnp.clip(config.target_noise * _noise(batch, 0), -most, most)
+        action = state.units.where_free(jnp.clip(action + noise, -1, 1))
+    return action, batch.reward
+
+
+def _noise(batch: Batch, index: int) -> jax.Array:
+    if batch.noise is None:
+        raise InputError("This configuration needs `batch.noise`, which `Buffer.sample` gives.")
+    return batch.noise[index]

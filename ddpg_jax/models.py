@@ -1,0 +1,161 @@
+"""What a learner holds, and how its networks are applied. Inputs are in the networks' units."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from ddpg_jax import categorical, networks
+from ddpg_jax.bijectors import TanhBijector
+from ddpg_jax.categorical import ReturnRange
+from ddpg_jax.config import Config, Reduction
+from ddpg_jax.descent import Network
+from ddpg_jax.errors import InputError
+from ddpg_jax.normalize import Units
+from ddpg_jax.specs import Packing
+
+# As in the code of SAC's authors.
+_LOG_DEVIATIONS = (-20.0, 2.0)
+
+
+class LearnerState(struct.PyTreeNode):
+    """`temperature` learns the logarithm of a factor on `Config.temperature`."""
+
+    actor: Network
+    critic: Network
+    units: Units
+    temperature: Network | None
+    returns: ReturnRange | None
+    observations: Packing = struct.field(pytree_node=False)
+    actions: Packing = struct.field(pytree_node=False)
+
+
+class Choice(NamedTuple):
+    """An action in [-1, 1], the mean before tanh, and a stochastic actor's log-density."""
+
+    action: jax.Array
+    pre_tanh: jax.Array
+    log_prob: Any = None
+
+
+def actor_module(config: Config, action_size: int) -> Any:
+    """A stochastic actor gives the means, and then the logarithms of the deviations."""
+    if config.actor is not None:
+        return config.actor
+    outputs = action_size * (1 if config.temperature is None else 2)
+    residual = config.architecture == "residual"
+    return networks.Actor(outputs, config.actor_hidden or config.hidden, residual)
+
+
+def choose(
+    config: Config, state: LearnerState, weights: Any, obs: jax.Array, noise: Any = None
+) -> Choice:
+    """A stochastic actor samples if it is given standard normal `noise`."""
+    size, units = state.actions.size, state.units
+    output = actor_module(config, size).apply(weights, obs)
+    expected = (*obs.shape[:-1], size * (1 if config.temperature is None else 2))
+    _check_output("actor", output, obs, expected)
+    mean = output[..., :size]
+    if config.temperature is None or noise is None:
+        return Choice(units.squash(mean), mean)
+    log_deviation = jnp.clip(output[..., size:], *_LOG_DEVIATIONS)
+    sample = mean + jnp.exp(log_deviation) * noise
+    log_prob = -(noise**2 + math.log(2 * math.pi)) / 2 - log_deviation
+    log_prob -= TanhBijector().log_abs_det_jacobian(sample)
+    return Choice(units.squash(sample), mean, units.where_free(log_prob).sum(-1))
+
+
+def temperature(config: Config, state: LearnerState) -> jax.Array:
+    assert state.temperature is not None and config.temperature is not None
+    return config.temperature * jnp.exp(state.temperature.weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Critics:
+    """Several critics of one shape. Their weights are a tuple, and a lone critic's are bare."""
+
+    module: Any
+    count: int
+    atoms: int | None
+
+    @classmethod
+    def of(cls, config: Config) -> "Critics":
+        kind = config.architecture
+        if config.critic is not None:
+            module: Any = config.critic
+        elif kind == "paper":
+            module = networks.PaperCritic(config.hidden, config.atoms)
+        else:
+            module = networks.Critic(
+                config.hidden, kind == "layer_norm", config.atoms, kind == "residual"
+            )
+        return cls(module, config.critics, config.atoms)
+
+    def init(self, key: jax.Array, obs: jax.Array, action: jax.Array) -> Any:
+        if self.count == 1:
+            return self.module.init(key, obs, action)
+        # One draw for all, since each call to the generator is slow to compile.
+        stacked = jax.vmap(lambda key: self.module.init(key, obs, action))(
+            jax.random.split(key, self.count)
+        )
+        return tuple(jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(self.count))
+
+    def outputs(self, weights: Any, obs: jax.Array, action: jax.Array) -> list[jax.Array]:
+        """Each critic's values `[B]`, or its logits `[B, atoms]`."""
+        outputs = []
+        for own in [weights] if self.count == 1 else weights:
+            output, batch = self.module.apply(own, obs, action), obs.shape[:-1]
+            if self.atoms is None and jnp.shape(output) == (*batch, 1):
+                output = output[..., 0]
+            _check_output("critic", output, obs, (*batch, self.atoms) if self.atoms else batch)
+            outputs.append(output)
+        return outputs
+
+    def values(self, weights: Any, support: Any, obs: jax.Array, action: jax.Array) -> list[Any]:
+        outputs = self.outputs(weights, obs, action)
+        return [categorical.mean(logits, support) for logits in outputs] if self.atoms else outputs
+
+
+def support(config: Config, state: LearnerState) -> jax.Array | None:
+    """The values of a categorical critic's atoms."""
+    if config.atoms is None:
+        return None
+    given: Any = config.value_min, config.value_max
+    low, high = state.returns.ends if state.returns else given
+    share = jnp.linspace(0, 1, config.atoms, dtype=jnp.float32)
+    return (low + share * (high - low)) / state.units.value_unit(config.reward_scale)
+
+
+def value(
+    config: Config,
+    state: LearnerState,
+    weights: Any,
+    obs: jax.Array,
+    action: jax.Array,
+    reduction: Reduction = "mean",
+) -> jax.Array:
+    """The critics' values `[B]`, combined."""
+    return reduced(
+        Critics.of(config).values(weights, support(config, state), obs, action), reduction
+    )
+
+
+def reduced(each: Sequence[jax.Array], reduction: Reduction) -> jax.Array:
+    if reduction == "first" or len(each) == 1:
+        return each[0]
+    if reduction == "min":
+        return functools.reduce(jnp.minimum, each)
+    return functools.reduce(jnp.add, each) / len(each)
+
+
+def _check_output(name: str, output: Any, obs: jax.Array, expected: tuple[int, ...]) -> None:
+    if getattr(output, "shape", None) != expected:
+        raise InputError(
+            f"For observations of shape {obs.shape}, this configuration's {name} must give one "
+            f"array of shape {expected}; got {jax.tree.map(jnp.shape, output)}."
+        )

@@ -1,0 +1,111 @@
+"""A user's own code in a `Config`: what it must look like, and the name it is stored under."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Protocol
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from ddpg_jax.errors import InputError
+
+
+class Part(Protocol):
+    """The type of the fields that take code. They have no flag, and no place in a sweep file."""
+
+    def __call__(self, *args: Any) -> Any: ...
+
+
+class NoiseProcess(Protocol):
+    """Exploration noise, before `noise_scale`. `shape` is `(num_envs, action_size)`."""
+
+    def init(self, key: jax.Array, shape: tuple[int, int]) -> Any:
+        """Any pytree of arrays."""
+
+    def step(self, key: jax.Array, state: Any, config: Any) -> tuple[Any, jax.Array]:
+        """The next state, and noise of that shape."""
+
+
+class Kind(NamedTuple):
+    description: str
+    methods: tuple[str, ...]
+
+
+MODULE = Kind("an instance of a flax module", ("init", "apply"))
+OPTIMIZER = Kind(
+    "a function from a learning rate to an optimiser, such as optax.sgd", ("__call__",)
+)
+FUNCTION = Kind("a function", ("__call__",))
+NOISE = Kind("'gaussian', 'pink' or an object with `init` and `step` methods", ("init", "step"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Missing:
+    """Stands in a loaded configuration for code that the run folder knows only by name."""
+
+    name: str
+
+    def error(self, field: str) -> InputError:
+        return InputError(
+            f"This run's {field} is {self.name}, which is your own code and is not stored. "
+            f"Pass it in Python: dj.load(folder, parts=[{self.name}])."
+        )
+
+
+def checked(field: str, value: Any, kind: Kind) -> Any:
+    if isinstance(value, Missing):
+        return value
+    is_uncalled = isinstance(value, type) and kind.methods != FUNCTION.methods
+    if is_uncalled or not all(hasattr(value, method) for method in kind.methods):
+        raise InputError(f"{field} must be {kind.description}; got {value!r}.")
+    try:
+        hash(value)
+    except TypeError as error:
+        raise InputError(
+            f"{field} must be hashable, as it is part of the program ({error}). "
+            f"Use tuples for lists, and frozen dataclasses."
+        ) from None
+    return value
+
+
+def is_part(value: Any) -> bool:
+    return isinstance(value, Missing) or callable(value) or hasattr(value, "step")
+
+
+def name_of(part: Any) -> str:
+    """The same in every process: it has no module, which can be `__main__`, and no address."""
+    if isinstance(part, Missing):
+        return part.name
+    if isinstance(part, functools.partial):
+        return _call(name_of(part.func), part.args, part.keywords)
+    if isinstance(part, tuple | list):
+        return f"({', '.join(map(name_of, part))}{',' * (len(part) == 1)})"
+    if isinstance(part, np.ndarray | np.generic | jax.Array):
+        return repr(part.tolist())
+    if dataclasses.is_dataclass(part) and not isinstance(part, type):
+        ours = ("parent", "name") if isinstance(part, nn.Module) else ()
+        given = [f for f in dataclasses.fields(part) if f.name not in ours]
+        changed = [f.name for f in given if name_of(getattr(part, f.name)) != name_of(f.default)]
+        return _call(type(part).__name__, (), {name: getattr(part, name) for name in changed})
+    if inspect.isfunction(part):  # A factory's products differ in the numbers that they close over.
+        cells = inspect.getclosurevars(part).nonlocals
+        plain = {name: value for name, value in cells.items() if _is_plain(value)}
+        return _call(part.__name__, (), plain) if plain else part.__name__
+    if _is_plain(part):
+        return repr(part)
+    if hasattr(part, "__name__"):
+        return part.__name__
+    attributes = getattr(part, "__dict__", {})
+    return _call(type(part).__name__, (), {k: v for k, v in attributes.items() if _is_plain(v)})
+
+
+def _is_plain(value: Hashable) -> bool:
+    return isinstance(value, str | int | float | None)
+
+
+def _call(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> str:
+    words = [*map(name_of, args), *(f"{key}={name_of(value)}" for key, value in keywords.items())]
+    return f"{name}({', '.join(words)})"

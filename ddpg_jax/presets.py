@@ -1,0 +1,92 @@
+"""The algorithms, as changes to `Config()`. docs/algorithms.md compares each with its paper."""
+
+import math
+from typing import Any
+
+from ddpg_jax.errors import unknown_name
+
+_PLAIN = {
+    "num_envs": 1,
+    "n_step": 1,
+    "architecture": "plain",
+    "normalize_observations": False,
+    "actor_lr": 1e-3,
+    "critic_lr": 1e-3,
+    "tau": 0.005,
+    "noise_scale": 0.1,
+    "noise_correlation": None,
+    "reward_scale": None,
+    "saturation_penalty": None,
+}
+
+_PAPER = {
+    "architecture": "paper",
+    "hidden": (400, 300),
+    "batch_size": 64,
+    "actor_lr": 1e-4,
+    "tau": 1e-3,
+    # The stationary deviation of x += -0.15 x + 0.2 N(0, 1).
+    "noise_scale": 0.2 / math.sqrt(1 - 0.85**2),
+    "noise_correlation": 0.85,
+}
+
+_TD3 = {
+    "hidden": (400, 300),
+    "batch_size": 100,
+    "critics": 2,
+    "target_noise": 0.2,
+    "policy_delay": 2,
+}
+
+_D4PG = {
+    "hidden": (400, 300),
+    "actor_hidden": (300, 200),
+    "batch_size": 256,
+    "atoms": 51,
+    "n_step": 5,
+    "priority_exponent": 0.6,
+    "actor_lr": 1e-4,
+    "critic_lr": 1e-4,
+    "tau": 0.01,
+    "noise_scale": 0.3,
+}
+
+_SAC = {
+    "hidden": (256, 256),
+    "batch_size": 256,
+    "critics": 2,
+    "actor_reduction": "min",
+    "temperature": 1.0,
+    "actor_lr": 3e-4,
+    "critic_lr": 3e-4,
+    "noise_scale": 1.0,
+}
+
+_LARGE = {
+    "architecture": "residual",
+    "hidden": (256, 256),
+    "actor_hidden": (128,),
+    "batch_size": 256,
+    "atoms": 101,
+    "actor_lr": 3e-4,
+    "critic_lr": 3e-4,
+    "weight_decay": 0.01,
+    "tau": 0.02,
+    "noise_scale": 0.3,
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "plain": _PLAIN,
+    "paper": _PLAIN | _PAPER,
+    "td3": _PLAIN | _TD3,
+    "d4pg": _PLAIN | _D4PG,
+    "sac": _PLAIN | _SAC,
+    "large": _LARGE,
+}
+
+
+def preset_settings(name: Any) -> dict[str, Any]:
+    if not isinstance(name, str) or name not in PRESETS:
+        raise unknown_name("preset", name, PRESETS)
+    return PRESETS[name]

@@ -1,0 +1,75 @@
+"""From replay to the batch of one update, and from its errors back to priorities."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ddpg_jax import keys, noise, priorities
+from ddpg_jax.config import Config
+from ddpg_jax.replay import Batch, Cursor, Replay
+
+# Every row keeps some chance, and no sum of priorities overflows.
+_ERRORS = (1e-6, 1e20)
+
+
+class Draws(NamedTuple):
+    """Everything random about an update. What a configuration does not use is None."""
+
+    bits: jax.Array
+    uniforms: jax.Array | None
+    noise: jax.Array | None
+    key: jax.Array | None
+
+
+def shapes(config: Config, action_size: int) -> list[tuple[int, ...]]:
+    """Of the random words that `draws` takes."""
+    noises = 2 if config.temperature is not None else int(config.target_noise is not None)
+    has_key = config.priority_exponent is not None or _runs_own_code(config)
+    return [(config.batch_size,), (noises, config.batch_size, action_size), (2 * has_key,)]
+
+
+def draws(
+    config: Config, capacity: int, bits: jax.Array, normal: jax.Array, key: jax.Array
+) -> Draws:
+    uniforms = None
+    if config.priority_exponent is not None:
+
+        def of_level(level: jax.Array) -> jax.Array:
+            own = jax.random.fold_in(keys.wrap(key), 2**30 + level)  # Far from a user's splits.
+            return noise.uniform(*keys.words(own, (config.batch_size,)))
+
+        uniforms = jax.vmap(of_level)(jnp.arange(priorities.depth(capacity), dtype=jnp.uint32))
+    normals = noise.standard_normal(normal) if normal.size else None
+    return Draws(bits, uniforms, normals, keys.wrap(key) if _runs_own_code(config) else None)
+
+
+def draws_from(config: Config, replay: Replay, key: jax.Array) -> Draws:
+    return draws(config, replay.capacity, *keys.words(key, *shapes(config, replay.action_size)))
+
+
+def sample(config: Config, replay: Replay, cursor: Cursor, drawn: Draws) -> Batch:
+    """Uniformly, unless both replay and the draws are prioritised."""
+    importance = None
+    if replay.priorities is None or drawn.uniforms is None:
+        rows = drawn.bits % jnp.uint32(cursor.filled)
+    else:
+        rows, priority = replay.priorities.draw(drawn.uniforms)
+        importance = (priority.min() / priority) ** config.importance_exponent
+    batch = replay.windows(cursor, rows, config.n_step, config.gamma)
+    return batch._replace(rows=rows, importance=importance, noise=drawn.noise, key=drawn.key)
+
+
+def reprioritized(
+    config: Config, replay: Replay, batch: Batch, info: dict[str, jax.Array]
+) -> Replay:
+    if replay.priorities is None or config.priority_exponent is None:
+        return replay
+    # A dropped row has weight 0. It keeps an ordinary priority, so as not to skew the importances.
+    error = jnp.clip(jnp.nan_to_num(abs(info["error"])), *_ERRORS)
+    priority = jnp.where(batch.weight > 0, error, error.mean()) ** config.priority_exponent
+    return replay.replace(priorities=replay.priorities.written(batch.rows, priority))
+
+
+def _runs_own_code(config: Config) -> bool:
+    return any((config.actor_loss, config.critic_loss, config.metrics))
