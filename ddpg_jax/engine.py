@@ -14,6 +14,7 @@ from ddpg_jax.agent import updates_between
 from ddpg_jax.errors import counted
 from ddpg_jax.evaluation import Callback, score
 from ddpg_jax.groups import Roster, layout_of
+from ddpg_jax.kernels import MOST_PROGRAMS
 from ddpg_jax.policy import Policy
 from ddpg_jax.population import Population, Wave
 from ddpg_jax.progress import Progress
@@ -89,11 +90,13 @@ class Engine:
 
     def _submit_all(self, pool: futures.Executor) -> None:
         work, workers = self._work, self._work.workers
-        submitted: dict[futures.Future[None], int] = {}
+        submitted: dict[futures.Future[None], Stage] = {}
 
         def wait_until(most_waves: int, most_bytes: float) -> None:
             while submitted and (
-                len(submitted) > most_waves or sum(submitted.values()) > most_bytes
+                len(submitted) > most_waves
+                or sum(stage.wave_bytes for stage in submitted.values()) > most_bytes
+                or len(set(map(id, submitted.values()))) > MOST_PROGRAMS
             ):
                 # With a timeout, since a signal that reaches another thread does not wake this one.
                 for done in futures.wait(submitted, _POLL_SECONDS, futures.FIRST_COMPLETED).done:
@@ -108,8 +111,7 @@ class Engine:
                 wait_until(2 * workers - 1, work.budget - stage.wave_bytes)
                 if self._stopping:
                     break
-                future = pool.submit(self._guarded, self._run_job, stage, population, job)
-                submitted[future] = stage.wave_bytes
+                submitted[pool.submit(self._guarded, self._run_job, stage, population, job)] = stage
         wait_until(0, 0)
 
     def _compile(self, stage: Stage) -> Population:

@@ -109,7 +109,7 @@ class Group:
 
     def program(self, placement: Placement) -> Hashable:
         """Equal for groups that share a compile."""
-        return self.env, self.schedule.capacity, _structure(self.example.config), placement
+        return self.env, self.schedule.capacity, kernels.structure(self.example.config), placement
 
     def place(
         self, count: int, in_all: int, devices: Sequence[Any], free: float, layout: Any
@@ -149,7 +149,9 @@ def grouped(roster: Roster) -> list[Group]:
             where = [plan.envs[env]] * (len(plan.envs) > 1) + [plan.label(index)] * bool(plan.space)
             raise InputError(f"With {' '.join(where)}: {error}" if where else error) from None
         timing = config.steps, config.warmup_steps, config.evals, config.buffer_size
-        group_of[index, env] = numbers.setdefault((env, timing, _structure(prepared)), len(numbers))
+        group_of[index, env] = numbers.setdefault(
+            (env, timing, kernels.structure(prepared)), len(numbers)
+        )
 
     groups, of_member = [], group_of[plan.places[:2]]
     order = np.argsort(of_member, kind="stable")
@@ -164,11 +166,6 @@ def layout_of(placement: Placement) -> dict[str, Any]:
     """What a run folder records of a placement."""
     kind, count = placement.devices[0].device_kind, len(placement.devices)
     return {"device": kind, "devices": count, "tile": placement.tile, "tuned": placement.tuned}
-
-
-def _structure(prepared: Config) -> Hashable:
-    leaves, structure = jax.tree.flatten(prepared)
-    return structure, *((leaf.dtype, leaf.shape) for leaf in leaves)
 
 
 def _bytes(tree: Any) -> int:

@@ -7,7 +7,7 @@ agent's working set moves to another core's cache. So most of what is here makes
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -16,6 +16,8 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 Carry = TypeVar("Carry")
+
+MOST_PROGRAMS = 12
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
@@ -51,6 +53,20 @@ def jit(function: Callable[..., Any], tuned: bool, **settings: Any) -> Any:
             return function(*args)
 
     return jax.jit(traced, compiler_options=_CPU_OPTIONS if tuned else None, **settings)
+
+
+def few_programs(make: Callable[..., Any]) -> Any:
+    """Caches the jitted functions that `make` gives, and so their programs, but only the latest.
+
+    A CPU program takes about a thousand memory maps, and Linux ends a process that has 65,530.
+    """
+    return functools.lru_cache(maxsize=MOST_PROGRAMS)(make)
+
+
+def structure(config: Any) -> Hashable:
+    """All of a pytree of arrays that a compiled program depends on."""
+    leaves, definition = jax.tree.flatten(config)
+    return definition, *((leaf.dtype, leaf.shape) for leaf in leaves)
 
 
 def one_kernel(function: Callable[..., Any], *args: Any) -> Any:

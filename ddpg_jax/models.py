@@ -71,7 +71,8 @@ def choose(
 
 
 def temperature(config: Config, state: LearnerState) -> jax.Array:
-    assert state.temperature is not None and config.temperature is not None
+    assert state.temperature is not None
+    assert config.temperature is not None
     return config.temperature * jnp.exp(state.temperature.weights)
 
 

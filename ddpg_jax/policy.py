@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
 from ddpg_jax.errors import InputError
@@ -58,7 +59,7 @@ class QFunction(_Trained):
         flat_obs = self.observations.pack(obs, batched=True)
         flat_action = self.actions.pack(action, batched=True)
         if flat_obs.shape[:-1] != flat_action.shape[:-1]:
-            shapes = jax.tree.map(jax.numpy.shape, (obs, action), is_leaf=lambda x: type(x) is list)
+            shapes = jax.tree.map(jnp.shape, (obs, action), is_leaf=lambda x: type(x) is list)
             raise InputError(
                 f"Observations and actions need the same leading axes; "
                 f"got shapes {shapes[0]} and {shapes[1]}."
@@ -69,4 +70,4 @@ class QFunction(_Trained):
     def _value(self, obs: jax.Array, action: jax.Array) -> jax.Array:
         action = self.units.bounds.inverse(action.reshape(-1, self.actions.size))
         values = self.network.values(self.weights, self.support, self._rows(obs), action)
-        return self.value_unit * (sum(values) / len(values)).reshape(obs.shape[:-1])
+        return self.value_unit * jnp.stack(values).mean(0).reshape(obs.shape[:-1])

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -157,7 +157,10 @@ class Population:
 
         state = agent.init.eval_shape(env, self.schedule.capacity, *example)
         members, state = self.stack([example]), jax.tree.map(in_wave, state)
-        legs, jitted = _legs(self.schedule, 0, [], 0), _jitted(placement)
+        legs, jitted = (
+            _legs(self.schedule, 0, [], 0),
+            _jitted(placement, env, self.schedule.capacity, kernels.structure(example)),
+        )
         with ThreadPoolExecutor(2) as pool:
             init = pool.submit(jitted.init.lower(env, self.schedule.capacity, members).compile)
             run = pool.submit(jitted.run.lower(env, members, state, legs).compile)
@@ -178,8 +181,8 @@ def _span(row: jax.Array) -> Span:
     return Span(Counter(row[0], row[1]), Cursor(row_number, filled), length, warmup)
 
 
-@functools.lru_cache(maxsize=64)
-def _jitted(placement: Placement) -> Programs:
+@kernels.few_programs
+def _jitted(placement: Placement, *_program: Hashable) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
     jit = functools.partial(kernels.jit, tuned=placement.tuned)
 

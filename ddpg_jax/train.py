@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -124,7 +124,10 @@ def train(
     legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
 
     given_to_all = env, schedule.capacity, prepared, root
-    run = functools.partial(_program(should_tune(config, 1, jax.default_backend())), *given_to_all)
+    program = env, schedule.capacity, kernels.structure(prepared), len(legs)
+    run = functools.partial(
+        _program(should_tune(config, 1, jax.default_backend()), *program), *given_to_all
+    )
     if callback is None:
         final, evaluations, (policy, q) = run(state and state.agent, _stacked(legs))
     else:
@@ -191,8 +194,8 @@ def _resized(state: TrainState, capacity: int) -> TrainState:
     return state.replace(agent=state.agent.replace(replay=replay), cursor=cursor)
 
 
-@functools.cache
-def _program(tuned: bool) -> Any:
+@kernels.few_programs
+def _program(tuned: bool, *_program: Hashable) -> Any:
     return kernels.jit(_run, tuned, static_argnums=(0, 1))
 
 

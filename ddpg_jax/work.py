@@ -78,6 +78,10 @@ class Work:
                 if not start:
                     layouts[group.name] = layout_of(placed)
             stages += [Stage(group, placed, jobs) for placed, jobs in by_placement.items()]
+        by_program = collections.defaultdict(list)  # Together, as few programs stay cached.
+        for stage in stages:
+            by_program[stage.group.program(stage.placement)].append(stage)
+        stages = [stage for together in by_program.values() for stage in together]
         return cls(dataclasses.replace(manifest, layouts=layouts), stages, free)
 
     def rounds_differently(self, stored: Manifest) -> bool:

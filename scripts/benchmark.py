@@ -8,6 +8,7 @@ Run it on an idle machine. The sides of each ratio take turns, and each has the 
 import argparse
 import contextlib
 import io
+import itertools
 import os
 import re
 import statistics
@@ -47,9 +48,9 @@ class Workload(NamedTuple):
     updates: int  # Of each member in each turn.
     target: str = ""
 
-    def config(self, **changes):
+    def config(self, preset="plain", **changes):
         sizes = {"hidden": (self.hidden,) * 2, "batch_size": self.batch, "buffer_size": self.buffer}
-        return dj.Config.preset("plain", **{**sizes, "warmup_steps": 0, **changes})
+        return dj.Config.preset(preset, **{**sizes, "warmup_steps": 0, **changes})
 
     def baseline(self):
         return self.rate(textbook.build(*self[1:6]))
@@ -203,8 +204,9 @@ def interfaces():
 
 
 def cost():
-    def filled(preset, buffer):
+    def filled(preset, buffer, **changes):
         config = dj.Config.preset(preset, steps=10**9, buffer_size=buffer, warmup_steps=buffer)
+        config = config.replace(**changes)
         advance = engine(SINGLE, config)
         advance(buffer // config.num_envs)
         return lambda: seconds(advance)
@@ -218,6 +220,15 @@ def cost():
         *(
             (f"`{p}` update, 1M filled", "10k", (filled(p, 10**6), filled(p, 10**4)), 1.2)
             for p in ("plain", "default")
+        ),
+        *(
+            (
+                f"Prioritised, {name} filled",
+                "uniform",
+                (filled("plain", n, priority_exponent=0.6), filled("plain", n)),
+                1.5,
+            )
+            for name, n in [("10k", 10**4), ("1M", 10**6)]
         ),
         ("`import ddpg_jax`", "jax, flax, optax", (process("-c", "import ddpg_jax"), bare), 1.5),
         ("`ddpg-jax --help`", "jax, flax, optax", (process(*COMMAND[1:], "--help"), bare), 1.5),
@@ -266,6 +277,8 @@ def scale():
     row("200 members", "20", take_turns(swept(200, 10_000), swept(20, 10_000))[2], "11x")
     row("1M steps", "100k", take_turns(swept(2, 10**6), swept(2, 10**5))[2], "11x")
 
+
+def size():
     def peak_bytes(*command):
         """Through a small process, since a child starts from its parent's peak."""
         script = """
@@ -299,9 +312,9 @@ print(time.perf_counter() - start)
 """
         loads = [float(output(sys.executable, "-c", loading)) for _ in range(TURNS)]
         header("10,000 members, s", "Folder, MB", "Report, MB", "Load, s", "At most")
-        size = sum(path.stat().st_size for path in out.rglob("*")) / 1e6
+        folder_size = sum(path.stat().st_size for path in out.rglob("*")) / 1e6
         page = (out / report.NAME).stat().st_size / 1e6
-        row(whole, size, f"{page:.2f}", f"{statistics.median(loads):.2f}", "2 s")
+        row(whole, folder_size, f"{page:.2f}", f"{statistics.median(loads):.2f}", "2 s")
 
 
 def coverage():
@@ -359,13 +372,59 @@ def untuned():
 
 
 def packages():
-    header("Workload", "Package", "Ours", "Theirs", "Ratio")
-    for workload in (SINGLE, WIDE._replace(name="one wide", members=1, updates=800)):
-        ours = workload.rate(engine(workload, workload.config(steps=10**9)))
+    header("Preset", "Workload", "Package", "Ours", "Theirs", "Ratio")
+    wide = WIDE._replace(name="one wide", members=1, updates=600)
+    for preset, workload in itertools.product(["plain", "td3", "sac"], [SINGLE, wide]):
+        ours = workload.rate(engine(workload, workload.config(preset, steps=10**9)))
         for package in ("sbx", "stable_baselines3"):
-            command = [*PACKAGES, package, "rate", *workload[2:5], 1000]
-            turns = take_turns(ours, lambda command=command: float(output(*command)), discard=0)
-            row(workload.name, package, *turns)
+            command = [
+                *PACKAGES,
+                package,
+                "rate",
+                preset,
+                *workload[2:5],
+                min(workload.updates, 1000),
+            ]
+            with serving(command) as theirs:
+                row(preset, workload.name, package, *take_turns(ours, theirs))
+
+
+def rejax():
+    """Set REJAX_PYTHON to an interpreter that has it. A small buffer is its best case."""
+    if "REJAX_PYTHON" not in os.environ:
+        return print("\nrejax is left out, as REJAX_PYTHON is not set.")
+    header("Preset", "Buffer", "Ours", "rejax", "Ratio")
+    script = [os.environ["REJAX_PYTHON"], Path(__file__).parent / "baselines" / "rejax_family.py"]
+    for preset, buffer in itertools.product(["td3", "sac"], [10_000, 100_000]):
+        workload = SMALL._replace(buffer=buffer)
+        ours = workload.rate(engine(workload, workload.config(preset, steps=10**9)))
+        with serving([*script, preset, *workload[1:5], 100]) as theirs:
+            row(preset, f"{buffer:,}", *take_turns(ours, theirs))
+
+
+@contextlib.contextmanager
+def serving(command):
+    """Yields a function that has a baseline's process take one turn, and returns its rate."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(list(map(str, command)), **pipes) as process:
+
+        def turn():
+            print(file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        turn()  # Its start and compile must not overlap with our turn.
+        yield turn
+
+
+def family():
+    """Each preset at its own sizes."""
+    header("Preset", "Steps", "Median", "Worst")
+    for preset in ("plain", "d4pg", "sac", "td3", "paper", "large"):
+        steps = 40_000 if preset == "paper" else 25_000
+        config = dj.Config.preset(preset, steps=steps, evals=1, eval_episodes=128)
+        runs = dj.sweep(ENV, config, seeds=8, quiet=True)
+        returns = runs.members.final_return
+        row(f"`{preset}`", f"{steps:,}", f"{returns.median():.1f}", returns.min())
 
 
 def cold():
@@ -393,10 +452,13 @@ SECTIONS = {
         cost,
         overhead,
         scale,
+        size,
         coverage,
         learning,
         untuned,
+        family,
         packages,
+        rejax,
         cold,
     )
 }

@@ -1,4 +1,4 @@
-# 10,000 members, for the `scale` section of benchmark.py.
+# 10,000 members, for the `size` section of benchmark.py.
 env: Pendulum-v1
 config:
   steps: 2000

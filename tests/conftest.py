@@ -1,7 +1,18 @@
 import contextlib
+import os
+import tempfile
 
 import jax
 import pytest
+
+
+def pytest_configure(config):
+    """Most of the suite's time is compiling, so its processes share what they have compiled."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        config.add_cleanup((folder := tempfile.TemporaryDirectory()).cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
+        jax.config.update("jax_compilation_cache_dir", folder.name)
 
 
 @pytest.fixture

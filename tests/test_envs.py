@@ -195,7 +195,7 @@ class Shaped(Slider):
 
 def test_scalars_and_vectors_of_one_are_the_same_run():
     scalar, vector = (dj.train(Shaped(shape), TINY.replace(steps=80), 0) for shape in [(), (1,)])
-    assert_close(scalar.state.agent.learner, vector.state.agent.learner)
+    assert_close(*(jax.tree.leaves(run.state.agent.learner) for run in (scalar, vector)))
     assert (scalar.policy(0.5).shape, vector.policy([0.5]).shape) == ((), (1,))
     assert scalar.policy(np.zeros(7)).shape == scalar.q(np.zeros(7), np.zeros(7)).shape == (7,)
 

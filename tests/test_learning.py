@@ -74,6 +74,7 @@ def test_the_default_reaches_the_targets(env, steps, target, success):
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["plain", "paper", "td3", "d4pg", "sac"])
 def test_the_textbook_presets_learn_pendulum(preset):
-    steps = 40_000 if preset == "paper" else 25_000
-    config = dj.Config.preset(preset, steps=steps, evals=1, eval_episodes=128)
-    assert dj.sweep("Pendulum-v1", config, seeds=2, quiet=True).members.final_return.median() > -200
+    """With narrow networks, to be quick. The benchmark's `family` section has the real sizes."""
+    sizes = {"hidden": (64, 64), "actor_hidden": None, "batch_size": 64}
+    config = dj.Config.preset(preset, **sizes, steps=60_000, evals=1, eval_episodes=128)
+    assert dj.sweep("Pendulum-v1", config, seeds=4, quiet=True).members.final_return.median() > -200

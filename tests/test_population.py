@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import subprocess
@@ -175,3 +176,15 @@ for member in range(7):
     subprocess.run(
         [sys.executable, "-c", script], cwd=Path(__file__).parent, env=settings, check=True
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="The limit on memory maps is Linux's.")
+def test_many_structures_do_not_use_up_the_memory_maps():
+    def maps_after(sizes):
+        sweep(Slider(), TEN_UPDATES, {"batch_size": list(sizes)})
+        gc.collect()
+        return len(Path("/proc/self/maps").read_text().splitlines())
+
+    full = maps_after(range(20, 33))
+    assert maps_after(range(33, 40)) < full + 1500  # Each would add a thousand.

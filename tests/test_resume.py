@@ -1,7 +1,6 @@
 """Real processes, stopped in every way, must end in the bits of one that was left alone."""
 
 import contextlib
-import os
 import random
 import re
 import signal
@@ -25,17 +24,13 @@ def undisturbed():
 
 
 @pytest.fixture(scope="module")
-def start(tmp_path_factory):
+def start():
     """Yields a sweep's process once it is training."""
-    settings = os.environ | {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled")),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.3",
-    }
 
     @contextlib.contextmanager
     def started(out, *limits, checkpoint_seconds=0.1):
         command = [sys.executable, victim.__file__, *map(str, [out, checkpoint_seconds, *limits])]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=settings) as process:
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             try:
                 next((line for line in process.stderr if "Compiled" in line), None)
                 yield process
@@ -139,16 +134,14 @@ def interrupt_after(monkeypatch):
     return arm
 
 
-def test_a_resumed_sweep_keeps_its_layout_on_other_cores(interrupt_after, tmp_path, monkeypatch):
-    def run(out):
-        return sweep(Slider(), TINY.replace(steps=2000, evals=5), seeds=70, out=out)
+def test_a_resumed_sweep_keeps_its_layout_on_other_cores(tmp_path, monkeypatch):
+    def run(out, **options):
+        return sweep(Slider(), TINY.replace(steps=2000, evals=5), seeds=70, out=out, **options)
 
     monkeypatch.setattr("ddpg_jax.placement.cores", lambda: 2)
     whole = run(None)
-    interrupt_after(15)
-    with pytest.raises(KeyboardInterrupt):
-        run(tmp_path)
-    assert 0 < dj.load(tmp_path).remaining < 70
+    run(tmp_path, callback=lambda row: row["member"] == 16)
+    assert dj.load(tmp_path).remaining > 16
     monkeypatch.setattr("ddpg_jax.placement.cores", lambda: 64)
     resumed = run(tmp_path)
     assert resumed.manifest.layouts["0"]["tile"] == 16

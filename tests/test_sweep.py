@@ -135,7 +135,9 @@ def test_scores_are_normalised_so_that_no_environments_units_decide():
     assert_close(runs.summary.iqm.to_numpy(), expected[runs.summary.actor_lr].to_numpy(), 1e-9)
     assert runs.summary.index.tolist() == ranked(1.0).summary.index.tolist()
     fixed = runs.summarize({"a": (-20, 0), "b": (-20 * 1024, 0)})
-    assert fixed.iqm.between(0.3, 1).all()
+    shares = 1 + members.final_return / members.env.map({"a": 20, "b": 20 * 1024})
+    expected = shares.groupby(members.actor_lr).agg(lambda scores: stats.trim_mean(scores, 0.25))
+    assert_close(fixed.iqm.to_numpy(), expected[fixed.actor_lr].to_numpy(), 1e-9)
     with pytest.raises(dj.InputError, match="must rise"):
         runs.summarize({"a": (0, 0)})
 

@@ -1,4 +1,4 @@
-"""rejax's TD3 or SAC on Pendulum, under `vmap`. Prints critic updates a second.
+"""rejax's TD3 or SAC under `vmap`. Prints critic updates a second for each input line.
 
     rejax_family.py ALGORITHM MEMBERS HIDDEN BATCH CAPACITY UPDATES
 
@@ -35,12 +35,13 @@ def rate(algorithm, members, hidden, batch, capacity, updates):
         return agent.train(train_state=state)[0]
 
     state = jax.jit(jax.vmap(agent.init_state))(jax.random.split(jax.random.PRNGKey(0), members))
-    run = jax.jit(jax.vmap(advance))
-    state = jax.block_until_ready(run(run(state)))  # The first call changes its weak types.
-    start = time.perf_counter()
-    jax.block_until_ready(run(state))
-    return members * updates / (time.perf_counter() - start)
+    run = jax.jit(jax.vmap(advance), donate_argnums=0)
+    state = run(state)  # The first call changes its weak types, so the second compiles too.
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        state = jax.block_until_ready(run(state))
+        print(members * updates / (time.perf_counter() - start), flush=True)
 
 
 if __name__ == "__main__":
-    print(rate(sys.argv[1], *map(int, sys.argv[2:])))
+    rate(sys.argv[1], *map(int, sys.argv[2:]))
