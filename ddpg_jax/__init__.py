@@ -9,11 +9,12 @@ from ddpg_jax.envs import Environment, Step
 from ddpg_jax.errors import InputError, StorageError
 from ddpg_jax.own_loop import evaluate, prefill, specs_of
 from ddpg_jax.policy import Policy
-from ddpg_jax.replay import Batch, Transition
+from ddpg_jax.result import Result
 from ddpg_jax.runs import Runs, load
 from ddpg_jax.specs import BoundedArraySpec
 from ddpg_jax.sweep import sweep
-from ddpg_jax.train import Result, train
+from ddpg_jax.train import train
+from ddpg_jax.transitions import Batch, Transition
 
 __all__ = [
     "AffineBijector",

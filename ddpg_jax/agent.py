@@ -17,8 +17,9 @@ from ddpg_jax.envs.params import checked_overrides
 from ddpg_jax.envs.task import Episode, Task
 from ddpg_jax.fields import LARGEST_DENOMINATOR
 from ddpg_jax.models import LearnerState
-from ddpg_jax.replay import Cursor, Outcome, Replay
+from ddpg_jax.replay import Cursor, Replay
 from ddpg_jax.schedule import Span
+from ddpg_jax.transitions import Outcome
 
 # Random numbers are drawn for a block of steps at once: about this many, so that they stay cached.
 _BLOCK_NUMBERS = 2**14
@@ -70,7 +71,8 @@ def checked_params(env: StaticEnv, env_params: dict[str, Any]) -> dict[str, Any]
 
 def with_overrides(config: Config, overrides: dict[str, Any]) -> Config:
     unscheduled = {"steps": 1, "warmup_steps": None, "evals": 1, "buffer_size": 1}
-    return config.replace(env_params=overrides, **unscheduled).as_arrays()
+    hidden = {} if config.own_parts() else unscheduled  # The user's code may read them.
+    return config.replace(env_params=overrides, **hidden).as_arrays()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -110,9 +112,8 @@ def advance(
 
         def run_step(index: jax.Array, carry: Any) -> Any:
             step, warming_up = span.start.plus(first + index), first + index < span.warmup
-            now = config.at(step.as_float() * config.num_envs)
             state, cursor = carry
-            return _step(task, now, state, cursor, _entry(index, draws), step, warming_up)
+            return _step(task, config, state, cursor, _entry(index, draws), step, warming_up)
 
         steps, state = jnp.minimum(block_size, span.length - first), carry[0]
         in_place = (
@@ -161,6 +162,7 @@ def _step(
     warming_up: jax.Array,
 ) -> tuple[AgentState, Cursor]:
     """One vector step: act, store, then learn."""
+    config = config.at(steps := step.as_float() * config.num_envs)
     noise_state, wander = noise.advance(config, state.noise, draws.noise, draws.noise_key)
     choice = learner.choose(config, state.learner, state.episodes.obs, noise.scale(config) * wander)
     choice = jnp.where(warming_up, noise.warm_up(config, wander, draws.noise), choice)
@@ -173,7 +175,7 @@ def _step(
     def learn(index: jax.Array, carry: tuple[LearnerState, Any]) -> tuple[LearnerState, Any]:
         current = replay.replace(priorities=carry[1])
         batch = sampling.sample(config, current, cursor, _entry(index, draws.updates))
-        learned, info = learner.update(config, carry[0], batch, first + index)
+        learned, info = learner.update(config, carry[0], batch._replace(steps=steps), first + index)
         return learned, sampling.reprioritized(config, current, batch, info).priorities
 
     carry = learner.observe(config, state.learner, seen), replay.priorities

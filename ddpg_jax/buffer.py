@@ -10,8 +10,9 @@ from ddpg_jax import keys, sampling
 from ddpg_jax.config import Config
 from ddpg_jax.errors import InputError
 from ddpg_jax.models import LearnerState
-from ddpg_jax.replay import Batch, Cursor, Replay, Transition
+from ddpg_jax.replay import Cursor, Replay
 from ddpg_jax.schedule import Schedule
+from ddpg_jax.transitions import Batch, Transition
 
 
 class Buffer(struct.PyTreeNode):

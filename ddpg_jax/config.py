@@ -1,7 +1,9 @@
 """Everything that defines a run, apart from its environment and seed."""
 
+import contextlib
 import dataclasses
 import math
+import traceback
 from collections.abc import Iterator
 from typing import Any, Literal, Self, get_args
 
@@ -160,6 +162,31 @@ class Config(struct.PyTreeNode):
         """The fields that hold the user's code."""
         return {name: x for name in _PARTS if parts.is_part(x := getattr(self, name))}
 
+    def ignored(self) -> dict[str, str]:
+        """The fields that have no effect here, and what each needs to have one."""
+        needs = {
+            "critics above 1": (self.critics > 1, ["target_reduction", "actor_reduction"]),
+            "Gaussian noise": (self.noise == "gaussian", ["noise_correlation"]),
+            "a decay": ((self.lr_decay_steps, self.noise_decay_steps) != (None, None), ["decay"]),
+            **{
+                switch: (getattr(self, switch) is not None, own)
+                for switch, own in _SWITCHES.items()
+            },
+        }
+        ignored = {name: need for need, (met, names) in needs.items() if not met for name in names}
+        # The user's own code may read any of them.
+        return {} if self.own_parts() else ignored
+
+    @contextlib.contextmanager
+    def naming_missing_extras(self) -> Iterator[None]:
+        """For tracing the user's parts."""
+        try:
+            yield
+        except KeyError as error:
+            if "extra" not in (traceback.extract_tb(error.__traceback__)[-1].line or "extra"):
+                raise
+            raise unknown_name("entry of config.extra", error.args[0], self.extra) from error
+
     def at(self, steps: Any) -> Self:
         """With the rates, the noise and the importance exponent as they are after `steps`."""
 
@@ -258,6 +285,13 @@ def _having(key: str) -> dict[str, Any]:
     return {f.name: f.metadata for f in dataclasses.fields(Config) if f.metadata.get(key)}
 
 
+_SWITCHES = {
+    "target_noise": ["target_noise_clip"],
+    "temperature": ["temperature_lr", "target_entropy"],
+    "priority_exponent": ["importance_exponent", "importance_steps"],
+    "noise_decay_steps": ["noise_decay_to"],
+    "lr_decay_steps": ["lr_decay_to"],
+}
 _NUMBERS, _PARTS = _having("number"), _having("part")
 TRACED_FIELDS = [*_NUMBERS, *_having("named")]
 

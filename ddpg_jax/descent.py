@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import struct
 
@@ -19,8 +20,8 @@ class Network(struct.PyTreeNode):
     optimizer: optax.OptState
 
 
-def start(config: Config, weights: Any, has_target: bool = True) -> Network:
-    optimizer = (config.optimizer or optax.adam)(0.0)
+def start(config: Config, weights: Any, rate: Any, has_target: bool = True) -> Network:
+    optimizer = (config.optimizer or optax.adam)(jnp.float32(rate))
     return Network(weights, weights if has_target else None, optimizer.init(weights))
 
 
@@ -29,6 +30,12 @@ def step(config: Config, network: Network, gradient: Any, rate: Any, tau: Any) -
         clip = optax.clip_by_global_norm(config.gradient_clip)
         gradient, _ = clip.update(gradient, optax.EmptyState())
     if config.optimizer is not None:  # It may not be elementwise, as Adam is.
+        if optax.tree.get_all_with_path(network.optimizer, "learning_rate", _is_number):
+            # `optax.inject_hyperparams` reads the rate from its state.
+            rates = {"learning_rate": jnp.float32(rate)}
+            network = network.replace(
+                optimizer=optax.tree.set(network.optimizer, _is_number, **rates)
+            )
         return _step(config.optimizer, network, gradient, rate, tau, config.weight_decay)
     return adam_step(network, gradient, rate, tau, config.weight_decay)
 
@@ -38,6 +45,10 @@ def adam_step(
 ) -> Network:
     tau = None if network.target is None else tau
     return one_kernel(functools.partial(_step, optax.adam), network, gradient, rate, tau, decay)
+
+
+def _is_number(_: Any, value: Any) -> bool:
+    return isinstance(value, jax.Array)
 
 
 def _step(

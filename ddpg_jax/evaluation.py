@@ -55,7 +55,7 @@ def evaluate(
     Losses are measured here, on a fresh batch, so that training computes only their gradients.
     """
     task, learned = Task(env.env, config.env_params), state.learner
-    config = config.at(now.start.as_float() * config.num_envs)
+    config = config.at(steps := now.start.as_float() * config.num_envs)
     key = keys.derive(root, keys.Purpose.EVALUATE, now.start)
     play_key, *words = keys.words(key, (2,), *sampling.shapes(config, task.actions.size))
     act = functools.partial(learner.choose, config, learned)
@@ -69,6 +69,8 @@ def evaluate(
     first, last = value(learned.units.observation(ends), act(ends)).reshape(2, -1)
     drawn = sampling.draws(config, state.replay.capacity, *words)._replace(uniforms=None)
     batch = sampling.sample(config, state.replay, now.cursor, drawn)
+    importance = None if config.priority_exponent is None else jnp.ones_like(batch.weight)
+    batch = batch._replace(importance=importance, steps=steps)
     batch, kept = learner.in_network_units(config, learned.units, batch), batch.weight > 0
     choice = models.choose(config, learned, learned.actor.weights, batch.obs).action
     metrics = {

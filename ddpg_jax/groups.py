@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import uuid
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -101,11 +102,13 @@ class Group:
             return {}
 
         def life(member: Member, span: Span) -> Any:
-            state = agent.init(self.env, member.config.num_envs, *member)
-            state = agent.advance(self.env, *member, state, span)
-            return state, evaluate(self.env, *member, state, span)
+            env = self.env.salted(uuid.uuid4())  # So that no earlier trace is reused.
+            state = agent.init(env, member.config.num_envs, *member)
+            state = agent.advance(env, *member, state, span)
+            return state, evaluate(env, *member, state, span)
 
-        return digests.of(life, self.example, self.schedule.span(0, 0))
+        with self.example.config.naming_missing_extras():
+            return digests.of(life, self.example, self.schedule.span(0, 0))
 
     def program(self, placement: Placement) -> Hashable:
         """Equal for groups that share a compile."""
@@ -142,15 +145,22 @@ def grouped(roster: Roster) -> list[Group]:
     """Checks every configuration in every environment, and compiles nothing."""
     plan, numbers = roster.plan, dict[Hashable, int]()
     group_of = np.empty((plan.configurations, len(plan.envs)), int)
+    ignored = {name for name, values in plan.space.items() if len(values) > 1}
     for index, env in np.ndindex(group_of.shape):
         try:
             config, prepared = roster.prepared(index, env)
         except InputError as error:
             where = [plan.envs[env]] * (len(plan.envs) > 1) + [plan.label(index)] * bool(plan.space)
             raise InputError(f"With {' '.join(where)}: {error}" if where else error) from None
+        ignored &= config.ignored().keys() if ignored else set()
         timing = config.steps, config.warmup_steps, config.evals, config.buffer_size
         group_of[index, env] = numbers.setdefault(
             (env, timing, kernels.structure(prepared)), len(numbers)
+        )
+
+    for name in sorted(ignored):
+        raise InputError(
+            f"Sweeping {name} would repeat one run: it needs {config.ignored()[name]}."
         )
 
     groups, of_member = [], group_of[plan.places[:2]]

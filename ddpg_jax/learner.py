@@ -18,8 +18,8 @@ from ddpg_jax.losses import Info
 from ddpg_jax.models import Critics, LearnerState
 from ddpg_jax.normalize import Moments, Units
 from ddpg_jax.policy import Policy, QFunction
-from ddpg_jax.replay import Batch, Outcome, Transition
 from ddpg_jax.specs import BoundedArraySpec, Packing, check_action_spec, flat_bounds
+from ddpg_jax.transitions import Batch, Outcome, Transition
 
 # Adam moves a weight by about the learning rate per update, so sound training stays far below.
 _LARGEST_WEIGHT = 1e4
@@ -93,13 +93,14 @@ def init(
     is_stochastic, zero = config.temperature is not None, jnp.float32(0)
     finds_range = config.atoms and config.value_min is None
     return LearnerState(
-        descent.start(config, actor, has_target=not is_stochastic),
-        descent.start(config, critic),
+        descent.start(config, actor, config.actor_lr, has_target=not is_stochastic),
+        descent.start(config, critic, config.critic_lr),
         units,
         Network(zero, None, optax.adam(0.0).init(zero)) if is_stochastic else None,
         ReturnRange.empty(config.num_envs) if finds_range else None,
         observations,
         actions,
+        config.architecture,
     )
 
 

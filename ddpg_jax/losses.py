@@ -13,10 +13,18 @@ import jax.numpy as jnp
 from ddpg_jax import categorical, models
 from ddpg_jax.config import Config
 from ddpg_jax.errors import InputError
-from ddpg_jax.models import Critics, LearnerState, choose, value
-from ddpg_jax.replay import Batch
+from ddpg_jax.models import LearnerState, choose, outputs, temperature, value
+from ddpg_jax.transitions import Batch
 
-__all__ = ["actor_loss", "choose", "critic_loss", "critic_target", "value"]
+__all__ = [
+    "actor_loss",
+    "choose",
+    "critic_loss",
+    "critic_target",
+    "outputs",
+    "temperature",
+    "value",
+]
 
 Info = dict[str, jax.Array]
 
@@ -29,13 +37,13 @@ def critic_loss(
     Also each transition's `error`, which prioritised replay takes for its priority.
     """
     target = critic_target(config, state, batch)
-    outputs = Critics.of(config).outputs(weights, batch.obs, batch.action)
-    chex.assert_equal_shape([target, *outputs])
+    each = outputs(config, weights, batch.obs, batch.action)
+    chex.assert_equal_shape([target, *each])
     if config.atoms:
-        losses = errors = [-(target * jax.nn.log_softmax(logits)).sum(-1) for logits in outputs]
+        losses = errors = [-(target * jax.nn.log_softmax(logits)).sum(-1) for logits in each]
     else:
-        losses = [(q - target) ** 2 for q in outputs]
-        errors = [abs(q - target) for q in outputs]
+        losses = [(q - target) ** 2 for q in each]
+        errors = [abs(q - target) for q in each]
     weight = batch.weight if batch.importance is None else batch.weight * batch.importance
     loss = jnp.mean(weight * functools.reduce(jnp.add, losses))
     return loss, {"error": models.reduced(errors, "mean")}
@@ -45,12 +53,12 @@ def critic_target(config: Config, state: LearnerState, batch: Batch) -> jax.Arra
     """The n-step return `[B]`, or its distribution over the atoms `[B, atoms]`."""
     chex.assert_equal_shape([batch.reward, batch.discount, batch.weight])
     action, reward = _next_action_and_reward(config, state, batch)
-    outputs = Critics.of(config).outputs(state.critic.target, batch.next_obs, action)
+    each = outputs(config, state.critic.target, batch.next_obs, action)
     support = models.support(config, state)
     if support is None:
-        return reward + batch.discount * models.reduced(outputs, config.target_reduction)
+        return reward + batch.discount * models.reduced(each, config.target_reduction)
 
-    chances = [jax.nn.softmax(logits) for logits in outputs]
+    chances = [jax.nn.softmax(logits) for logits in each]
     if config.target_reduction == "min":  # The whole distribution whose mean is lowest.
 
         def lower(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -73,7 +81,7 @@ def actor_loss(
     q = value(config, state, state.critic.weights, batch.obs, choice.action, config.actor_reduction)
     loss, info = -q, {"action": choice.action, "value": q}
     if choice.log_prob is not None:
-        loss += models.temperature(config, state) * choice.log_prob
+        loss += temperature(config, state) * choice.log_prob
         info["log_prob"] = choice.log_prob
     if config.saturation_penalty is not None:
         # Deep in tanh's tails the gradient vanishes, and an actor that got there would stay.
@@ -94,7 +102,7 @@ def _next_action_and_reward(
 ) -> tuple[jax.Array, jax.Array]:
     if config.temperature is not None:
         choice = choose(config, state, state.actor.weights, batch.next_obs, _noise(batch, 0))
-        bonus = -models.temperature(config, state) * choice.log_prob
+        bonus = -temperature(config, state) * choice.log_prob
         return choice.action, batch.reward + batch.discount * bonus
     action = choose(config, state, state.actor.target, batch.next_obs).action
     if config.target_noise is not None:

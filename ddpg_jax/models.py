@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from ddpg_jax.bijectors import TanhBijector
 from ddpg_jax.categorical import ReturnRange
 from ddpg_jax.config import Config, Reduction
 from ddpg_jax.descent import Network
-from ddpg_jax.errors import InputError
+from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.normalize import Units
 from ddpg_jax.specs import Packing
 
@@ -33,6 +33,7 @@ class LearnerState(struct.PyTreeNode):
     returns: ReturnRange | None
     observations: Packing = struct.field(pytree_node=False)
     actions: Packing = struct.field(pytree_node=False)
+    architecture: str = struct.field(pytree_node=False)
 
 
 class Choice(NamedTuple):
@@ -146,7 +147,14 @@ def value(
     )
 
 
+def outputs(config: Config, weights: Any, obs: jax.Array, action: jax.Array) -> list[jax.Array]:
+    """Each critic's values `[B]`, or its logits `[B, atoms]`."""
+    return Critics.of(config).outputs(weights, obs, action)
+
+
 def reduced(each: Sequence[jax.Array], reduction: Reduction) -> jax.Array:
+    if reduction not in get_args(Reduction):
+        raise unknown_name("reduction", reduction, get_args(Reduction))
     if reduction == "first" or len(each) == 1:
         return each[0]
     if reduction == "min":

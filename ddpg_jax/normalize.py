@@ -38,7 +38,8 @@ class Moments(struct.PyTreeNode):
         return type(self)(count, mean, variance)
 
     def standardize(self, x: jax.Array) -> jax.Array:
-        mean, factor = (jnp.broadcast_to(value, x.shape) for value in (self.mean, 1 / self._unit))
+        factor = jnp.where(self.count > 0, 1 / self._unit, 1)
+        mean, factor = (jnp.broadcast_to(value, x.shape) for value in (self.mean, factor))
         return jnp.clip((x - mean) * factor, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
     def tamed(self, batch: jax.Array) -> jax.Array:

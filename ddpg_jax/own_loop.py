@@ -13,9 +13,10 @@ from ddpg_jax.envs.task import Task
 from ddpg_jax.evaluation import fresh_returns
 from ddpg_jax.fields import whole_number
 from ddpg_jax.policy import Policy
-from ddpg_jax.replay import Cursor, Transition
+from ddpg_jax.replay import Cursor
 from ddpg_jax.schedule import Schedule
 from ddpg_jax.specs import BoundedArraySpec
+from ddpg_jax.transitions import Transition
 
 
 def specs_of(env: Any, env_params: Mapping[str, Any] | None = None) -> tuple[Any, BoundedArraySpec]:

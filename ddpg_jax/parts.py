@@ -59,8 +59,14 @@ def checked(field: str, value: Any, kind: Kind) -> Any:
     if isinstance(value, Missing):
         return value
     is_uncalled = isinstance(value, type) and kind.methods != FUNCTION.methods
-    if is_uncalled or not all(hasattr(value, method) for method in kind.methods):
-        raise InputError(f"{field} must be {kind.description}; got {value!r}.")
+    if (
+        is_uncalled
+        or isinstance(value, tuple)
+        or not all(hasattr(value, method) for method in kind.methods)
+    ):
+        # Named tuples of different classes compare equal, and would share a program.
+        hint = " A tuple will not do." * isinstance(value, tuple)
+        raise InputError(f"{field} must be {kind.description}; got {value!r}.{hint}")
     try:
         hash(value)
     except TypeError as error:
@@ -90,6 +96,8 @@ def name_of(part: Any) -> str:
         given = [f for f in dataclasses.fields(part) if f.name not in ours]
         changed = [f.name for f in given if name_of(getattr(part, f.name)) != name_of(f.default)]
         return _call(type(part).__name__, (), {name: getattr(part, name) for name in changed})
+    if inspect.ismethod(part):
+        return f"{name_of(part.__self__)}.{part.__name__}"
     if inspect.isfunction(part):  # A factory's products differ in the numbers that they close over.
         cells = inspect.getclosurevars(part).nonlocals
         plain = {name: value for name, value in cells.items() if _is_plain(value)}
@@ -103,7 +111,9 @@ def name_of(part: Any) -> str:
 
 
 def _is_plain(value: Hashable) -> bool:
-    return isinstance(value, str | int | float | None)
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | np.generic | None)
 
 
 def _call(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> str:

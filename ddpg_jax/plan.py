@@ -2,26 +2,21 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from ddpg_jax import config as configuration
 from ddpg_jax import parts
+from ddpg_jax.axes import DICTS, MOST_MEMBERS, axis, check_size, merged, seed_list, setting, without
 from ddpg_jax.config import Config
-from ddpg_jax.errors import InputError, counted
-from ddpg_jax.fields import whole_number
+from ddpg_jax.errors import counted
 from ddpg_jax.presets import preset_settings
 from ddpg_jax.schedule import Schedule
 from ddpg_jax.settings import as_plain, identity, nearest_preset, shown
 
-MOST_MEMBERS = 1_000_000
-# The fields whose entries can be set one at a time, as `env_params.g`.
-DICTS = ("env_params", "extra")
 _PART = "own part"
 
 
@@ -47,13 +42,11 @@ class Plan:
     @classmethod
     def of(cls, envs: Sequence[str], config: Any, space: Mapping[str, Any], seeds: Any) -> Self:
         """From `sweep`'s arguments. Refuses too many members before it looks at any value."""
-        seeds = _seed_range(seeds)
-        axes = {name: _listed(name, values) for name, values in space.items()}
-        _check_count(math.prod(map(_length, [*axes.values(), envs, seeds])))
-        axes, seeds = {name: axis(name, values) for name, values in axes.items()}, seed_list(seeds)
+        check_size(envs, space, seeds)
+        axes, seeds = {name: axis(name, values) for name, values in space.items()}, seed_list(seeds)
 
         if isinstance(config, Mapping):
-            changes = _merged({}, {name: setting(name, x) for name, x in config.items()})
+            changes = merged({}, {name: setting(name, x) for name, x in config.items()})
         elif "preset" in axes:
             changes = nearest_preset(configuration.or_default(config))[1]
         else:
@@ -69,7 +62,7 @@ class Plan:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         plan = cls(**as_plain(stored))._mapped(
-            lambda x: (
+            lambda _, x: (
                 parts.Missing(x[_PART])
                 if isinstance(x, dict) and isinstance(x.get(_PART), str)
                 else x
@@ -83,19 +76,20 @@ class Plan:
         return plan
 
     def as_json(self) -> dict[str, Any]:
-        plan = self._mapped(lambda x: {_PART: parts.name_of(x)} if parts.is_part(x) else x)
+        plan = self._mapped(lambda _, x: {_PART: parts.name_of(x)} if parts.is_part(x) else x)
         return {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
 
-    def parts(self) -> list[Any]:
-        """The user's own code among the settings."""
-        return list(
-            filter(parts.is_part, itertools.chain(self.config.values(), *self.space.values()))
-        )
+    def parts(self) -> list[tuple[str, Any]]:
+        """The user's own code among the settings, each with its field."""
+        swept = ((name, value) for name, values in self.space.items() for value in values)
+        return [(name, x) for name, x in (*self.config.items(), *swept) if parts.is_part(x)]
 
-    def with_parts(self, given: Iterable[Any]) -> Self:
-        """With each of these in the place of the part that has its name."""
-        by_name = {identity(part): part for part in given}
-        return self._mapped(lambda x: by_name.get(x, x) if isinstance(x, parts.Missing) else x)
+    def with_parts(self, given: Iterable[tuple[str, Any]]) -> Self:
+        """With each of these in the place of the part that has its field and its name."""
+        known = {(name, identity(part)): part for name, part in given}
+        return self._mapped(
+            lambda name, x: known.get((name, x), x) if isinstance(x, parts.Missing) else x
+        )
 
     def __len__(self) -> int:
         return math.prod(self.shape)
@@ -141,7 +135,7 @@ class Plan:
     def configuration(self, index: int) -> Config:
         point = self.point(index)
         preset = self.presets[point.pop("preset")] if self.presets else {}
-        return Config(**_merged(self.config | preset, point))
+        return Config(**merged(self.config | preset, point))
 
     def legs(self, config: Config) -> list[Schedule]:
         """The schedule as it stood for each value that `steps` has had."""
@@ -166,7 +160,7 @@ class Plan:
                 *range(len(old) if name == "env" else first_size),
                 *self._indices(name)[finished],
             }
-            if lost := _without([old[i] for i in sorted(needed)], new):
+            if lost := without([old[i] for i in sorted(needed)], new):
                 values = ", ".join(map(shown, lost[:5])) + ", ..." * (len(lost) > 5)
                 yield f"{name} had {values}, which this sweep lacks"
 
@@ -183,7 +177,7 @@ class Plan:
 
     def grown_to(self, other: Self) -> Self:
         """This plan with what `other` adds. Old values keep their order, and new ones follow."""
-        *space, envs, seeds = [(*a, *_without(b, a)) for _, a, b in self._axes_beside(other)]
+        *space, envs, seeds = [(*a, *without(b, a)) for _, a, b in self._axes_beside(other)]
         plan = dataclasses.replace(
             self,
             envs=envs,
@@ -214,10 +208,10 @@ class Plan:
             return self.value_indices(name, self.places[0])
         return self.places[1 if name == "env" else 2]
 
-    def _mapped(self, function: Callable[[Any], Any]) -> Self:
-        config = {name: function(value) for name, value in self.config.items()}
+    def _mapped(self, function: Callable[[str, Any], Any]) -> Self:
+        config = {name: function(name, value) for name, value in self.config.items()}
         space: dict[str, Sequence[Any]] = {
-            name: tuple(map(function, values)) for name, values in self.space.items()
+            name: tuple(function(name, x) for x in values) for name, values in self.space.items()
         }
         return dataclasses.replace(self, config=config, space=space)
 
@@ -231,81 +225,3 @@ class Plan:
     def _fixed(self) -> dict[str, Any]:
         entries = {f"{field}.{k}": x for field in DICTS for k, x in self.config[field].items()}
         return entries | {name: x for name, x in self.config.items() if name not in DICTS}
-
-
-def setting(name: Any, value: Any) -> Any:
-    """Checks a value for a field, a preset or `env_params.NAME`, and returns it in plain form."""
-    if name == "preset":
-        preset_settings(value)
-    elif not is_entry(name):
-        value = as_plain(configuration.checked(name, value))
-        is_number = name in configuration.TRACED_FIELDS and name not in DICTS
-        if is_number and isinstance(value, bool | tuple | dict):
-            raise InputError(f"{name} must be one number, got {shown(value)}.")
-    return as_plain(value)
-
-
-def is_entry(name: Any) -> bool:
-    return isinstance(name, str) and name.startswith(tuple(f"{field}." for field in DICTS))
-
-
-def axis(name: str, values: Any) -> Sequence[Any]:
-    """Checks the values to try for one setting, and returns them in plain form."""
-    if name not in ("preset", *Config.__dataclass_fields__):
-        setting(name, values)  # An unknown name is the first thing to say.
-    return _distinct(name, [setting(name, value) for value in _listed(name, values)])
-
-
-def seed_list(seeds: Any) -> Sequence[int]:
-    """From a count or a list."""
-    _check_count(_length(seeds := _seed_range(seeds)))
-    return _distinct("seeds", [whole_number("A seed", seed, 0, 2**32 - 1) for seed in seeds])
-
-
-def _merged(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    merged = {**fields, **{name: x for name, x in changes.items() if not is_entry(name)}}
-    for name in filter(is_entry, changes):
-        field, _, key = name.partition(".")
-        merged[field] = merged.get(field, {}) | {key: changes[name]}
-    return merged
-
-
-def _seed_range(seeds: Any) -> Sequence[Any]:
-    if not isinstance(seeds, range | list | tuple) and np.ndim(seeds) == 0:
-        return range(whole_number("seeds", seeds, 1, MOST_MEMBERS))
-    return _listed("seeds", seeds)
-
-
-def _length(values: Sequence[Any]) -> int:
-    """`len`, which overflows on a huge range."""
-    return len(values[: 10**15])
-
-
-def _check_count(members: int) -> None:
-    if members > MOST_MEMBERS:
-        has = f"{members:,}" if members < 10**15 else "over 10**15"
-        raise InputError(f"A sweep has at most {MOST_MEMBERS:,} members; this has {has}.")
-
-
-def _listed(name: str, values: Any) -> Sequence[Any]:
-    if isinstance(values, np.ndarray | jax.Array):
-        values = as_plain(values)
-    if not isinstance(values, list | tuple | range) or not values:
-        raise InputError(f"{name} must be a list with at least one value to try, got {values!r}.")
-    return values
-
-
-def _distinct(name: str, values: Sequence[Any]) -> Sequence[Any]:
-    """A repeat would be the same run again, and be counted as new evidence."""
-    seen = set()
-    for value in values:
-        if (key := identity(value)) in seen:
-            hint = " Give each part a name of its own." * parts.is_part(value)
-            raise InputError(f"{name} lists {shown(value)} twice.{hint}")
-        seen.add(key)
-    return tuple(values)
-
-
-def _without(values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-    known = set(map(identity, others))
-    return [value for value in values if identity(value) not in known]

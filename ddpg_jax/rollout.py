@@ -9,7 +9,7 @@ from flax import struct
 
 from ddpg_jax.bijectors import AffineBijector
 from ddpg_jax.envs.task import Episode, Task
-from ddpg_jax.replay import Outcome, Transition, is_sound
+from ddpg_jax.transitions import Outcome, Transition, is_sound
 
 
 def collect(

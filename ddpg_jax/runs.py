@@ -36,18 +36,27 @@ class NoWinnerError(RuntimeError):
     """There is no best configuration to give."""
 
 
-def load(folder: str | os.PathLike[str], parts: Sequence[Any] = ()) -> "Runs":
+def load(folder: str | os.PathLike[str], parts: Any = ()) -> "Runs":
     """Opens a run folder, with the members that have finished so far. Runs no code from it.
 
     Args:
         folder: Written by `sweep` or `Result.save`.
-        parts: The run's own actor, losses and so on. A policy needs the actor, and going on all.
+        parts: The run's own actor, losses and so on, in a list or by field. A policy needs the
+            actor, and going on needs all.
     """
-    path, given = run_folder.path_of(folder), parts if isinstance(parts, list | tuple) else [parts]
-    about, results = run_folder.read(path)
-    known = list(map(shown, about.plan.parts()))
-    for name in set(map(shown, given)) - set(known):
-        raise unknown_name("part", name, known)
+    about, results = run_folder.read(path := run_folder.path_of(folder))
+    stored = [(field, shown(part)) for field, part in about.plan.parts()]
+    if isinstance(parts, Mapping):
+        given = list(parts.items())
+    else:
+        listed = parts if isinstance(parts, list | tuple) else [parts]
+        if len(set(map(shown, listed))) < len(set(listed)):
+            raise InputError("Two parts have one name. Pass a dict by field, as in {'actor': ...}.")
+        fields = {part: [f for f, name in stored if name == shown(part)] or [""] for part in listed}
+        given = [(field, part) for part in listed for field in fields[part]]
+    for field, part in given:
+        if (field, shown(part)) not in stored:
+            raise unknown_name("part", shown(part), [name for _, name in stored])
     return Runs(about.with_parts(given), results, path)
 
 
@@ -110,7 +119,7 @@ class Runs:
     def summarize(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> "pd.DataFrame":
         """`summary`, given for some environments the returns that are to count as 0 and as 1."""
         scores = self.normalized(ranges)
-        return self._summary(scores, _ranking(scores))
+        return self._summary(scores, stats.ranking(scores))
 
     @functools.cached_property
     def by_env(self) -> "pd.DataFrame":
@@ -118,7 +127,7 @@ class Runs:
         import pandas as pd  # Slow to import.
 
         each = [self.scores[:, [index]] for index in range(len(self.plan.envs))]
-        tables = [self._summary(scores, _ranking(scores)) for scores in each]
+        tables = [self._summary(scores, stats.ranking(scores)) for scores in each]
         return pd.concat(tables, keys=self.plan.envs, names=["env", None]).reset_index("env")
 
     @functools.cached_property
@@ -158,7 +167,7 @@ class Runs:
     def winner(self) -> int:
         """The index of `best`."""
         scores = self.normalized()
-        for index in _ranking(scores):
+        for index in stats.ranking(scores):
             if np.isfinite(scores[index]).any():
                 return int(index)
         all_failed = np.isneginf(scores).any()
@@ -278,7 +287,7 @@ class Runs:
         columns = {
             **self._settings(ranking),
             "seeds": known[:, 0].sum(1),
-            "iqm": _pooled_iqm(scores),
+            "iqm": stats.pooled_iqm(scores),
             "iqm_low": low,
             "iqm_high": high,
             "failure_rate": np.isneginf(scores).sum((1, 2)) / known.sum((1, 2)),
@@ -297,24 +306,6 @@ class Runs:
             name: _taken(values, self.plan.value_indices(name, configurations))
             for name, values in self.plan.space.items()
         }
-
-
-def _pooled_iqm(scores: np.ndarray) -> np.ndarray:
-    return stats.interquartile_mean(scores.reshape(len(scores), scores.shape[1] * scores.shape[2]))
-
-
-def _ranking(scores: np.ndarray) -> np.ndarray:
-    """The configurations that have a score, best first.
-
-    Last come those that fail in any environment, and before them those with so few seeds finished
-    that one lucky seed could lead.
-    """
-    seeds, failures = (~np.isnan(scores[:, 0])).sum(1), np.isneginf(scores).sum((1, 2))
-    is_early = seeds < min(seeds.max(), stats.FEWEST_SEEDS_FOR_INTERVAL)
-    fails = np.isneginf(stats.interquartile_mean(scores)).any(1)
-    iqm, of_sound = _pooled_iqm(scores), _pooled_iqm(np.where(np.isfinite(scores), scores, np.nan))
-    order = np.lexsort([-of_sound, failures, -iqm, is_early, fails])
-    return order[seeds[order] > 0]
 
 
 def _taken(values: Sequence[Any], indices: np.ndarray) -> Any:

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from ddpg_jax import keys, noise, priorities
 from ddpg_jax.config import Config
-from ddpg_jax.replay import Batch, Cursor, Replay
+from ddpg_jax.replay import Cursor, Replay
+from ddpg_jax.transitions import Batch
 
 # Every row keeps some chance, and no sum of priorities overflows.
 _ERRORS = (1e-6, 1e20)

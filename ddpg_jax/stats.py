@@ -38,6 +38,25 @@ def interval(scores: np.ndarray) -> tuple[float, float]:
     return ordered[outside], ordered[-1 - outside]
 
 
+def pooled_iqm(scores: np.ndarray) -> np.ndarray:
+    """From `[configurations, environments, seeds]` to `[configurations]`."""
+    return interquartile_mean(scores.reshape(len(scores), scores.shape[1] * scores.shape[2]))
+
+
+def ranking(scores: np.ndarray) -> np.ndarray:
+    """The configurations that have a score, best first.
+
+    Last come those that fail in any environment, and before them those with so few seeds finished
+    that one lucky seed could lead.
+    """
+    seeds, failures = (~np.isnan(scores[:, 0])).sum(1), np.isneginf(scores).sum((1, 2))
+    is_early = seeds < min(seeds.max(), FEWEST_SEEDS_FOR_INTERVAL)
+    fails = np.isneginf(interquartile_mean(scores)).any(1)
+    iqm, of_sound = pooled_iqm(scores), pooled_iqm(np.where(np.isfinite(scores), scores, np.nan))
+    order = np.lexsort([-of_sound, failures, -iqm, is_early, fails])
+    return order[seeds[order] > 0]
+
+
 def usual_range(scores: np.ndarray) -> tuple[float, float]:
     """The 5th and 95th percentiles of the sound scores, which a lone outlier does not move."""
     sound = scores[np.isfinite(scores)]

@@ -1,6 +1,7 @@
 """`sweep`: a grid of configurations times environments times seeds, on every core or device."""
 
 import contextlib
+import dataclasses
 import math
 import numbers
 import os
@@ -86,7 +87,7 @@ def sweep(
 
         roster = Roster(about.plan, {name: envs.resolve(each) for name, each in given.items()})
         groups, devices = grouped(roster), available_devices()
-        about = _with_digests(about, folder, given, roster, groups)
+        about, groups = _with_digests(about, folder, given, roster, groups)
         scores = results.scores(len(about.plan), len(about.plan.earlier_steps))
         wanted = np.isnan(scores) & about.plan.covered_by(plan)
         checkpoints = Checkpoints(folder) if folder else None
@@ -133,15 +134,19 @@ def _with_digests(
     given: Mapping[str, Any],
     roster: Roster,
     groups: Sequence[Group],
-) -> Manifest:
-    """Refuses environments and parts that are not what the folder began with."""
+) -> tuple[Manifest, list[Group]]:
+    """Refuses code that the folder did not begin with, and ties programs to the code as it is."""
+    plan, current = roster.plan, []
     described = {
         name: describe(given[name], roster.envs[i], roster.prepared(0, i)[1].env_params)
-        for i, name in enumerate(roster.plan.envs)
+        for i, name in enumerate(plan.envs)
     }
     about = about.with_environments(folder, described)
     for group in groups:
-        if own := group.example.config.own_parts():
-            names = " or ".join(map(shown, own.values()))
-            about = about.with_program(folder, group.name, names, group.digests())
-    return about
+        env, digests = plan.envs[plan.places[1][group.members[0]]], group.digests()
+        if digests:
+            names = " or ".join(map(shown, group.example.config.own_parts().values()))
+            about = about.with_program(folder, group.name, names, digests)
+        salted = group.env.salted((described[env]["programs"], digests))
+        current.append(dataclasses.replace(group, env=salted))
+    return about, current

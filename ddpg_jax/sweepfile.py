@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from ddpg_jax import flags, plan
+from ddpg_jax import axes, flags
 from ddpg_jax.config import Config
 from ddpg_jax.errors import InputError, unknown_name
 
@@ -108,13 +108,13 @@ def _arguments(root: yaml.Node | None) -> dict[str, Any]:
     arguments: dict[str, Any] = {"config": {}, "space": {}, "seeds": 1}
     for name, (key, node) in sections["config"].items():
         with _at(key):
-            arguments["config"][name] = plan.setting(name, _value(node, name))
+            arguments["config"][name] = axes.setting(name, _value(node, name))
     for name, (key, node) in sections["space"].items():
         with _at(key):
-            arguments["space"][name] = plan.axis(name, _value(node, name))
+            arguments["space"][name] = axes.axis(name, _value(node, name))
     if "seeds" in top:
         with _at(top["seeds"][0]):
-            arguments["seeds"] = plan.seed_list(_value(top["seeds"][1], "seeds"))
+            arguments["seeds"] = axes.seed_list(_value(top["seeds"][1], "seeds"))
     return arguments | {"env": _env_names(*top["env"])}
 
 
@@ -131,8 +131,8 @@ def _settings(node: yaml.Node | None, section: str) -> _Entries:
 
     def collect(node: yaml.Node | None, prefix: str) -> None:
         for name, (key, value) in _entries(node, prefix.rstrip(".") or section).items():
-            is_nested = plan.is_entry(prefix + name) and isinstance(value, yaml.MappingNode)
-            if prefix + name in plan.DICTS or is_nested:
+            is_nested = axes.is_entry(prefix + name) and isinstance(value, yaml.MappingNode)
+            if prefix + name in axes.DICTS or is_nested:
                 collect(value, f"{prefix}{name}.")
             elif name in _KEYS[2:] or (name, section) == ("env", "config"):
                 raise _Mistake(key, f"{name} belongs at the top level, not indented.")

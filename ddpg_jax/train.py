@@ -3,90 +3,24 @@
 import dataclasses
 import functools
 import itertools
-import os
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 
 from ddpg_jax import agent, envs, kernels, keys, learner
 from ddpg_jax.agent import AgentState, TrainState
 from ddpg_jax.config import TRACED_FIELDS, Config, or_default
 from ddpg_jax.errors import InputError
-from ddpg_jax.evaluation import Callback, Evaluation, Finished, evaluate
+from ddpg_jax.evaluation import Callback, Evaluation, evaluate
+from ddpg_jax.parts import name_of
 from ddpg_jax.placement import should_tune
 from ddpg_jax.policy import Policy, QFunction
-from ddpg_jax.replay import Cursor, Transition
+from ddpg_jax.replay import Cursor
+from ddpg_jax.result import Origin, Result
 from ddpg_jax.schedule import Schedule, Span
-from ddpg_jax.store.single import save_one
-
-
-@dataclasses.dataclass(frozen=True)
-class _Origin:
-    """The static half of what a result came from."""
-
-    env: str | envs.StaticEnv
-    settings: tuple[tuple[str, Any], ...]
-    steps: tuple[int, ...]
-    continued: bool
-
-
-class Result(struct.PyTreeNode):
-    """What `train` returns. A pytree.
-
-    Attributes:
-        returns: The mean return of each evaluation.
-        metrics: Diagnostics by name, each with one entry per evaluation.
-        diverged: Whether the networks blew up, or a traced setting was out of range.
-        policy: Maps raw observations to actions.
-        q: Maps raw observations and actions to the critic's values, in reward units.
-        state: Pass it to `train` to go on.
-    """
-
-    returns: jax.Array
-    metrics: dict[str, jax.Array]
-    diverged: jax.Array
-    policy: Policy
-    q: QFunction
-    state: TrainState
-    _root: jax.Array
-    # Not a `Config`, which would refuse a traced value out of range once that became concrete.
-    _numbers: dict[str, Any]
-    _origin: _Origin = struct.field(pytree_node=False)
-
-    @property
-    def steps(self) -> np.ndarray:
-        """Environment steps taken by each evaluation. The same for every agent of a `vmap`."""
-        return np.array(self._origin.steps, np.int64)
-
-    @property
-    def transitions(self) -> Transition:
-        """What replay holds, as a log: each environment's steps in turn, oldest first."""
-        self.policy.check_one_agent()
-        return self.state.agent.replay.log(self.state.cursor)
-
-    def save(self, out: str | os.PathLike[str], *, keep_state: bool = False) -> None:
-        """Writes a new run folder with this one member, which `load` opens.
-
-        Args:
-            out: A folder that is empty or does not exist.
-            keep_state: Store the replay buffer and optimisers too, for longer training.
-        """
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
-            raise InputError("Save a result after `jit` or `vmap` has returned it, not inside.")
-        self.policy.check_one_agent()
-        origin, config = self._origin, Config(**dict(self._origin.settings), **self._numbers)
-        diverged = np.zeros(len(origin.steps), bool)
-        diverged[-1] = self.diverged
-        history = Evaluation(self.returns, self.metrics, diverged).columns() | {"step": self.steps}
-        outcome = jax.tree.map(lambda x: np.asarray(x)[None], Finished(history, self.policy))
-        state = self.state if keep_state else None
-        save_one(
-            out, origin.env, config, keys.seed_of(self._root), outcome, state, origin.continued
-        )
 
 
 def train(
@@ -113,6 +47,8 @@ def train(
         _check_can_continue(config, seed, state)
     root, given, env = keys.root(0 if seed is None else seed), env, envs.resolve(env)
     prepared = agent.prepare(env, config)
+    if own := config.own_parts():  # One that hashes by identity may have been changed since.
+        env = env.salted(list(map(name_of, own.values())))
     schedule = Schedule.of(config, state.steps if state else 0)
     prefilled = max(state.cursor.filled - state.steps, 0) // config.num_envs if state else 0
     if state is not None:
@@ -128,18 +64,20 @@ def train(
     run = functools.partial(
         _program(should_tune(config, 1, jax.default_backend()), *program), *given_to_all
     )
-    if callback is None:
-        final, evaluations, (policy, q) = run(state and state.agent, _stacked(legs))
-    else:
-        start = state.agent if state else agent.init(*given_to_all)
-        final, evaluations, (policy, q) = _leg_by_leg(run, start, legs, schedule, callback)
+    with config.naming_missing_extras():
+        if callback is None:
+            final, evaluations, (policy, q) = run(state and state.agent, _stacked(legs))
+        else:
+            start = state.agent if state else agent.init(*given_to_all)
+            final, evaluations, (policy, q) = _leg_by_leg(run, start, legs, schedule, callback)
     returns, metrics, diverged = evaluations
     steps, last = schedule.eval_steps[: len(returns)], schedule.stops[len(returns) - 1]
     static = tuple(
         (name, getattr(config, name)) for name in config.settings() if name not in TRACED_FIELDS
     )
     numbers = {name: getattr(prepared, name) for name in TRACED_FIELDS}
-    origin = _Origin(given if isinstance(given, str) else env, static, steps, state is not None)
+    is_whole = state is None and last == schedule.last
+    origin = Origin(given if isinstance(given, str) else env, static, steps, not is_whole)
     state = _resized(
         TrainState(final, steps[-1], schedule.cursor(last)),
         Schedule.capacity_for(config, prefilled + last),
@@ -235,3 +173,6 @@ def _check_fits(state: AgentState, expected: AgentState) -> None:
                 f"and should be {needs.get(path, 'absent')}. The environment's shapes, the "
                 f"networks, noise and the other parts that hold state cannot change in a run."
             )
+    structures: list[Any] = [jax.tree.structure(tree.learner) for tree in (state, expected)]
+    if structures[0] != structures[1]:
+        raise InputError("The architecture, the optimiser and the specs cannot change in a run.")

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import functools
 import runpy
@@ -12,6 +13,7 @@ import pytest
 from toys import TINY, Slider, assert_close, assert_same_bits, contents, stored, sweep
 
 import ddpg_jax as dj
+from ddpg_jax import descent
 from ddpg_jax.parts import name_of
 
 ENV = Slider()
@@ -133,6 +135,48 @@ def test_parts_are_an_axis_and_metrics_change_nothing_that_is_learned(tmp_path):
     assert_same_bits(runs.policy(0), runs.policy(1))
 
 
+def test_parts_see_the_real_run_and_a_sweep_sees_what_they_now_compute(tmp_path):
+    factor = [1.0]
+    config = TINY.replace(
+        priority_exponent=0.5,
+        optimizer=lambda rate: optax.inject_hyperparams(optax.adam)(rate),
+        metrics=lambda c, _, b: {"done": factor[0] * b.importance.mean() * b.steps / c.steps},
+    )
+    first = sweep(ENV, config, out=tmp_path)
+    assert first.curves.done.tolist() == [0.5, 1]
+    assert sweep(ENV, config, seeds=2, out=tmp_path).remaining == 0  # Both parts are "<lambda>".
+    with pytest.raises(dj.InputError, match="one name"):
+        dj.load(tmp_path, [config.optimizer, config.metrics])
+    assert dj.load(tmp_path, config.own_parts()).best == config
+    factor[0] = 2.0
+    assert sweep(ENV, config).curves.done.tolist() == [1, 2]
+
+
+def test_an_optimiser_that_keeps_its_rate_in_its_state_follows_the_configuration():
+    config = TINY.replace(optimizer=optax.inject_hyperparams(optax.sgd))
+    network = descent.start(config, {"w": jnp.ones(2)}, 0.5)
+    moved = descent.step(config, network, {"w": jnp.ones(2)}, rate=0.25, tau=1)
+    assert moved.weights["w"].tolist() == [0.75, 0.75]
+
+
+def test_another_actor_of_the_same_name_is_refused(folder):
+    class Impostor(nn.Module):
+        @nn.compact
+        def __call__(self, obs):
+            return -nn.Dense(1)(obs)
+
+    Impostor.__name__ = "Linear"
+    with pytest.raises(dj.InputError, match="does not compute what"):
+        dj.load(folder, [Impostor()]).policy(0)
+
+
+@pytest.mark.parametrize("change", [{"architecture": "plain"}, {"optimizer": optax.adamw}])
+def test_a_continued_run_cannot_swap_a_part_for_one_of_the_same_shapes(change):
+    state = dj.train(ENV, TINY, 0).state
+    with pytest.raises(dj.InputError, match="cannot change in a run"):
+        dj.train(ENV, TINY.replace(steps=800, **change), 0, state=state)
+
+
 def test_a_part_has_the_same_name_in_every_process():
     def scaled(factor):
         def loss():
@@ -163,6 +207,8 @@ def test_a_part_has_the_same_name_in_every_process():
         ({"critic_loss": lambda *args: args[3].reward}, "critic_loss must return one number"),
         ({"critic_loss": lambda *args: halved(*args)[0], "priority_exponent": 1}, "'error'"),
         ({"actor_loss": towards_goal, "temperature": 1, "extra": {"goal": 0}}, "'log_prob'"),
+        ({"actor_loss": towards_goal, "extra": {"gaol": 0}}, "config.extra 'goal'. Did you mean"),
+        ({"noise": collections.namedtuple("Noise", "init step")(1, 2)}, "A tuple will not do"),
         ({"metrics": lambda *_: {"step": 1}}, "cannot use the name 'step'"),
         ({"metrics": lambda *args: {"r": args[2].reward}}, "'r' must be one number"),
     ],
@@ -173,13 +219,16 @@ def test_a_part_that_does_not_fit_is_named_before_any_compile(changes, message, 
     assert not {"jit(run)", "jit(init)"} & set(compiles)
 
 
-def test_a_callback_sees_each_evaluation_and_can_end_a_run():
+def test_a_callback_sees_each_evaluation_and_can_end_a_run(tmp_path):
     rows, config = [], TINY.replace(evals=4)
     result = dj.train(ENV, config, 0, callback=lambda row: rows.append(row) or row["step"] == 200)
     assert result.steps.tolist() == [row["step"] for row in rows] == [100, 200]
     assert result.returns.tolist() == [row["return"] for row in rows]
     assert (result.state.steps, len(stored(result)["obs"])) == (200, 200)
     assert_close(result.policy, dj.train(ENV, TINY.replace(steps=200), 0).policy)
+    result.save(tmp_path)
+    with pytest.raises(dj.InputError, match="saved result"):  # It is not the 400 steps asked for.
+        sweep(ENV, config, out=tmp_path)
     with pytest.raises(dj.InputError, match="under jit or vmap"):
         jax.jit(lambda seed: dj.train(ENV, config, seed, callback=print).returns)(0)
 

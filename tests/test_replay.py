@@ -5,7 +5,8 @@ from scipy import stats
 
 from ddpg_jax import Config, sampling
 from ddpg_jax.priorities import Priorities, depth
-from ddpg_jax.replay import Cursor, Outcome, Replay, Transition
+from ddpg_jax.replay import Cursor, Replay
+from ddpg_jax.transitions import Outcome, Transition
 
 add = jax.jit(Replay.add)
 windows = jax.jit(Replay.windows, static_argnames="n_step")

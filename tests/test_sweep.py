@@ -80,6 +80,8 @@ def test_the_summary_ranks_by_interquartile_mean():
         ({"env": [ENV, Slider()]}, 1, "Name them"),
         ({"env": [ENV, Constant()], "env_params.force": [1]}, 1, "With Constant.*Unknown"),
         ({"buffer_size": [400, 10**9], "steps": [10**9], "hidden": [[2**20] * 2]}, 1, "One member"),
+        ({"lr_decay_to": [0, 1]}, 1, "would repeat one run: it needs lr_decay_steps"),
+        ({"noise": ["pink"], "noise_correlation": [0, 1]}, 1, "it needs Gaussian noise"),
         ({"tau": 0.1}, 1, "must be a list"),
         ({"tau": []}, 1, "at least one value"),
         ({"tau": [0.1, 0.1]}, 1, "twice"),

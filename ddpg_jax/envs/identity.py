@@ -32,6 +32,10 @@ class StaticEnv:
         # A copy, so that what it caches while being traced does not count as a change.
         return cls(copy.copy(env), hashlib.sha256(buffer.getbuffer()).digest(), pickler.by_identity)
 
+    def salted(self, version: object) -> "StaticEnv":
+        """Unequal to itself with another `version`, so that nothing traced for that is reused."""
+        return dataclasses.replace(self, digest=self.digest + repr(version).encode())
+
 
 class _Fingerprinter(pickle.Pickler):
     """Writes data by value, and code or anything that cannot be pickled by identity."""

@@ -28,7 +28,7 @@ class Manifest:
         environments: Each one's description, by name.
         layouts: How each group of members is placed, by its first member's number.
         machines: The versions and devices that have worked on it.
-        sealed: It holds a continued `train`, which its configuration alone would not repeat.
+        sealed: It holds a continued or stopped `train`, which its configuration alone would not repeat.
         programs: Digests of the groups that run parts of the user's own.
     """
 
@@ -52,7 +52,7 @@ class Manifest:
     def write(self, folder: Path) -> None:
         files.write_json(folder / NAME, vars(self) | {"plan": self.plan.as_json()})
 
-    def with_parts(self, parts: Iterable[Any]) -> Self:
+    def with_parts(self, parts: Iterable[tuple[str, Any]]) -> Self:
         return dataclasses.replace(self, plan=self.plan.with_parts(parts))
 
     def extended(self, folder: Path, plan: Plan, keep_state: bool, finished: np.ndarray) -> Self:

@@ -9,7 +9,9 @@ import numpy as np
 import safetensors.numpy
 from flax import serialization, traverse_util
 
+from ddpg_jax import digests
 from ddpg_jax.bijectors import AffineBijector
+from ddpg_jax.errors import InputError
 from ddpg_jax.networks import Actor
 from ddpg_jax.normalize import Moments, Units
 from ddpg_jax.parts import Missing, name_of
@@ -23,12 +25,12 @@ NAME = "policies"
 def write(folder: Path, number: int, members: Sequence[int], stacked: Policy) -> None:
     tensors = traverse_util.flatten_dict(serialization.to_state_dict(stacked), sep="/")
     tensors = {name: np.ascontiguousarray(x) for name, x in tensors.items() if x is not None}
-    path, network = _path(folder, number), stacked.network
+    path = _path(folder, number)
     with files.writing(path):
         path.parent.mkdir(exist_ok=True)
     files.write(path, safetensors.numpy.save(tensors, {"format_version": str(files.VERSION)}))
     about = {
-        "network": _describe_network(network),
+        "network": _describe_network(stacked),
         "observations": _describe(stacked.observations),
         "actions": _describe(stacked.actions),
         "members": list(members),
@@ -59,7 +61,10 @@ def read(folder: Path, number: int, member: int, own_actor: Any) -> Policy:
         units = tree["units"]
         moments = [Moments(**units[n]) if n in units else None for n in ("observations", "rewards")]
         bounds = AffineBijector(**units["bounds"])
-        return Policy(network, *packings, tree["weights"], Units(bounds, *moments))
+        policy = Policy(network, *packings, tree["weights"], Units(bounds, *moments))
+    if own["kind"] == "own" and digests.differ(own["programs"], _digests(policy)):
+        raise InputError(f"This {own['name']} does not compute what the one that was trained did.")
+    return policy
 
 
 def joined(stacks: Sequence[Policy]) -> Policy:
@@ -70,9 +75,15 @@ def _path(folder: Path, number: int) -> Path:
     return folder / NAME / f"{number:06}.safetensors"
 
 
-def _describe_network(network: Any) -> dict[str, Any]:
-    if type(network) is not Actor:
-        return {"kind": "own", "name": name_of(network)}
+def _digests(policy: Policy) -> dict[str, str]:
+    obs = np.zeros((1, policy.observations.size), np.float32)
+    return digests.of(lambda weights, obs: policy.network.apply(weights, obs), policy.weights, obs)
+
+
+def _describe_network(stacked: Policy) -> dict[str, Any]:
+    if type(network := stacked.network) is not Actor:
+        programs = _digests(jax.tree.map(lambda x: x[0], stacked))
+        return {"kind": "own", "name": name_of(network), "programs": programs}
     kind = "residual" if network.residual else "relu"
     return {"kind": kind, "action_size": network.action_size, "hidden": network.hidden}
 

@@ -26,12 +26,12 @@ def save_one(
     seed: int,
     outcome: Finished,
     state: TrainState | None,
-    continued: bool,
+    sealed: bool,
 ) -> None:
     path, (name,), resolved = folder.path_of(out), envs.by_name(env), envs.resolve(env)
     plan = dataclasses.replace(Plan.of([name], config, {}, 1), seeds=(seed,))
     described = describe(env, resolved, agent.checked_params(resolved, config.env_params))
-    about = Manifest(plan, {name: described}, keep_state=state is not None, sealed=continued)
+    about = Manifest(plan, {name: described}, keep_state=state is not None, sealed=sealed)
     about = about.with_machine(available_devices()[:1])
 
     folder.is_used(path)  # Refuses another's folder before a lock is put in it.
