@@ -28,7 +28,7 @@ class Manifest:
         environments: Each one's description, by name.
         layouts: How each group of members is placed, by its first member's number.
         machines: The versions and devices that have worked on it.
-        sealed: It holds a continued or stopped `train`, which its configuration alone would not repeat.
+        sealed: It holds a continued or stopped `train`, which its configuration would not repeat.
         programs: Digests of the groups that run parts of the user's own.
     """
 
