@@ -8,6 +8,7 @@ import pytest
 
 def pytest_configure(config):
     """Most of the suite's time is compiling, so its processes share what they have compiled."""
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")  # A fifth quicker.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         config.add_cleanup((folder := tempfile.TemporaryDirectory()).cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name

@@ -149,6 +149,7 @@ class Handwritten(gymnax.environments.environment.Environment):
         return obs, gymnax.EnvState(state.time + 1), params.inner["pay"], False, {}
 
 
+@pytest.mark.slow
 def test_nested_and_array_parameters_can_be_traced():
     def run(pay):
         config = TINY.replace(env_params={"inner.pay": pay, "limits": (pay, 7.0)})

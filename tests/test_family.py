@@ -79,7 +79,7 @@ COVER = {"".join(map(str, row)): combined(row) for row in pairwise_cover()}
     [
         *(pytest.param(dj.Config.preset(name, **QUICK), id=name) for name in PRESETS),
         *(
-            pytest.param(x, id=name, marks=[pytest.mark.slow] * (i > 2))
+            pytest.param(x, id=name, marks=[pytest.mark.slow] * (i > 0))
             for i, (name, x) in enumerate(COVER.items())
         ),
     ],
@@ -169,6 +169,7 @@ def test_a_run_makes_the_updates_and_the_noise_that_it_is_set_to():
     np.testing.assert_allclose(spread, [0.025, 0.05, 0.075, 0.1], rtol=0.08)
 
 
+@pytest.mark.slow
 def test_a_categorical_critic_finds_its_own_range_in_any_units():
     config = dj.Config.preset("d4pg", **QUICK | {"gamma": 0.99, "steps": 16_000})
     runs = sweep(Constant(), config, {"env_params.reward": [1, -1e4, 1e-4]})
@@ -176,6 +177,7 @@ def test_a_categorical_critic_finds_its_own_range_in_any_units():
     np.testing.assert_allclose(values, 100, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_a_prioritised_stochastic_run_goes_on_into_a_deeper_tree_as_if_never_stopped(tmp_path):
     config = TINY.replace(steps=240, priority_exponent=0.6, temperature=0.1, critics=2)
     sweep(Slider(), config, out=tmp_path, keep_state=True)

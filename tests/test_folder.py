@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
-from toys import TINY, Bandit, Slider, assert_same_bits, assert_same_runs, contents, sweep
+from toys import TINY, Bandit, Slider, assert_same_bits, assert_same_runs, contents, slow, sweep
 
 import ddpg_jax as dj
 
@@ -174,7 +174,7 @@ def test_a_newer_format_is_refused(folder):
         sweep(ENV, TINY, SPACE, 2, folder)
 
 
-@pytest.mark.parametrize("buffer_size", [160, 600, 10**6])
+@pytest.mark.parametrize("buffer_size", [600, *slow(160, 10**6)])
 def test_kept_state_lets_steps_be_raised_to_the_same_end_as_one_run(buffer_size, tmp_path):
     short = TINY.replace(buffer_size=buffer_size)
     long = short.replace(steps=800)

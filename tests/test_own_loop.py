@@ -65,6 +65,7 @@ def test_a_loop_of_ones_own_learns_online_with_priorities():
         dj.learner.update(config, state, buffer.sample(config, 0))
 
 
+@pytest.mark.slow
 def test_demonstrations_stay_in_replay_and_are_learned_from_at_once():
     log = dj.train(Slider(), TINY.replace(steps=2000), 1).transitions
     config = TINY.replace(steps=8, warmup_steps=0, updates_per_step=400)

@@ -135,6 +135,7 @@ def test_parts_are_an_axis_and_metrics_change_nothing_that_is_learned(tmp_path):
     assert_same_bits(runs.policy(0), runs.policy(1))
 
 
+@pytest.mark.slow
 def test_parts_see_the_real_run_and_a_sweep_sees_what_they_now_compute(tmp_path):
     factor = [1.0]
     config = TINY.replace(

@@ -157,6 +157,7 @@ def test_a_containers_or_jobs_limit_is_found(files, headroom, tmp_path):
     assert list(memory.cgroup_headroom(tmp_path)) == headroom
 
 
+@pytest.mark.slow
 def test_the_users_own_devices_are_all_used_with_no_communication(tmp_path):
     script = f"""
 from test_population import *

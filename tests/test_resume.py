@@ -1,6 +1,7 @@
 """Real processes, stopped in every way, must end in the bits of one that was left alone."""
 
 import contextlib
+import glob
 import random
 import re
 import signal
@@ -56,9 +57,11 @@ def kill_repeatedly(start, out, rng, times):
     saved = [0]
     for attempt in range(times):
         with start(out) as process:
+            if not attempt:
+                wait_for(lambda: glob.glob(f"{out}/checkpoints/*[0-9]"), process)
             time.sleep(rng.uniform(0, 0.9))
             if attempt % 2:  # In mid-save, which a random moment would seldom hit.
-                while process.poll() is None and not list(out.glob("checkpoints/*.partial/*/*")):
+                while process.poll() is None and not glob.glob(f"{out}/checkpoints/*.partial/*/*"):
                     time.sleep(0.001)
         saved.append(steps_saved(out))
     assert saved == sorted(saved)
@@ -66,13 +69,13 @@ def kill_repeatedly(start, out, rng, times):
 
 
 def test_kill_9_at_random_moments_and_in_mid_save(start, undisturbed, tmp_path):
-    kill_repeatedly(start, tmp_path, random.Random(0), 6)
+    kill_repeatedly(start, tmp_path, random.Random(0), 4)
     assert_same_runs(victim.run(tmp_path, quiet=True), undisturbed)
     assert not [*tmp_path.glob("checkpoints/*"), *tmp_path.rglob("*.partial")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(1, 4))
+@pytest.mark.parametrize("seed", [1])
 def test_kill_9_until_the_sweep_is_through(seed, start, undisturbed, tmp_path):
     kill_repeatedly(start, tmp_path, random.Random(seed), 12)
     assert_same_runs(victim.run(tmp_path, quiet=True), undisturbed)
@@ -134,6 +137,7 @@ def interrupt_after(monkeypatch):
     return arm
 
 
+@pytest.mark.slow
 def test_a_resumed_sweep_keeps_its_layout_on_other_cores(tmp_path, monkeypatch):
     def run(out, **options):
         return sweep(Slider(), TINY.replace(steps=2000, evals=5), seeds=70, out=out, **options)

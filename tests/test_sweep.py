@@ -100,6 +100,7 @@ def test_a_bad_sweep_is_refused_before_any_compile(space, seeds, message, count_
     assert "jit(run)" not in compiles
 
 
+@pytest.mark.slow
 def test_presets_and_environments_are_axes_and_the_users_changes_reach_every_preset():
     space = {"preset": ["default", "plain"], "env": {"slide": ENV, "flat": Constant()}}
     runs = sweep(None, TEN_UPDATES, space, seeds=2)
@@ -160,6 +161,7 @@ def test_a_dry_run_counts_members_compiles_and_bytes_and_touches_nothing(
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_critics_prediction_is_set_against_the_discounted_return():
     config = TINY.replace(steps=8000, gamma=0.9, evals=1)
     for env in (Constant(), Constant(terminates=True)):

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from toys import slow
 
 import ddpg_jax as dj
 from ddpg_jax import sweepfile
@@ -119,7 +120,9 @@ def test_a_mistake_gives_one_line_with_the_file_and_the_cause(content, message, 
 EXAMPLES = sorted((Path(__file__).parent.parent / "examples").glob("*.yaml"))
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [x if x.stem == "rates" else slow(x)[0] for x in EXAMPLES], ids=lambda path: path.name
+)
 def test_an_example_runs(path, tmp_path):
     assert main(["sweep", str(path), "--out", str(tmp_path), "--steps", "200", "--seeds", "2"]) == 0
     runs = dj.load(tmp_path)

@@ -80,6 +80,7 @@ def test_a_continued_run_ends_as_an_uninterrupted_one(buffer_size):
     assert leg.returns[-1] == whole.returns[-1]
 
 
+@pytest.mark.slow
 def test_a_loop_of_legs_shares_programs_and_needs_its_seed(result, count_compiles):
     state = dj.train(ENV, TINY.replace(steps=600), 0, state=result.state).state
     with count_compiles() as compiles:
@@ -155,6 +156,7 @@ def test_changing_a_traced_number_compiles_nothing(count_compiles):
     assert later == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [2**31 - 40, 2**32 - 40, 4 * 2**31 - 40, 4 * 2**32 - 40])
 def test_counters_go_on_rising(start):
     config = TINY.replace(buffer_size=400, env_params={"fault_rate": 0.5, "bad_reward": np.inf})
@@ -182,6 +184,7 @@ def test_policy_and_q_take_one_input_or_any_batch(result):
         result.policy(np.zeros(3))
 
 
+@pytest.mark.slow
 def test_training_holds_under_64_bit_mode_and_strict_rank_promotion():
     config = TEN_UPDATES.replace(env_params={"g": 9.8})
     with jax.enable_x64(), jax.numpy_rank_promotion("raise"):

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import ddpg_jax as dj
 
@@ -102,6 +103,11 @@ class Slider(dj.Environment):
 
     def observe(self, x, params):
         return jnp.stack([x * params["obs_scale"] + params["obs_offset"], params["constant"]])
+
+
+def slow(*values):
+    """Parameters that only the slow tier runs."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def sweep(*args, **kwargs):
