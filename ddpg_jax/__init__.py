@@ -4,17 +4,21 @@ from ddpg_jax import learner, losses, networks
 from ddpg_jax.agent import TrainState
 from ddpg_jax.bijectors import AffineBijector, Chain, TanhBijector
 from ddpg_jax.buffer import Buffer
+from ddpg_jax.checkup import check
 from ddpg_jax.config import Config
 from ddpg_jax.envs import Environment, Step
-from ddpg_jax.errors import InputError, StorageError
-from ddpg_jax.own_loop import evaluate, prefill, specs_of
+from ddpg_jax.errors import InputError, SimulatorError, StorageError
+from ddpg_jax.exporting import export, load_policy
+from ddpg_jax.own_loop import prefill, specs_of
+from ddpg_jax.playing import evaluate
 from ddpg_jax.policy import Policy
 from ddpg_jax.result import Result
 from ddpg_jax.runs import Runs, load
-from ddpg_jax.specs import BoundedArraySpec
+from ddpg_jax.specs import BoundedArraySpec, DiscreteSpec
 from ddpg_jax.sweep import sweep
 from ddpg_jax.train import train
 from ddpg_jax.transitions import Batch, Transition
+from ddpg_jax.video import record
 
 __all__ = [
     "AffineBijector",
@@ -23,22 +27,28 @@ __all__ = [
     "Buffer",
     "Chain",
     "Config",
+    "DiscreteSpec",
     "Environment",
     "InputError",
     "Policy",
     "Result",
     "Runs",
+    "SimulatorError",
     "Step",
     "StorageError",
     "TanhBijector",
     "TrainState",
     "Transition",
+    "check",
     "evaluate",
+    "export",
     "learner",
     "load",
+    "load_policy",
     "losses",
     "networks",
     "prefill",
+    "record",
     "specs_of",
     "sweep",
     "train",

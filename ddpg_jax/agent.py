@@ -13,13 +13,14 @@ from ddpg_jax import kernels, keys, learner, noise, rollout, sampling
 from ddpg_jax.config import Config
 from ddpg_jax.counter import Counter
 from ddpg_jax.envs import StaticEnv
-from ddpg_jax.envs.params import checked_overrides
+from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Episode, Task
 from ddpg_jax.fields import LARGEST_DENOMINATOR
 from ddpg_jax.models import LearnerState
 from ddpg_jax.replay import Cursor, Replay
 from ddpg_jax.schedule import Span
-from ddpg_jax.transitions import Outcome
+from ddpg_jax.stock import Stock
+from ddpg_jax.transitions import Outcome, Transition
 
 # Random numbers are drawn for a block of steps at once: about this many, so that they stay cached.
 _BLOCK_NUMBERS = 2**14
@@ -32,6 +33,7 @@ class AgentState(struct.PyTreeNode):
     episodes: Episode
     noise: Any
     dropped: Counter
+    stock: Stock | None
 
 
 class TrainState(struct.PyTreeNode):
@@ -42,13 +44,21 @@ class TrainState(struct.PyTreeNode):
     cursor: Cursor = struct.field(pytree_node=False)
 
 
-class _Draws(NamedTuple):
+class Moment(NamedTuple):
+    """Where a run stands as a vector step begins."""
+
+    step: Counter
+    cursor: Cursor
+    warming_up: Any
+
+
+class Draws(NamedTuple):
     """Everything random about one vector step."""
 
     noise: jax.Array
     noise_key: jax.Array | None
     env_keys: jax.Array
-    spares: Episode
+    spares: Episode | None
     updates: sampling.Draws
 
 
@@ -57,30 +67,23 @@ def prepare(env: StaticEnv, config: Config) -> Config:
 
     That form leaves out what only the schedule reads, so that is no part of a program.
     """
-    return with_overrides(config, checked_params(env, config.env_params))
+    return with_variation(config, Task.checked(env, Variation.of(config)).variation)
 
 
-def checked_params(env: StaticEnv, env_params: dict[str, Any]) -> dict[str, Any]:
-    """The slow half of `prepare`, which configurations with the same `env_params` can share."""
-    with jax.ensure_compile_time_eval():
-        defaults = env.env.default_params
-    overrides = checked_overrides(defaults, env_params)
-    Task(env.env, overrides)
-    return overrides
-
-
-def with_overrides(config: Config, overrides: dict[str, Any]) -> Config:
+def with_variation(config: Config, checked: Variation) -> Config:
+    """The quick half of `prepare`: after the check that configurations can share."""
     unscheduled = {"steps": 1, "warmup_steps": None, "evals": 1, "buffer_size": 1}
     hidden = {} if config.own_parts() else unscheduled  # The user's code may read them.
-    return config.replace(env_params=overrides, **hidden).as_arrays()
+    return config.replace(**checked._asdict(), **hidden).as_arrays()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def init(env: StaticEnv, capacity: int, config: Config, root: jax.Array) -> AgentState:
-    task = Task(env.env, config.env_params)
+    task = Task.of(env, config)
     key = keys.derive(root, keys.Purpose.INIT, Counter.at(0))
     learner_key, draw_key = jax.random.split(key)
-    draws = _draw(task, config, capacity, draw_key)
+    draws = _draw(task, config, capacity, draw_key, with_spares=True)
+    assert draws.spares is not None
     sizes = config.num_envs, task.observations.size, task.actions.size
     return AgentState(
         learner.init(config, learner_key, task.observation_spec, task.action_spec),
@@ -88,6 +91,7 @@ def init(env: StaticEnv, capacity: int, config: Config, root: jax.Array) -> Agen
         episodes=draws.spares,
         noise=noise.start(config, draws.noise, draws.noise_key),
         dropped=Counter.at(0),
+        stock=Stock.empty(draws.spares) if task.env.costly_reset else None,
     )
 
 
@@ -95,14 +99,13 @@ def advance(
     env: StaticEnv, config: Config, root: jax.Array, state: AgentState, span: Span
 ) -> AgentState:
     """Trains through `span`. Its bounds are traced, and cutting it in two changes nothing."""
-    task, capacity = Task(env.env, config.env_params), state.replay.capacity
+    task, capacity = Task.of(env, config), state.replay.capacity
 
-    def draw(index: jax.Array) -> _Draws:
-        key = keys.derive(root, keys.Purpose.TRAIN, span.start.plus(index))
-        return _draw(task, config, capacity, key)
+    def draw(index: jax.Array) -> Draws:
+        return draws_at(task, config, capacity, root, span.start.plus(index))
 
     numbers = sum(leaf.size for leaf in jax.tree.leaves((state.episodes, state.noise)))
-    per_update = sum(map(math.prod, sampling.shapes(config, task.actions.size)))
+    per_update = sum(map(math.prod, sampling.shapes(config, task.actions)))
     numbers += math.ceil(config.updates_per_step) * per_update
     block_size = min(max(_BLOCK_NUMBERS // numbers, 1), _LONGEST_BLOCK)
 
@@ -112,8 +115,8 @@ def advance(
 
         def run_step(index: jax.Array, carry: Any) -> Any:
             step, warming_up = span.start.plus(first + index), first + index < span.warmup
-            state, cursor = carry
-            return _step(task, config, state, cursor, _entry(index, draws), step, warming_up)
+            now = Moment(step, carry[1], warming_up)
+            return _step(task, config, root, carry[0], now, _entry(index, draws))
 
         steps, state = jnp.minimum(block_size, span.length - first), carry[0]
         in_place = (
@@ -121,6 +124,7 @@ def advance(
             state.learner.critic,
             state.learner.temperature,
             state.replay,
+            state.stock,
         )
         return kernels.packed_loop(steps, run_step, carry, leave_alone=in_place)
 
@@ -136,53 +140,72 @@ def updates_between(config: Config, start: int, stop: int) -> int:
     return math.floor(stop * _ratio(config)) - math.floor(start * _ratio(config))
 
 
-def _draw(task: Task, config: Config, capacity: int, key: jax.Array) -> _Draws:
-    envs, size, most = config.num_envs, task.actions.size, math.ceil(config.updates_per_step)
-    has_own_noise = not isinstance(config.noise, str)
-    acting = noise.fresh_shape(config, size), (envs, 2), (envs, 2)
-    learning = [(most, *shape) for shape in sampling.shapes(config, size)]
-    words = keys.words(key, *acting, (2 * has_own_noise,), *learning)
-    fresh, env_keys, reset_keys, noise_key, *for_updates = words
-    return _Draws(
-        noise.standard_normal(fresh),
-        keys.wrap(noise_key) if has_own_noise else None,
-        keys.wrap(env_keys),
-        jax.vmap(task.reset)(keys.wrap(reset_keys)),
-        jax.vmap(functools.partial(sampling.draws, config, capacity))(*for_updates),
-    )
+def draws_at(task: Task, config: Config, capacity: int, root: jax.Array, step: Counter) -> Draws:
+    key = keys.derive(root, keys.Purpose.TRAIN, step)
+    return _draw(task, config, capacity, key, with_spares=not task.env.costly_reset)
 
 
-def _step(
-    task: Task,
-    config: Config,
-    state: AgentState,
-    cursor: Cursor,
-    draws: _Draws,
-    step: Counter,
-    warming_up: jax.Array,
-) -> tuple[AgentState, Cursor]:
-    """One vector step: act, store, then learn."""
-    config = config.at(steps := step.as_float() * config.num_envs)
+def act(
+    task: Task, config: Config, state: AgentState, now: Moment, draws: Draws
+) -> tuple[Any, jax.Array]:
+    """The first half of a vector step: the noise's next state, and the flat actions to take."""
+    config = config.at(now.step.as_float() * config.num_envs)
     noise_state, wander = noise.advance(config, state.noise, draws.noise, draws.noise_key)
-    choice = learner.choose(config, state.learner, state.episodes.obs, noise.scale(config) * wander)
-    choice = jnp.where(warming_up, noise.warm_up(config, wander, draws.noise), choice)
-    episodes, seen = rollout.collect(task, draws.env_keys, state.episodes, choice, draws.spares)
+    choice = learner.choose(config, state.learner, state.episodes.obs, wander, noise.scale(config))
+    choice = jnp.where(now.warming_up, noise.warm_up(config, wander, draws.noise), choice)
+    return noise_state, task.executable(choice)
 
-    replay = state.replay.add(cursor, seen)
-    cursor = cursor.moved(config.num_envs, replay.capacity)
-    first, count = _updates_at(config, step)
 
-    def learn(index: jax.Array, carry: tuple[LearnerState, Any]) -> tuple[LearnerState, Any]:
+def learn(
+    config: Config, state: AgentState, now: Moment, draws: Draws, seen: Transition
+) -> tuple[AgentState, Cursor]:
+    """The second half: store what the actions led to, then update."""
+    config = config.at(steps := now.step.as_float() * config.num_envs)
+    replay = state.replay.add(now.cursor, seen)
+    cursor = now.cursor.moved(config.num_envs, replay.capacity)
+    first, count = _updates_at(config, now.step)
+
+    def update(index: jax.Array, carry: tuple[LearnerState, Any]) -> tuple[LearnerState, Any]:
         current = replay.replace(priorities=carry[1])
-        batch = sampling.sample(config, current, cursor, _entry(index, draws.updates))
+        batch = sampling.sample(config, current, cursor, _entry(index, draws.updates), carry[0])
         learned, info = learner.update(config, carry[0], batch._replace(steps=steps), first + index)
         return learned, sampling.reprioritized(config, current, batch, info).priorities
 
     carry = learner.observe(config, state.learner, seen), replay.priorities
-    learned, priorities = jax.lax.fori_loop(0, jnp.where(warming_up, 0, count), learn, carry)
+    learned, priorities = jax.lax.fori_loop(0, jnp.where(now.warming_up, 0, count), update, carry)
     dropped = state.dropped.plus((seen.outcome == int(Outcome.DROPPED)).sum())
     replay = replay.replace(priorities=priorities)
-    return AgentState(learned, replay, episodes, noise_state, dropped), cursor
+    return state.replace(learner=learned, replay=replay, dropped=dropped), cursor
+
+
+def _step(
+    task: Task, config: Config, root: jax.Array, state: AgentState, now: Moment, draws: Draws
+) -> tuple[AgentState, Cursor]:
+    noise_state, action = act(task, config, state, now, draws)
+    episodes, seen = rollout.collect(task, draws.env_keys, state.episodes, action)
+    is_over, stock = seen.outcome != int(Outcome.RUNNING), state.stock
+    if stock is None:
+        episodes = rollout.where(is_over, draws.spares, episodes)
+    else:
+        episodes, stock = stock.restart(task, root, is_over, episodes)
+    state = state.replace(episodes=episodes, noise=noise_state, stock=stock)
+    return learn(config, state, now, draws, seen)
+
+
+def _draw(task: Task, config: Config, capacity: int, key: jax.Array, with_spares: bool) -> Draws:
+    envs, most = config.num_envs, math.ceil(config.updates_per_step)
+    has_own_noise = not isinstance(config.noise, str)
+    acting = noise.fresh_shape(config, task.actions.size), (envs, 2), (envs, 2)
+    learning = [(most, *shape) for shape in sampling.shapes(config, task.actions)]
+    words = keys.words(key, *acting, (2 * has_own_noise,), *learning)
+    fresh, env_keys, reset_keys, noise_key, *for_updates = words
+    return Draws(
+        noise.standard_normal(fresh),
+        keys.wrap(noise_key) if has_own_noise else None,
+        keys.wrap(env_keys),
+        jax.vmap(task.reset)(keys.wrap(reset_keys)) if with_spares else None,
+        jax.vmap(functools.partial(sampling.draws, config, capacity))(*for_updates),
+    )
 
 
 def _updates_at(config: Config, step: Counter) -> tuple[Any, Any]:

@@ -17,7 +17,7 @@ from ddpg_jax.settings import as_plain, identity, shown
 
 MOST_MEMBERS = 1_000_000
 # The fields whose entries can be set one at a time, as `env_params.g`.
-DICTS = ("env_params", "extra")
+DICTS = ("env_params", "env_ranges", "extra")
 
 
 def setting(name: Any, value: Any) -> Any:

@@ -10,6 +10,7 @@ from ddpg_jax import keys, sampling
 from ddpg_jax.config import Config
 from ddpg_jax.errors import InputError
 from ddpg_jax.models import LearnerState
+from ddpg_jax.packing import Packing
 from ddpg_jax.replay import Cursor, Replay
 from ddpg_jax.schedule import Schedule
 from ddpg_jax.transitions import Batch, Transition
@@ -20,18 +21,20 @@ class Buffer(struct.PyTreeNode):
 
     replay: Replay
     cursor: Cursor
+    actions: Packing = struct.field(pytree_node=False)
 
     @classmethod
     def empty(cls, config: Config, state: LearnerState) -> Self:
         """With room for `config.buffer_size` transitions of the shapes that `state` takes."""
         sizes = config.num_envs, state.observations.size, state.actions.size
         capacity = Schedule.capacity_for(config, config.buffer_size)
-        return cls.around(Replay.empty(capacity, *sizes, config.priority_exponent is not None))
+        replay = Replay.empty(capacity, *sizes, config.priority_exponent is not None)
+        return cls.around(replay, state.actions)
 
     @classmethod
-    def around(cls, replay: Replay) -> Self:
+    def around(cls, replay: Replay, actions: Packing) -> Self:
         """Starting from the first row."""
-        return cls(replay, Cursor(jnp.int32(0), jnp.int32(0)))
+        return cls(replay, Cursor(jnp.int32(0), jnp.int32(0)), actions)
 
     def add(self, transitions: Transition) -> Self:
         """With one more vector step, or a stack of them."""
@@ -39,7 +42,7 @@ class Buffer(struct.PyTreeNode):
         transitions.check(replay.num_envs, replay.obs_size, replay.action_size)
         if transitions.reward.ndim == 1:
             cursor = self.cursor.moved(replay.num_envs, replay.capacity)
-            return type(self)(replay.add(self.cursor, transitions), cursor)
+            return self.replace(replay=replay.add(self.cursor, transitions), cursor=cursor)
         if transitions.reward.size > replay.capacity:
             raise InputError(
                 f"These {transitions.reward.size:,} transitions do not fit in a buffer_size of "
@@ -47,12 +50,16 @@ class Buffer(struct.PyTreeNode):
             )
         return jax.lax.scan(lambda buffer, step: (buffer.add(step), None), self, transitions)[0]
 
-    def sample(self, config: Config, key: Any) -> Batch:
-        """A batch of n-step windows, with every random number that an update needs."""
+    def sample(self, config: Config, key: Any, state: LearnerState | None = None) -> Batch:
+        """A batch of n-step windows, with every random number that an update needs.
+
+        Given `state`, a window of discrete actions ends where its policy would have left it.
+        """
         if not isinstance(self.cursor.filled, jax.core.Tracer) and not int(self.cursor.filled):
             raise InputError("The buffer is empty. Add transitions before sampling.")
-        drawn = sampling.draws_from(config, self.replay, keys.wrap(keys.root(key)))
-        return sampling.sample(config, self.replay, self.cursor, drawn)
+        key = keys.wrap(keys.root(key))
+        drawn = sampling.draws_from(config, self.replay.capacity, self.actions, key)
+        return sampling.sample(config, self.replay, self.cursor, drawn, state)
 
     def reprioritize(self, config: Config, batch: Batch, info: dict[str, jax.Array]) -> Self:
         """With the errors that `update` returned for `batch`. Uniform replay ignores them."""

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,14 +14,17 @@ import numpy as np
 import tyro
 
 from ddpg_jax import flags, printing, report, signals, sweepfile
+from ddpg_jax.checkup import check
 from ddpg_jax.config import Config
-from ddpg_jax.errors import FolderError, InputError, StorageError
+from ddpg_jax.errors import FolderError, InputError, SimulatorError, StorageError
+from ddpg_jax.exporting import Format, export
 from ddpg_jax.presets import PRESETS
 from ddpg_jax.runs import NoWinnerError, Runs, load
 from ddpg_jax.sweep import CHECKPOINT_SECONDS, sweep
 
 _Switch = tyro.conf.FlagCreatePairsOff[bool]
 _Folder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DIR")]
+_Env = Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="ENV")]
 # EX_TEMPFAIL, by which a command says that trying again later may work.
 _TRY_AGAIN = 75
 
@@ -55,8 +59,8 @@ class _Training:
 class Train(_Training):
     """Train one agent per seed, on every core or device, and show how they did."""
 
-    env: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="ENV")]
-    """A gymnax environment with continuous actions, such as Pendulum-v1."""
+    env: _Env
+    """A name that `ddpg-jax envs` lists, such as Pendulum-v1, or your own MODULE:ATTRIBUTE."""
     config: tyro.conf.SuppressFixed[tyro.conf.OmitArgPrefixes[Config]]
     preset: Annotated[str, tyro.conf.arg(metavar=f"{{{','.join(PRESETS)}}}")] = "default"
     """The algorithm, whose values the other flags override."""
@@ -128,35 +132,95 @@ class Eval:
     """For each member."""
     seed: int = 0
     """Another gives other episodes."""
+    env: Annotated[str | None, tyro.conf.arg(metavar="ENV")] = None
+    """Another environment of the same shapes, or again your own MODULE:ATTRIBUTE."""
+    video: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
+    """Also record an episode of the best or first chosen member, as a .gif or an .mp4."""
 
     def __call__(self) -> int:
-        try:
-            table = load(self.folder).evaluate(self.member or None, self.episodes, self.seed)
-        except NoWinnerError as error:
-            raise InputError(f"{error} Choose a member with --member.") from None
+        runs = load(self.folder)
+        if self.video:
+            member = self.member[0] if self.member else runs.best_member
+            runs.record(self.video, member, self.seed, self.env)
+            print(f"Recorded member {member} in {self.video}.\n")
+        table = runs.evaluate(self.member or None, self.episodes, self.seed, self.env)
         print(printing.evaluation(table))
         return 0
 
 
-_COMMANDS: dict[str, type[Any]] = {"train": Train, "sweep": Sweep, "report": Report, "eval": Eval}
+@dataclasses.dataclass
+class Export:
+    """Write one stored policy as a file that takes raw observations."""
+
+    folder: _Folder
+    """A run folder."""
+    out: Annotated[Path, tyro.conf.arg(metavar="FILE")]
+    """The file to write."""
+    format: Format | None = None
+    """By default, the one that the file's suffix names."""
+    member: int | None = None
+    """By default, the best of the best configuration."""
+
+    def __call__(self) -> int:
+        runs = load(self.folder)
+        member = runs.best_member if self.member is None else self.member
+        export(policy := runs.policy(member), self.out, self.format)
+        print(
+            f"Wrote member {member} to {self.out}: from {policy.observations} to {policy.actions}."
+        )
+        return 0
+
+
+@dataclasses.dataclass
+class Envs:
+    """List the environments that can be trained with what is installed."""
+
+    def __call__(self) -> int:
+        print(printing.environments())
+        return 0
+
+
+@dataclasses.dataclass
+class Check:
+    """Try an environment against its specs, jit and vmap, and say what to fix."""
+
+    env: _Env
+    """A name that `ddpg-jax envs` lists, or your own MODULE:ATTRIBUTE."""
+
+    def __call__(self) -> int:
+        print(check(self.env))
+        return 0
+
+
+_COMMANDS: dict[str, type[Any]] = {
+    command.__name__.lower(): command
+    for command in (Train, Sweep, Report, Eval, Export, Envs, Check)
+}
 
 
 def main(args: Sequence[str] | None = None) -> int:
     """Returns the exit code, which docs/sweeps.md explains."""
     command = None
+    if "" not in sys.path:  # For MODULE:ATTRIBUTE. Last, so that no file here hides a library.
+        sys.path.append("")
     try:
         with signals.terminating_by_exception():
             command = _parse(args)
             return command()
     except InputError as error:
         message, code = str(error), 2
+    except NoWinnerError as error:
+        message, code = f"{error} Choose a member with --member.", 2
+    except SimulatorError as error:
+        traceback.print_exception(error.__cause__)
+        message, code = " ".join([str(error), *getattr(error, "__notes__", ())]), 1
     except StorageError as error:
         message, code = str(error), _TRY_AGAIN
     except KeyboardInterrupt:
         message, code = "Interrupted.", 128 + signal.SIGINT
     except signals.Terminated:
         message, code = "Terminated.", 128 + signal.SIGTERM
-    if code != 2 and getattr(command, "out", None):
+    if code != 2 and isinstance(command, _Training) and command.out:
         message += " Work remains: run the same command to go on from what was saved."
     with contextlib.suppress(OSError):  # The log may be on the disk that has filled.
         print(f"ddpg-jax: {message}", file=sys.stderr)

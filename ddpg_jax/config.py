@@ -75,6 +75,8 @@ class Config(struct.PyTreeNode):
     """Numbers for your own parts to read, by name."""
 
     # Run folders made before a field existed lack it, so its default must leave the part off.
+    env_ranges: dict[str, Any] = named_numbers()
+    """Parameters of the environment to draw anew for each episode, each with its (low, high)."""
     actor_hidden: tuple[int, ...] | None = widths(None)
     """The actor's widths. None: those in hidden."""
     critics: int = count(1, most=64)
@@ -243,6 +245,7 @@ class Config(struct.PyTreeNode):
             if getattr(self, name) is not None:
                 verdicts.append(fields.within(getattr(self, name), limits))
         verdicts += [~jnp.isnan(x).any() for x in jax.tree.leaves((self.env_params, self.extra))]
+        verdicts += [jnp.all(low <= high) for low, high in self.env_ranges.values()]
         return jnp.stack(verdicts).all()
 
     def _strict_limits(self) -> dict[str, Any]:

@@ -11,9 +11,12 @@ import numpy as np
 
 from ddpg_jax import memory, signals
 from ddpg_jax.agent import updates_between
-from ddpg_jax.errors import counted
+from ddpg_jax.device_wave import DevicePopulation
+from ddpg_jax.envs import is_hosted
+from ddpg_jax.errors import SimulatorError, counted
 from ddpg_jax.evaluation import Callback, score
 from ddpg_jax.groups import Roster, layout_of
+from ddpg_jax.host_wave import HostPopulation
 from ddpg_jax.kernels import MOST_PROGRAMS
 from ddpg_jax.policy import Policy
 from ddpg_jax.population import Population, Wave
@@ -116,7 +119,8 @@ class Engine:
 
     def _compile(self, stage: Stage) -> Population:
         group, start = stage.group, time.perf_counter()
-        population = Population(group.env, group.schedule, group.example, stage.placement)
+        kind = HostPopulation if is_hosted(group.env) else DevicePopulation
+        population = kind(group.env, group.schedule, group.example, stage.placement)
         memory.release()
         self._compile_seconds += (seconds := time.perf_counter() - start)
         where = stage.placement.describe(self._work.at_once(stage))
@@ -128,21 +132,38 @@ class Engine:
     def _run_job(self, stage: Stage, population: Population, job: Job) -> None:
         if self._stopping:
             return
-        with self._counted_as_training(), population.settings():
-            wave = self._start(population, job)
-            self._train(stage, job, wave)
+        with (
+            self._counted_as_training(),
+            population.settings(),
+            self._start(population, job) as wave,
+        ):
+            try:
+                self._train(stage, job, wave)
+            except SimulatorError as error:
+                self._set_aside(stage, job, wave, error)
             if wave.is_done:
                 self._finish(stage, job, wave)
+
+    def _set_aside(self, stage: Stage, job: Job, wave: Wave, error: SimulatorError) -> None:
+        """Other waves go on, as a setting that crashes its simulator must not hold them up."""
+        who = f"member {job.members[0]}" + f" and {len(job.members) - 1} more" * bool(
+            job.members[1:]
+        )
+        error.add_note(f"That stopped {who} at step {wave.step * stage.group.schedule.num_envs:,}.")
+        self._progress.say(f"{error} {error.__notes__[-1]}")
+        self._errors += [error] * (not self._errors)  # One, since each holds its wave's arrays.
+        if self._writer and wave.step * stage.group.schedule.num_envs > job.steps_done:
+            self._writer.save(job.members, wave.snapshot(), layout_of(stage.placement))
 
     def _start(self, population: Population, job: Job) -> Wave:
         """From the newest checkpoint that is sound. Any start leads to the same end."""
         members = [self._roster[member] for member in job.members]
         for checkpoint in job.checkpoints:
             try:
-                return Wave(population, members, checkpoint.read(job.members))
+                return population.wave(members, checkpoint.read(job.members))
             except DamagedError as error:
                 self._progress.say(f"{error} Going back to an earlier state.")
-        return Wave(population, members)
+        return population.wave(members)
 
     def _train(self, stage: Stage, job: Job, wave: Wave) -> None:
         schedule, count = stage.group.schedule, len(job.members)
@@ -177,7 +198,7 @@ class Engine:
 
     def _finish(self, stage: Stage, job: Job, wave: Wave) -> None:
         history, policy = wave.finished()
-        rows = rows_of(job.members, history, [leg.last * leg.num_envs for leg in stage.group.legs])
+        rows = rows_of(job.members, history, [leg.last_step for leg in stage.group.legs])
         if self._writer is None:
             self.tables.append(rows)
             self.policies.update({member: (policy, i) for i, member in enumerate(job.members)})

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -14,6 +15,22 @@ class FolderError(InputError):
 
 class StorageError(OSError):
     """A run folder could not be written. What it held before is intact."""
+
+
+class SimulatorError(RuntimeError):
+    """A host environment raised, and that error is this one's cause.
+
+    Attributes:
+        state: If it was in `train`, the run up to its last whole step, to go on from.
+    """
+
+    state: Any = None
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    return InputError(
+        f"{what} needs the extra '{extra}'. In ddpg_jax's checkout, run: pip install '.[{extra}]'"
+    )
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:

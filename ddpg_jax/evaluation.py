@@ -11,11 +11,11 @@ import numpy as np
 from ddpg_jax import keys, learner, models, rollout, sampling
 from ddpg_jax.agent import AgentState
 from ddpg_jax.config import Config
-from ddpg_jax.counter import Counter
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
 from ddpg_jax.policy import Policy
+from ddpg_jax.rollout import Scores
 from ddpg_jax.schedule import Span
 
 _SATURATED = 0.99
@@ -48,18 +48,24 @@ def score(returns: np.ndarray, diverged: np.ndarray) -> np.ndarray:
 
 
 def evaluate(
-    env: StaticEnv, config: Config, root: jax.Array, state: AgentState, now: Span
+    env: StaticEnv,
+    config: Config,
+    root: jax.Array,
+    state: AgentState,
+    now: Span,
+    scores: Scores | None = None,
 ) -> Evaluation:
-    """Scores the agent at `now.start`.
+    """Scores the agent at `now.start`, on episodes that it plays unless the host has `scores`.
 
     Losses are measured here, on a fresh batch, so that training computes only their gradients.
     """
-    task, learned = Task(env.env, config.env_params), state.learner
+    task, learned = Task.of(env, config), state.learner
     config = config.at(steps := now.start.as_float() * config.num_envs)
     key = keys.derive(root, keys.Purpose.EVALUATE, now.start)
-    play_key, *words = keys.words(key, (2,), *sampling.shapes(config, task.actions.size))
+    play_key, *words = keys.words(key, (2,), *sampling.shapes(config, task.actions))
     act = functools.partial(learner.choose, config, learned)
-    scores = rollout.play(task, keys.wrap(play_key), act, config.eval_episodes, config.gamma)
+    if scores is None:
+        scores = rollout.play(task, keys.wrap(play_key), act, config.eval_episodes, config.gamma)
 
     def value(obs: jax.Array, action: jax.Array) -> jax.Array:
         in_own_units = models.value(config, learned, learned.critic.weights, obs, action)
@@ -68,11 +74,16 @@ def evaluate(
     ends = jnp.concatenate([scores.first_obs, scores.last_obs])
     first, last = value(learned.units.observation(ends), act(ends)).reshape(2, -1)
     drawn = sampling.draws(config, state.replay.capacity, *words)._replace(uniforms=None)
-    batch = sampling.sample(config, state.replay, now.cursor, drawn)
+    batch = sampling.sample(config, state.replay, now.cursor, drawn, learned)
     importance = None if config.priority_exponent is None else jnp.ones_like(batch.weight)
     batch = batch._replace(importance=importance, steps=steps)
     batch, kept = learner.in_network_units(config, learned.units, batch), batch.weight > 0
-    choice = models.choose(config, learned, learned.actor.weights, batch.obs).action
+    choice = models.choose(config, learned, learned.actor.weights, batch.obs)
+    extremity = abs(choice.action)
+    if choices := task.actions.choices:
+        extremity = choices.each(
+            lambda x: jax.nn.softmax(x).max(-1, keepdims=True), choice.pre_tanh
+        )
     metrics = {
         "critic_loss": learner.critic_loss(learned.critic.weights, config, learned, batch)[0],
         "actor_loss": learner.actor_loss(learned.actor.weights, config, learned, batch)[0],
@@ -80,7 +91,7 @@ def evaluate(
         # The critic looks past a time limit, so what it expects from there on is taken off.
         "predicted_return": scores.mean(first - scores.tail * last),
         "discounted_return": scores.mean(scores.discounted),
-        "saturation": jnp.mean(abs(choice) > _SATURATED, where=kept[:, None], dtype=jnp.float32),
+        "saturation": jnp.mean(extremity > _SATURATED, where=kept[:, None], dtype=jnp.float32),
         "dropped": state.dropped.as_float(),
         "broken_episodes": scores.broken.sum(dtype=jnp.int32),
     }
@@ -103,25 +114,3 @@ def _checked(metrics: Any, taken: set[str]) -> dict[str, jax.Array]:
         if jnp.shape(value) != ():
             raise InputError(f"The metric {name!r} must be one number, got shape {value.shape}.")
     return {name: jnp.asarray(value).astype(jnp.float32) for name, value in metrics.items()}
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def fresh_returns(
-    env: StaticEnv, episodes: int, overrides: dict[str, Any], policy: Policy, root: jax.Array
-) -> jax.Array:
-    """Each episode's return, or NaN if it broke. No run has seen these random numbers."""
-    task = Task(env.env, overrides)
-    theirs, ours = (task.observations, task.actions), (policy.observations, policy.actions)
-    for has, needs in zip(theirs, ours, strict=True):
-        if (has.paths, has.shapes) != (needs.paths, needs.shapes):
-            raise InputError(
-                f"The policy was trained with {', '.join(needs.paths)} of shapes {needs.shapes}, "
-                f"but this environment has {', '.join(has.paths)} of shapes {has.shapes}."
-            )
-
-    def act(obs: jax.Array) -> jax.Array:
-        return task.bounds.inverse(policy.units.bounds.forward(policy.choose(obs)))
-
-    key = keys.derive(root, keys.Purpose.REEVALUATE, Counter.at(0))
-    scores = rollout.play(task, key, act, episodes)
-    return jnp.where(scores.broken, jnp.nan, scores.returns)

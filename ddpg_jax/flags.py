@@ -40,7 +40,7 @@ def scalar(text: str) -> Any:
 
 
 def assignments(words: list[str]) -> dict[str, Any]:
-    """Takes `g=9.8 dense_reward=true`."""
+    """Takes `g=9.8 dense_reward=true`, and lists such as `g=[8,12]` or `g=8:12`."""
     values: dict[str, Any] = {}
     for word in words:
         name, equals, text = word.partition("=")
@@ -48,7 +48,9 @@ def assignments(words: list[str]) -> dict[str, Any]:
             raise ValueError(f"expected NAME=VALUE, got {word!r}")
         if name in values:
             raise ValueError(f"{name} is given twice")
-        values[name] = scalar(text)
+        is_list = text.startswith("[") and text.endswith("]")
+        items = text[1:-1].split(",") if is_list else text.split(":")
+        values[name] = tuple(map(scalar, items)) if is_list or items[1:] else scalar(text)
     return values
 
 

@@ -14,6 +14,8 @@ from rich.filesize import decimal
 from ddpg_jax import agent, digests, kernels, keys
 from ddpg_jax.config import Config
 from ddpg_jax.envs import StaticEnv
+from ddpg_jax.envs.params import Variation
+from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
 from ddpg_jax.evaluation import evaluate
 from ddpg_jax.placement import Placement, should_tune, working_bytes
@@ -30,20 +32,21 @@ class Roster:
     """Makes each member as it is needed, since a million at once would take gigabytes."""
 
     def __init__(self, plan: Plan, envs: Mapping[str, StaticEnv]) -> None:
-        self.plan, self.envs = plan, [envs[name] for name in plan.envs]
-        self._overrides: dict[Hashable, dict[str, Any]] = {}
+        self.plan, self.envs = plan, envs
+        self._variations: dict[Hashable, Variation] = {}
         self.prepared = functools.lru_cache(maxsize=256)(self._prepared)
 
     def __getitem__(self, member: int) -> Member:
-        index, env, seed = (int(each[member]) for each in self.plan.places)
-        return Member(self.prepared(index, env)[1], keys.root_of(self.plan.seeds[seed]))
+        index, env, seed = self.plan.place(member)
+        return Member(self.prepared(index, env)[1], keys.root_of(seed))
 
-    def _prepared(self, index: int, env: int) -> tuple[Config, Config]:
+    def _prepared(self, index: int, env: str) -> tuple[Config, Config]:
         """A configuration as the user knows it, and as the programs take it."""
         config = self.plan.configuration(index)
-        if (key := (env, identity(config.env_params))) not in self._overrides:
-            self._overrides[key] = agent.checked_params(self.envs[env], config.env_params)
-        return config, agent.with_overrides(config, self._overrides[key])
+        given = Variation.of(config)
+        if (key := (env, identity(given))) not in self._variations:
+            self._variations[key] = Task.checked(self.envs[env], given).variation
+        return config, agent.with_variation(config, self._variations[key])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +151,7 @@ def grouped(roster: Roster) -> list[Group]:
     ignored = {name for name, values in plan.space.items() if len(values) > 1}
     for index, env in np.ndindex(group_of.shape):
         try:
-            config, prepared = roster.prepared(index, env)
+            config, prepared = roster.prepared(index, plan.envs[env])
         except InputError as error:
             where = [plan.envs[env]] * (len(plan.envs) > 1) + [plan.label(index)] * bool(plan.space)
             raise InputError(f"With {' '.join(where)}: {error}" if where else error) from None
@@ -166,9 +169,9 @@ def grouped(roster: Roster) -> list[Group]:
     groups, of_member = [], group_of[plan.places[:2]]
     order = np.argsort(of_member, kind="stable")
     for members in np.split(order, np.cumsum(np.bincount(of_member))[:-1]):
-        index, env = (int(each[members[0]]) for each in plan.places[:2])
+        index, name, _ = plan.place(members[0])
         legs = plan.legs(plan.configuration(index))
-        groups.append(Group(roster.envs[env], legs, members, roster[members[0]]))
+        groups.append(Group(roster.envs[name], legs, members, roster[members[0]]))
     return sorted(groups, key=lambda group: group.members[0])
 
 

@@ -39,9 +39,12 @@ _LARGEST_PACKED = 4096
 
 def can_tune(platform: str) -> bool:
     """Whether a program compiled from here can be tuned: only an outermost `jit` takes options."""
-    under_jit = isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
-    flags = os.environ.get("XLA_FLAGS", "")
-    return platform == "cpu" and not under_jit and not any(name in flags for name in _RIVAL_FLAGS)
+    has_rival = any(name in os.environ.get("XLA_FLAGS", "") for name in _RIVAL_FLAGS)
+    return platform == "cpu" and not is_under_jit() and not has_rival
+
+
+def is_under_jit() -> bool:
+    return isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
 
 
 def jit(function: Callable[..., Any], tuned: bool, **settings: Any) -> Any:
@@ -137,6 +140,17 @@ def _matmul(x: jax.Array, weights: jax.Array) -> jax.Array:
 def only_if(condition: jax.Array, function: Callable[[Carry], Carry], carry: Carry) -> Carry:
     """A loop of no turns or one, which works in place where a branch would copy."""
     return lax.fori_loop(0, condition.astype(jnp.int32), lambda _, x: function(x), carry)
+
+
+@jax.custom_batching.custom_vmap
+def for_any_member(condition: jax.Array) -> jax.Array:
+    """`condition`, but under `vmap` one answer for all, so that a branch on it stays a branch."""
+    return condition
+
+
+@for_any_member.def_vmap
+def _for_any_member(_size: int, _batched: Any, conditions: jax.Array) -> tuple[jax.Array, bool]:
+    return for_any_member(conditions.any()), False
 
 
 def packed_loop(

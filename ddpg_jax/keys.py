@@ -1,7 +1,9 @@
 """An agent's random numbers: a function of its seed, their purpose and the step, nothing else."""
 
 import enum
+import hashlib
 import math
+import struct
 from typing import Any
 
 import jax
@@ -54,6 +56,13 @@ def derive(root: jax.Array, purpose: Purpose, step: Counter) -> jax.Array:
     # The purpose shares a word with the top of the count, which saves a hash.
     key = jax.random.fold_in(wrap(root), 4 * step.high + int(purpose))
     return jax.random.fold_in(key, step.low)
+
+
+def episode_seeds(root: Any, purpose: Purpose, step: int, index: int) -> tuple[int, int]:
+    """For an episode on the host: its simulator's seed, which fits a C int, and another."""
+    message = struct.pack("<2I3Q", *map(int, root), purpose, step, index)
+    first, second = struct.unpack("<IQ", hashlib.blake2b(message, digest_size=12).digest())
+    return first >> 1, second
 
 
 def words(key: jax.Array, *shapes: tuple[int, ...]) -> list[jax.Array]:

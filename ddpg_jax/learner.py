@@ -17,8 +17,9 @@ from ddpg_jax.kernels import only_if
 from ddpg_jax.losses import Info
 from ddpg_jax.models import Critics, LearnerState
 from ddpg_jax.normalize import Moments, Units
+from ddpg_jax.packing import Packing
 from ddpg_jax.policy import Policy, QFunction
-from ddpg_jax.specs import BoundedArraySpec, Packing, check_action_spec, flat_bounds
+from ddpg_jax.specs import BoundedArraySpec, flat_bounds
 from ddpg_jax.transitions import Batch, Outcome, Transition
 
 # Adam moves a weight by about the learning rate per update, so sound training stays far below.
@@ -68,20 +69,16 @@ def init(
     config: Config, seed: Any, observation_spec: Any, action_spec: BoundedArraySpec
 ) -> LearnerState:
     """A learner that has seen nothing. `seed` is an integer or a PRNG key."""
-    check_action_spec(action_spec)
+    actions, observations = Packing.of_action(action_spec), Packing.of_observation(observation_spec)
     config.as_arrays()
-    observations, actions = (
-        Packing.of("observation", observation_spec),
-        Packing.of("action", action_spec),
-    )
     units = Units(
-        AffineBijector(*flat_bounds(action_spec)),
+        AffineBijector(*flat_bounds(action_spec, actions.size)),
         observations=Moments.empty((observations.size,)) if config.normalize_observations else None,
         rewards=None if config.reward_scale is None else Moments.empty(()),
     )
     actor_key, critic_key = jax.random.split(keys.wrap(keys.root(seed)))
     obs, action = (jnp.zeros((1, each.size), jnp.float32) for each in (observations, actions))
-    actor = models.actor_module(config, actions.size).init(actor_key, obs)
+    actor = models.actor_module(config, actions).init(actor_key, obs)
     critic = Critics.of(config).init(critic_key, obs, action)
     for name, weights in [
         ("actor", actor),
@@ -124,22 +121,25 @@ def act(config: Config, state: LearnerState, obs: Any, key: jax.Array | None = N
     flat = state.observations.pack(obs, batched=True)
     rows = flat.reshape(-1, state.observations.size)
     shape = len(rows), state.actions.size
-    noise = None if key is None else config.noise_scale * jax.random.normal(key, shape, jnp.float32)
-    action = state.units.bounds.forward(jnp.clip(choose(config, state, rows, noise), -1, 1))
+    noise = None if key is None else jax.random.normal(key, shape, jnp.float32)
+    choice = choose(config, state, rows, noise, config.noise_scale)
+    action = state.units.bounds.forward(jnp.clip(choice, -1, 1))
     return state.actions.unpack(action.reshape(*flat.shape[:-1], state.actions.size))
 
 
-def choose(config: Config, state: LearnerState, obs: jax.Array, noise: Any = None) -> jax.Array:
-    """From flat raw observations to about [-1, 1]. A stochastic actor scales `noise` itself."""
-    action = models.choose(
-        config, state, state.actor.weights, state.units.observation(obs), noise
-    ).action
-    return action + noise if noise is not None and config.temperature is None else action
+def choose(
+    config: Config, state: LearnerState, obs: jax.Array, noise: Any = None, scale: Any = 1.0
+) -> jax.Array:
+    """From flat raw observations to about [-1, 1], exploring by `scale` times normal `noise`."""
+    weights, obs = state.actor.weights, state.units.observation(obs)
+    if noise is None or models.samples(config, state.actions):
+        return models.choose(config, state, weights, obs, noise, scale).action
+    return models.choose(config, state, weights, obs).action + scale * noise
 
 
 def policy(config: Config, state: LearnerState) -> Policy:
     """The actor as it stands, as a function of raw observations."""
-    network = models.actor_module(config, state.actions.size)
+    network = models.actor_module(config, state.actions)
     return Policy(network, state.observations, state.actions, state.actor.weights, state.units)
 
 

@@ -28,6 +28,9 @@ __all__ = [
 
 Info = dict[str, jax.Array]
 
+# Each is a pass through the critic.
+_MOST_NEIGHBOURS = 4
+
 
 def critic_loss(
     weights: Any, config: Config, state: LearnerState, batch: Batch
@@ -76,9 +79,12 @@ def actor_loss(
 
     Also each `action` and its `value`, and the `log_prob` from which the temperature learns.
     """
-    is_stochastic = config.temperature is not None
-    choice = choose(config, state, weights, batch.obs, _noise(batch, 1) if is_stochastic else None)
-    q = value(config, state, state.critic.weights, batch.obs, choice.action, config.actor_reduction)
+    noise = _noise(batch, 1) if models.samples(config, state.actions) else None
+    choice = choose(config, state, weights, batch.obs, noise)
+    if state.actions.choices:
+        q = _value_by_differences(config, state, batch, choice.action)
+    else:
+        q = _value_to_actor(config, state, batch.obs, choice.action)
     loss, info = -q, {"action": choice.action, "value": q}
     if choice.log_prob is not None:
         loss += temperature(config, state) * choice.log_prob
@@ -93,8 +99,40 @@ def temperature_loss(
     log_factor: jax.Array, config: Config, state: LearnerState, batch: Batch, log_prob: jax.Array
 ) -> jax.Array:
     """Falls with the temperature while the entropy is above its target."""
-    target = config.target_entropy * state.units.where_free(jnp.ones(state.actions.size)).sum()
+    if choices := state.actions.choices:
+        # A uniform density with the target's entropy covers this share of [-1, 1].
+        target = jnp.exp(config.target_entropy) / 2 * choices.most_entropy
+    else:
+        target = config.target_entropy * state.units.where_free(jnp.ones(state.actions.size)).sum()
     return -log_factor * jnp.mean(batch.weight * (log_prob + target))
+
+
+def _value_to_actor(config: Config, state: LearnerState, obs: Any, action: Any) -> jax.Array:
+    return value(config, state, state.critic.weights, obs, action, config.actor_reduction)
+
+
+def _value_by_differences(
+    config: Config, state: LearnerState, batch: Batch, action: jax.Array
+) -> jax.Array:
+    """A discrete action's value, whose slope is what changing one of its elements would gain.
+
+    The critic has only seen one-hot actions, so its own slope at one is arbitrary, and often has
+    the wrong sign. If there are many changes, a random few stand for all.
+    """
+    choices = state.actions.choices
+    assert choices
+    soft, count = (action + 1) / 2, min(choices.changes, _MOST_NEIGHBOURS)
+    hot = jax.lax.stop_gradient(soft)
+    if not count:
+        return _value_to_actor(config, state, batch.obs, 2 * hot - 1)
+    first = (jax.scipy.special.ndtr(_noise(batch, 0)[:, 0]) * choices.changes).astype(jnp.int32)
+    tried = jnp.concatenate([hot[None], choices.neighbours(hot, first, count)])
+    obs = jnp.tile(batch.obs, (count + 1, 1))
+    values = _value_to_actor(config, state, obs, 2 * jnp.concatenate(tried) - 1).reshape(
+        count + 1, -1
+    )
+    towards = (tried[1:] * ((1 - hot) * soft)[None]).sum(-1)  # 0, with the softmax's gradient.
+    return values[0] + choices.changes / count * ((values[1:] - values[:1]) * towards).sum(0)
 
 
 def _next_action_and_reward(
@@ -104,6 +142,9 @@ def _next_action_and_reward(
         choice = choose(config, state, state.actor.weights, batch.next_obs, _noise(batch, 0))
         bonus = -temperature(config, state) * choice.log_prob
         return choice.action, batch.reward + batch.discount * bonus
+    if config.target_noise is not None and state.actions.choices:
+        given = batch.next_obs, _noise(batch, 0), config.target_noise
+        return choose(config, state, state.actor.target, *given).action, batch.reward
     action = choose(config, state, state.actor.target, batch.next_obs).action
     if config.target_noise is not None:
         most = config.target_noise_clip

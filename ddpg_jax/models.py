@@ -13,11 +13,12 @@ from flax import struct
 from ddpg_jax import categorical, networks
 from ddpg_jax.bijectors import TanhBijector
 from ddpg_jax.categorical import ReturnRange
+from ddpg_jax.choices import Choices
 from ddpg_jax.config import Config, Reduction
 from ddpg_jax.descent import Network
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.normalize import Units
-from ddpg_jax.specs import Packing
+from ddpg_jax.packing import Packing
 
 # As in the code of SAC's authors.
 _LOG_DEVIATIONS = (-20.0, 2.0)
@@ -37,38 +38,80 @@ class LearnerState(struct.PyTreeNode):
 
 
 class Choice(NamedTuple):
-    """An action in [-1, 1], the mean before tanh, and a stochastic actor's log-density."""
+    """An action in [-1, 1], the mean before tanh, and a stochastic actor's log-density.
+
+    A discrete action is 1 at the chosen values and -1 at the others. Its `pre_tanh` is the logits,
+    and its `log_prob` the expected one.
+    """
 
     action: jax.Array
     pre_tanh: jax.Array
     log_prob: Any = None
 
 
-def actor_module(config: Config, action_size: int) -> Any:
-    """A stochastic actor gives the means, and then the logarithms of the deviations."""
+def actor_module(config: Config, actions: Packing) -> Any:
     if config.actor is not None:
         return config.actor
-    outputs = action_size * (1 if config.temperature is None else 2)
     residual = config.architecture == "residual"
-    return networks.Actor(outputs, config.actor_hidden or config.hidden, residual)
+    return networks.Actor(_outputs(config, actions), config.actor_hidden or config.hidden, residual)
+
+
+def samples(config: Config, actions: Packing) -> bool:
+    """Whether the actor gives a distribution, from which it draws to explore and to learn."""
+    return config.temperature is not None or actions.choices is not None
 
 
 def choose(
-    config: Config, state: LearnerState, weights: Any, obs: jax.Array, noise: Any = None
+    config: Config,
+    state: LearnerState,
+    weights: Any,
+    obs: jax.Array,
+    noise: Any = None,
+    scale: Any = 1.0,
 ) -> Choice:
-    """A stochastic actor samples if it is given standard normal `noise`."""
-    size, units = state.actions.size, state.units
-    output = actor_module(config, size).apply(weights, obs)
-    expected = (*obs.shape[:-1], size * (1 if config.temperature is None else 2))
-    _check_output("actor", output, obs, expected)
-    mean = output[..., :size]
-    if config.temperature is None or noise is None:
-        return Choice(units.squash(mean), mean)
-    log_deviation = jnp.clip(output[..., size:], *_LOG_DEVIATIONS)
+    """A stochastic or discrete actor samples if it is given standard normal `noise`."""
+    actions, units = state.actions, state.units
+    output = actor_module(config, actions).apply(weights, obs)
+    _check_output("actor", output, obs, (*obs.shape[:-1], _outputs(config, actions)))
+    mean = output[..., : actions.size]
+    if noise is None or not samples(config, actions):
+        return Choice(greedy(actions, units, output), mean)
+    if actions.choices:
+        return _gumbel_softmax(config, actions.choices, output, scale * _as_gumbel(noise))
+    noise, log_deviation = scale * noise, jnp.clip(output[..., actions.size :], *_LOG_DEVIATIONS)
     sample = mean + jnp.exp(log_deviation) * noise
     log_prob = -(noise**2 + math.log(2 * math.pi)) / 2 - log_deviation
     log_prob -= TanhBijector().log_abs_det_jacobian(sample)
     return Choice(units.squash(sample), mean, units.where_free(log_prob).sum(-1))
+
+
+def greedy(actions: Packing, units: Units, output: jax.Array) -> jax.Array:
+    """The action that an actor's output stands for without noise."""
+    if actions.choices:
+        return 2 * actions.choices.best(output) - 1
+    return units.squash(output[..., : actions.size])
+
+
+def _gumbel_softmax(config: Config, choices: Choices, logits: jax.Array, noise: Any) -> Choice:
+    """Straight through (Jang et al. 2017): a one-hot sample with the softmax's gradient."""
+    soft = choices.each(jax.nn.softmax, logits + noise)
+    sample = choices.best(logits + noise) + (soft - jax.lax.stop_gradient(soft))
+    if config.temperature is None:
+        return Choice(2 * sample - 1, logits)
+    log_chances = choices.each(jax.nn.log_softmax, logits)
+    return Choice(2 * sample - 1, logits, (jnp.exp(log_chances) * log_chances).sum(-1))
+
+
+def _as_gumbel(normal: jax.Array) -> jax.Array:
+    """By quantile, so that noise that is correlated in time stays so."""
+    share = jax.lax.erfc(-jnp.clip(normal, -5, 5) / math.sqrt(2)) / 2
+    return -jnp.log(-jnp.log(share))
+
+
+def _outputs(config: Config, actions: Packing) -> int:
+    """A Gaussian actor gives the means, and then the logarithms of the deviations."""
+    is_gaussian = config.temperature is not None and actions.choices is None
+    return actions.size * (2 if is_gaussian else 1)
 
 
 def temperature(config: Config, state: LearnerState) -> jax.Array:

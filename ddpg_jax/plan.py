@@ -120,6 +120,17 @@ class Plan:
         order = np.argsort(born, kind="stable")
         return np.unravel_index(order, (self.configurations, *self.shape[-2:]))
 
+    def place(self, member: int) -> tuple[int, str, int]:
+        """A member's configuration's index, its environment's name and its seed."""
+        index, env, seed = (int(each[member]) for each in self.places)
+        return index, self.envs[env], self.seeds[seed]
+
+    def as_grid(self, by_member: np.ndarray) -> np.ndarray:
+        """A number for each member, as `[configurations, environments, seeds]`."""
+        grid = np.empty((self.configurations, *self.shape[-2:]))
+        grid[self.places] = by_member
+        return grid
+
     def value_indices(self, name: str, configurations: Any) -> Any:
         """Where in `space[name]` these configurations take their values."""
         cells = configurations * len(self.envs) * len(self.seeds)

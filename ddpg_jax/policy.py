@@ -4,11 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
+from ddpg_jax import models
 from ddpg_jax.errors import InputError
 from ddpg_jax.normalize import Units
-from ddpg_jax.specs import Packing
+from ddpg_jax.packing import Packing
 
 
 class _Trained(struct.PyTreeNode):
@@ -33,18 +35,24 @@ class _Trained(struct.PyTreeNode):
 class Policy(_Trained):
     """Maps a raw observation, or any batch of them, to actions within the bounds. A pytree."""
 
-    def __call__(self, obs: Any) -> jax.Array:
+    def __call__(self, obs: Any) -> Any:
         self.check_one_agent()
-        return self._act(self.observations.pack(obs, batched=True))
+        action = self.act(self.observations.pack(obs, batched=True))
+        (declared,) = self.actions.parts
+        is_narrower = declared.choices and action.dtype != declared.dtype
+        if is_narrower and not isinstance(action, jax.core.Tracer):
+            return np.asarray(action, declared.dtype)[()]  # JAX has no int64 by default.
+        return action
 
     def choose(self, obs: jax.Array) -> jax.Array:
         """From flat observations to flat actions in [-1, 1]. A stochastic actor's mean."""
-        size = self.actions.size
         output = self.network.apply(self.weights, self._rows(obs))
-        return self.units.squash(output[:, :size]).reshape(*obs.shape[:-1], size)
+        choice = models.greedy(self.actions, self.units, output)
+        return choice.reshape(*obs.shape[:-1], self.actions.size)
 
     @jax.jit
-    def _act(self, obs: jax.Array) -> jax.Array:
+    def act(self, obs: jax.Array) -> jax.Array:
+        """From flat observations to actions."""
         return self.actions.unpack(self.units.bounds.forward(self.choose(obs)))
 
 

@@ -1,13 +1,17 @@
 """Results as text, for the command's standard output."""
 
+import functools
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ddpg_jax import stats
-from ddpg_jax.errors import counted
+from ddpg_jax.envs import BUILT_IN
+from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES
+from ddpg_jax.errors import InputError, counted
 from ddpg_jax.report.findings import estimate, rerun, verdict
 from ddpg_jax.runs import Runs
 from ddpg_jax.settings import shown
@@ -20,7 +24,7 @@ _MOST_RANKED = 10
 
 def learning(runs: Runs) -> str:
     """Of one configuration: its curve over seeds, its final score and what that cost."""
-    sound = runs.curves[~runs.members.diverged.to_numpy()[runs.curves.member]]
+    sound = runs.curves[~runs.curves.member.isin(runs.members.member[runs.members.diverged])]
     by_step = sound.groupby("step")["return"]
     rows = [(f"{step:,}", x.median(), x.min(), x.max()) for step, x in by_step]
     score = f"Final return {estimate(runs.summary.iloc[0])}."
@@ -53,6 +57,27 @@ def evaluation(table: "pd.DataFrame") -> str:
         mean = stats.interquartile_mean(table["return"].to_numpy())
         lines += ["", f"Interquartile mean of these {len(table):,} members: {mean:.5g}."]
     return "\n".join(lines)
+
+
+def environments() -> str:
+    """The names that `env` takes, a library at a time."""
+    sections = [("Built in", list(BUILT_IN)), ("gymnax", GYMNAX.adapter().names())]
+    missing = []
+    for library in LIBRARIES.values():
+        try:
+            names = [f"{library.name}:{name}" for name in library.adapter().names()]
+            sections.append((library.name, names))
+        except InputError as error:
+            missing.append(str(error))
+    wrapped = functools.partial(
+        textwrap.fill,
+        width=100,
+        initial_indent="  ",
+        subsequent_indent="  ",
+        break_on_hyphens=False,
+    )
+    lists = [f"{title}:\n{wrapped('  '.join(names))}" for title, names in sections]
+    return "\n\n".join([*lists, "\n".join([*missing, "Name your own as MODULE:ATTRIBUTE."])])
 
 
 def _troubles_and_cost(runs: Runs) -> list[str]:

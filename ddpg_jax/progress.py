@@ -97,9 +97,8 @@ class Progress:
     def _leaders(self, count: int) -> list[str]:
         """In each environment, by finished members once there are any, and before by the latest."""
         plan, lines = self._plan, []
-        latest, final = (np.full((plan.configurations, *plan.shape[-2:]), np.nan) for _ in range(2))
-        latest[plan.places] = self._scores
-        final[plan.places] = np.where(self._finished, self._scores, np.nan)
+        latest = plan.as_grid(self._scores)
+        final = plan.as_grid(np.where(self._finished, self._scores, np.nan))
         for env, name in enumerate(plan.envs):
             scores = latest[:, env] if np.isnan(final[:, env]).all() else final[:, env]
             means = stats.interquartile_mean(scores)

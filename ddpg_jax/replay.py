@@ -5,6 +5,7 @@ adjacent rows, so the successor of a row lies `num_envs` rows further on.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -13,6 +14,9 @@ from flax import struct
 
 from ddpg_jax.priorities import Priorities
 from ddpg_jax.transitions import Batch, Outcome, Transition
+
+# From flat observations and actions to whether the policy would have done otherwise.
+Strays = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class Cursor(NamedTuple):
@@ -74,15 +78,23 @@ class Replay(struct.PyTreeNode):
             tree = tree.written(new, jnp.full(self.num_envs, tree.largest))
         return self.replace(rows=rows, priorities=tree)
 
-    def windows(self, cursor: Cursor, start: jax.Array, n_step: int, gamma: Any) -> Batch:
+    def windows(
+        self,
+        cursor: Cursor,
+        start: jax.Array,
+        n_step: int,
+        gamma: Any,
+        strays: Strays | None = None,
+    ) -> Batch:
         """One window from each of the rows in `start`, which are uint32.
 
-        A window stops early at the end of its episode, before a dropped row and at the cursor.
+        A window stops early at the end of its episode, before a dropped row, at the cursor, and
+        before a later step whose action `strays`.
         """
         first = last = self._read(start)
         reward, decay = first.reward, gamma
         if n_step > 1:
-            length, rewards = self._lengths_and_rewards(cursor, start, n_step)
+            length, rewards = self._lengths_and_rewards(cursor, start, n_step, strays)
             powers = gamma ** jnp.arange(n_step + 1, dtype=jnp.float32)
             reward, decay = (powers[:-1, None] * rewards).sum(0), powers[length]
             last = self._read(self._after(start, length - 1))
@@ -115,8 +127,22 @@ class Replay(struct.PyTreeNode):
         log = self._read(oldest_first.reshape(-1, self.num_envs).T.ravel())
         return log._replace(outcome=log.outcome.astype(jnp.int32))
 
+    def newest(self, cursor: Cursor, steps: int) -> Transition:
+        """The last vector steps, `[steps, num_envs]`, oldest first."""
+        rows = (cursor.row + jnp.arange(-steps * self.num_envs, 0)) % self.capacity
+        return self._read(rows.reshape(steps, self.num_envs))
+
+    def cut(self, cursor: Cursor, which: jax.Array) -> Self:
+        """With these environments' episodes truncated at their last row, so no window spans it."""
+        outcome = self.newest(cursor, 1).outcome[0]
+        outcome = jnp.where(which & (outcome == Outcome.RUNNING), float(Outcome.TRUNCATED), outcome)
+        first, column = (cursor.row - self.num_envs) % self.capacity, -self.obs_size - 1
+        return self.replace(
+            rows=self.rows.at[first + jnp.arange(self.num_envs), column].set(outcome)
+        )
+
     def _lengths_and_rewards(
-        self, cursor: Cursor, start: jax.Array, n: int
+        self, cursor: Cursor, start: jax.Array, n: int, strays: Strays | None
     ) -> tuple[jax.Array, jax.Array]:
         """Each window's length `[B]`, and its rewards `[n, B]` padded with zeros."""
         offset = jnp.arange(n, dtype=jnp.uint32)[:, None]
@@ -125,6 +151,8 @@ class Replay(struct.PyTreeNode):
         missing = (offset > newer[None] // self.num_envs) | (
             steps.outcome == float(Outcome.DROPPED)
         )
+        if strays:
+            missing |= jnp.pad(strays(steps.obs[1:], steps.action[1:]), ((1, 0), (0, 0)))
         ends = steps.outcome != float(Outcome.RUNNING)
         length = jnp.maximum(jnp.where(missing, offset, jnp.where(ends, offset + 1, n)).min(0), 1)
         return length, jnp.where(offset < length[None], steps.reward, 0)

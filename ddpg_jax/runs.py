@@ -13,11 +13,12 @@ import numpy as np
 from ddpg_jax import agent, envs, keys, snapshot, stats
 from ddpg_jax.agent import TrainState
 from ddpg_jax.config import Config
+from ddpg_jax.envs.params import Variation
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.fields import whole_number
-from ddpg_jax.own_loop import evaluate
 from ddpg_jax.parts import is_part
 from ddpg_jax.plan import Plan
+from ddpg_jax.playing import evaluate
 from ddpg_jax.policy import Policy
 from ddpg_jax.results import Cost, Results
 from ddpg_jax.settings import shown
@@ -25,6 +26,7 @@ from ddpg_jax.store import folder as run_folder
 from ddpg_jax.store import policies
 from ddpg_jax.store.checkpoints import Checkpoints
 from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.video import record
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -138,9 +140,7 @@ class Runs:
     @functools.cached_property
     def scores(self) -> np.ndarray:
         """`[configurations, environments, seeds]`: minus infinity if failed, NaN if to come."""
-        scores = np.empty((self.plan.configurations, *self.plan.shape[-2:]))
-        scores[self.plan.places] = self._results.scores(len(self.plan), self._leg)
-        return scores
+        return self.plan.as_grid(self._results.scores(len(self.plan), self._leg))
 
     def normalized(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> np.ndarray:
         """`scores` on one scale, with equally many seeds in each environment that has begun."""
@@ -173,6 +173,14 @@ class Runs:
         all_failed = np.isneginf(scores).any()
         cause = "Every member diverged or had no return" if all_failed else "Too few have finished"
         raise NoWinnerError(f"{cause}, so no configuration is best.")
+
+    @property
+    def best_member(self) -> int:
+        """Of the best configuration's members, the one with the highest final return."""
+        if len(self.plan.envs) > 1:
+            raise NoWinnerError("This sweep has several environments, and a best member for each.")
+        own = np.flatnonzero(self.plan.places[0] == self.winner)
+        return int(own[np.nanargmax(self.scores[self.plan.places][own])])
 
     def config(self, index: int) -> Config:
         """The configuration that has this index in `summary`."""
@@ -210,12 +218,12 @@ class Runs:
         if members is None:
             sound = np.isfinite(self.scores[self.plan.places])
             members = np.flatnonzero(sound & (self.plan.places[0] == self.winner)).tolist()
-        members = np.atleast_1d(members).tolist()
+        members, env = np.atleast_1d(members).tolist(), env and self._given(env)
         returns = np.zeros((len(members), episodes))
         for row, member in enumerate(members):
             resolved, config, _ = self._setting_of(member, env)
             returns[row] = evaluate(
-                resolved, self.policy(member), episodes, seed, config.env_params
+                resolved, self.policy(member), episodes, seed, *Variation.of(config)
             )
         whole, numbers = _frame(dict(enumerate(returns))), np.array(members, int)
         return _frame(
@@ -227,6 +235,18 @@ class Runs:
                 "episodes": whole.count().to_numpy(),
             }
         )
+
+    def record(
+        self,
+        file: str | os.PathLike[str],
+        member: int | None = None,
+        seed: int = 0,
+        env: Any = None,
+    ) -> None:
+        """Writes an episode of a member, by default the best, as a `.gif` or an `.mp4`."""
+        member = self.best_member if member is None else member
+        resolved, config, _ = self._setting_of(member, env)
+        record(resolved, self.policy(member), file, seed, *Variation.of(config))
 
     def state(self, member: int, env: Any = None) -> TrainState:
         """What `train` needs to go on with a member, if its state was kept."""
@@ -262,21 +282,24 @@ class Runs:
     def _setting_of(self, member: int, env: Any) -> tuple[envs.StaticEnv, Config, Any]:
         """A member's environment, configuration and root key."""
         self._row(member)
-        index, env_index, seed_index = (int(each[int(member)]) for each in self.plan.places)
-        name = self.plan.envs[env_index]
-        given = {} if env is None else envs.by_name(env)
+        index, name, seed = self.plan.place(int(member))
+        given = {} if env is None else self._given(env)
+        env = given.get(name, self.manifest.environments[name]["registered_as"])
+        if name not in given and not envs.is_registered(env):
+            raise InputError(
+                f"Member {member} was trained on {name}, your own code, which a run folder cannot "
+                f"rebuild. Pass it as `env`, or to the command as --env MODULE:ATTRIBUTE."
+            )
+        return envs.resolve(env), self.plan.configuration(index), keys.root_of(seed)
+
+    def _given(self, env: Any) -> dict[str, envs.StaticEnv]:
+        """By the sweep's names. A lone environment stands for its only one, whatever its name."""
+        given = envs.by_name(env)
         if len(given) == len(self.plan.envs) == 1:
-            given = dict(zip([name], given.values(), strict=True))
+            given = dict(zip(self.plan.envs, given.values(), strict=True))
         for unknown in given.keys() - set(self.plan.envs):
             raise unknown_name("environment", unknown, self.plan.envs)
-        env = given.get(name, self.manifest.environments[name]["registered_as"])
-        if env is None:
-            raise InputError(
-                f"Member {member} was trained on {name}, an object that a run folder cannot "
-                f"rebuild. In Python, pass it as `env`."
-            )
-        resolved, root = envs.resolve(env), keys.root_of(self.plan.seeds[seed_index])
-        return resolved, self.plan.configuration(index), root
+        return {name: envs.resolve(each) for name, each in given.items()}
 
     def _summary(self, scores: np.ndarray, ranking: np.ndarray) -> "pd.DataFrame":
         scores = scores[ranking]

@@ -1,12 +1,15 @@
 """From replay to the batch of one update, and from its errors back to priorities."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ddpg_jax import keys, noise, priorities
+from ddpg_jax import keys, models, noise, priorities
 from ddpg_jax.config import Config
+from ddpg_jax.models import LearnerState
+from ddpg_jax.packing import Packing
 from ddpg_jax.replay import Cursor, Replay
 from ddpg_jax.transitions import Batch
 
@@ -23,11 +26,11 @@ class Draws(NamedTuple):
     key: jax.Array | None
 
 
-def shapes(config: Config, action_size: int) -> list[tuple[int, ...]]:
+def shapes(config: Config, actions: Packing) -> list[tuple[int, ...]]:
     """Of the random words that `draws` takes."""
-    noises = 2 if config.temperature is not None else int(config.target_noise is not None)
+    noises = 2 if models.samples(config, actions) else int(config.target_noise is not None)
     has_key = config.priority_exponent is not None or _runs_own_code(config)
-    return [(config.batch_size,), (noises, config.batch_size, action_size), (2 * has_key,)]
+    return [(config.batch_size,), (noises, config.batch_size, actions.size), (2 * has_key,)]
 
 
 def draws(
@@ -45,11 +48,13 @@ def draws(
     return Draws(bits, uniforms, normals, keys.wrap(key) if _runs_own_code(config) else None)
 
 
-def draws_from(config: Config, replay: Replay, key: jax.Array) -> Draws:
-    return draws(config, replay.capacity, *keys.words(key, *shapes(config, replay.action_size)))
+def draws_from(config: Config, capacity: int, actions: Packing, key: jax.Array) -> Draws:
+    return draws(config, capacity, *keys.words(key, *shapes(config, actions)))
 
 
-def sample(config: Config, replay: Replay, cursor: Cursor, drawn: Draws) -> Batch:
+def sample(
+    config: Config, replay: Replay, cursor: Cursor, drawn: Draws, state: LearnerState | None
+) -> Batch:
     """Uniformly, unless both replay and the draws are prioritised."""
     importance = None
     if replay.priorities is None or drawn.uniforms is None:
@@ -57,7 +62,8 @@ def sample(config: Config, replay: Replay, cursor: Cursor, drawn: Draws) -> Batc
     else:
         rows, priority = replay.priorities.draw(drawn.uniforms)
         importance = (priority.min() / priority) ** config.importance_exponent
-    batch = replay.windows(cursor, rows, config.n_step, config.gamma)
+    strays = functools.partial(_strays, config, state) if state and state.actions.choices else None
+    batch = replay.windows(cursor, rows, config.n_step, config.gamma, strays)
     return batch._replace(rows=rows, importance=importance, noise=drawn.noise, key=drawn.key)
 
 
@@ -70,6 +76,13 @@ def reprioritized(
     error = jnp.clip(jnp.nan_to_num(abs(info["error"])), *_ERRORS)
     priority = jnp.where(batch.weight > 0, error, error.mean()) ** config.priority_exponent
     return replay.replace(priorities=replay.priorities.written(batch.rows, priority))
+
+
+def _strays(config: Config, state: LearnerState, obs: jax.Array, action: jax.Array) -> jax.Array:
+    """As in Watkins's Q(lambda). Another discrete action is no small step from the policy's own."""
+    rows = state.units.observation(obs.reshape(-1, obs.shape[-1]))
+    own = models.choose(config, state, state.actor.weights, rows).action.reshape(action.shape)
+    return ((own > 0) != (action > 0)).any(-1)
 
 
 def _runs_own_code(config: Config) -> bool:

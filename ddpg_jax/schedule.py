@@ -19,12 +19,17 @@ LONGEST_SPAN = 2**30
 
 
 class Span(NamedTuple):
-    """`length` vector steps from `start` on, of which the first `warmup` are warm-up."""
+    """`length` vector steps from `start` on. The next `warmup` steps are warm-up."""
 
     start: Counter
     cursor: Cursor
     length: Any
     warmup: Any
+
+    @classmethod
+    def of(cls, row: Any) -> "Span":
+        row_number, filled, length, warmup = row[2:6].astype(np.int32)
+        return cls(Counter(row[0], row[1]), Cursor(row_number, filled), length, warmup)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +67,7 @@ class Schedule:
 
     def lengthened(self, config: Config) -> Self:
         """With a further leg, up to `config.steps`."""
-        leg = self.of(config, self.last * self.num_envs)
+        leg = self.of(config, self.last_step)
         return dataclasses.replace(self, stops=self.stops + leg.stops, capacity=leg.capacity)
 
     @staticmethod
@@ -75,6 +80,11 @@ class Schedule:
         return self.stops[-1]
 
     @property
+    def last_step(self) -> int:
+        """In environment steps."""
+        return self.last * self.num_envs
+
+    @property
     def eval_steps(self) -> tuple[int, ...]:
         """The stops, in environment steps."""
         return tuple(stop * self.num_envs for stop in self.stops)
@@ -82,11 +92,10 @@ class Schedule:
     def cursor(self, step: int) -> Cursor:
         return self.first_cursor.moved((step - self.first) * self.num_envs, self.capacity)
 
+    def row(self, start: int, stop: int) -> tuple[int, ...]:
+        """A span as uint32 numbers, since one array is quickest to send."""
+        warmup = min(max(self.warmup - start, 0), LONGEST_SPAN)
+        return *divmod(start, 2**32), *self.cursor(start), stop - start, warmup
+
     def span(self, start: int, stop: int) -> Span:
-        length = stop - start
-        return Span(
-            Counter.at(start),
-            Cursor(*map(np.int32, self.cursor(start))),
-            np.int32(length),
-            np.int32(min(max(self.warmup - start, 0), length)),
-        )
+        return Span.of(np.array(self.row(start, stop), np.uint32))

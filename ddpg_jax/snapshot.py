@@ -48,6 +48,10 @@ def take(state: TrainState, count: int, history: dict[str, np.ndarray]) -> Snaps
     return Snapshot(state.steps, rows.shape[1], state.cursor, history, arrays, blocks())
 
 
+def take_one(state: TrainState, history: dict[str, np.ndarray]) -> Snapshot:
+    return take(jax.tree.map(lambda x: jax.numpy.asarray(x)[None], state), 1, history)
+
+
 def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:
     """Fills `blank`, which is used up. It may have more rows of replay, and spare agents."""
     rows, expected = blank.replay.rows, _without_replay(blank)

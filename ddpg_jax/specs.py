@@ -1,8 +1,6 @@
-"""What an environment's arrays look like, and how they become flat vectors."""
+"""What an environment's arrays look like."""
 
-import dataclasses
-import math
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,11 +54,11 @@ class BoundedArraySpec:
         if hasattr(value, "dtype"):
             fits = array.dtype in (self.dtype, jax.dtypes.canonicalize_dtype(self.dtype))
         else:  # Python numbers have a kind but no width.
-            fits = np.can_cast(array.dtype, np.float64 if _is_float(self.dtype) else np.int64)
+            fits = np.can_cast(array.dtype, np.float64 if is_float(self.dtype) else np.int64)
         if not fits:
             raise InputError(f"{self._label} must have dtype {self.dtype}, got {array.dtype}.")
         bounds = self.minimum, self.maximum
-        if _is_float(self.dtype):  # Compare at the narrower width, where 0.1 equals 0.1.
+        if is_float(self.dtype):  # Compare at the narrower width, where 0.1 equals 0.1.
             width = array.dtype if hasattr(value, "dtype") else self.dtype
             array, bounds = array.astype(width), (bounds[0].astype(width), bounds[1].astype(width))
         if not np.all((bounds[0] <= array) & (array <= bounds[1])):
@@ -77,7 +75,7 @@ class BoundedArraySpec:
             jnp.broadcast_to(bound.clip(*_limits(dtype)).astype(dtype), shape)
             for bound in (self.minimum, self.maximum)
         )
-        if not _is_float(dtype):
+        if not is_float(dtype):
             # Unsigned arithmetic wraps, so even a dtype's whole range has a span.
             unsigned = jnp.uint64 if dtype.itemsize == 8 else jnp.uint32
             span = high.astype(unsigned) - low.astype(unsigned) + 1
@@ -94,13 +92,14 @@ class BoundedArraySpec:
 
     def __repr__(self) -> str:
         return (
-            f"BoundedArraySpec(shape={self.shape}, dtype={self.dtype}, minimum={self.minimum}, "
-            f"maximum={self.maximum}, name={self.name!r})"
+            f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}, "
+            f"minimum={self.minimum}, maximum={self.maximum}, name={self.name!r})"
         )
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, BoundedArraySpec)
+            and isinstance(other, DiscreteSpec) == isinstance(self, DiscreteSpec)
             and (self.shape, self.dtype, self.name) == (other.shape, other.dtype, other.name)
             and bool(np.all(self.minimum == other.minimum) & np.all(self.maximum == other.maximum))
         )
@@ -127,18 +126,37 @@ class BoundedArraySpec:
             return bound
         if np.isnan(bound).any():
             raise InputError(f"{self._label} has a {side} that is NaN.")
-        if not _is_float(self.dtype):  # Inwards to a whole number that the dtype can hold.
-            if _is_float(bound.dtype):
+        if not is_float(self.dtype):  # Inwards to a whole number that the dtype can hold.
+            if is_float(bound.dtype):
                 bound = np.ceil(bound) if side == "minimum" else np.floor(bound)
             bound = np.clip(np.asarray(bound, object), *_limits(self.dtype))
         with np.errstate(over="ignore"):
             return np.array(bound, self.dtype)
 
 
+class DiscreteSpec(BoundedArraySpec):
+    """Integers that name things, such as rooms, and have no order. Networks see them one-hot."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        minimum: Any,
+        maximum: Any,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(shape, dtype, minimum, maximum, name)
+        if is_float(self.dtype):
+            raise InputError(f"{self._label} is discrete, so it cannot have dtype {self.dtype}.")
+
+
 def check_action_spec(spec: Any) -> None:
-    if not isinstance(spec, BoundedArraySpec) or not jnp.issubdtype(spec.dtype, jnp.floating):
-        raise InputError(f"DDPG needs one box of continuous actions, but the actions are {spec}.")
-    if spec.is_traced:
+    if not isinstance(spec, BoundedArraySpec):
+        raise InputError(
+            f"The action must be one array, of floats or of integers, but is {spec}. "
+            f"Join its parts into one."
+        )
+    if spec.is_traced or not is_float(spec.dtype):
         return
     low, high = (np.broadcast_to(end, spec.shape).ravel() for end in (spec.minimum, spec.maximum))
     for dimension in np.flatnonzero(np.maximum(abs(low), abs(high)) > np.float64(_LARGEST_BOUND)):
@@ -149,8 +167,10 @@ def check_action_spec(spec: Any) -> None:
         )
 
 
-def flat_bounds(spec: BoundedArraySpec) -> tuple[jax.Array, jax.Array]:
-    """An action's lowest and highest values, as float32 vectors."""
+def flat_bounds(spec: BoundedArraySpec, size: int) -> tuple[jax.Array, jax.Array]:
+    """A packed action's lowest and highest values, as float32 vectors of that size."""
+    if not is_float(spec.dtype):
+        return jnp.zeros(size, jnp.float32), jnp.ones(size, jnp.float32)
     ends = spec.minimum, spec.maximum
     if not spec.is_traced:
         ends = _inwards_to_float32(*ends)
@@ -171,79 +191,11 @@ def as_array(value: Any) -> Any:
     return jnp.asarray(value) if traced else np.asarray(value)
 
 
-def _is_float(dtype: np.dtype) -> bool:
+def is_float(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
 def _limits(dtype: np.dtype) -> tuple[Any, Any]:
-    if _is_float(dtype):
+    if is_float(dtype):
         return -np.inf, np.inf
     return (False, True) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-
-
-@dataclasses.dataclass(frozen=True)
-class Packing:
-    """Converts a pytree of arrays to the flat float32 vector that networks see.
-
-    It finds each array by its path, so that a stored one needs none of the user's classes.
-    """
-
-    name: str
-    paths: tuple[str, ...]
-    shapes: tuple[tuple[int, ...], ...]
-    dtypes: tuple[np.dtype, ...]
-
-    @classmethod
-    def of(cls, name: str, specs: Any) -> Self:
-        """The packing for a spec, or for a pytree of specs."""
-        leaves = jax.tree.leaves_with_path(specs)
-        if not all(isinstance(spec, BoundedArraySpec) for _, spec in leaves):
-            raise InputError(f"The {name} must be described by BoundedArraySpecs, got {specs!r}.")
-        return cls(
-            name,
-            paths=tuple(name + jax.tree_util.keystr(path) for path, _ in leaves),
-            shapes=tuple(spec.shape for _, spec in leaves),
-            dtypes=tuple(spec.dtype for _, spec in leaves),
-        )
-
-    @property
-    def size(self) -> int:
-        return sum(map(math.prod, self.shapes))
-
-    def pack(self, tree: Any, *, batched: bool = False) -> jax.Array:
-        """Returns `[size]`, or `[..., size]` if leading axes are allowed by `batched`."""
-        leaves = self._arrays(tree)
-        leading = leaves[0].shape[: leaves[0].ndim - len(self.shapes[0])] if batched else ()
-        for path, shape, leaf in zip(self.paths, self.shapes, leaves, strict=True):
-            if leaf.shape != (*leading, *shape):
-                axes = f" after the leading axes {leading}" if leading else ""
-                raise InputError(
-                    f"{path} is declared with shape {shape}{axes}, but has shape {leaf.shape}."
-                )
-        sizes = map(math.prod, self.shapes)
-        return jnp.concatenate(
-            [leaf.reshape(*leading, size) for leaf, size in zip(leaves, sizes, strict=True)], -1
-        )
-
-    def unpack(self, flat: jax.Array) -> jax.Array:
-        """The inverse of `pack` for a lone array, with its declared dtype and any leading axes."""
-        (shape,), (dtype,) = self.shapes, self.dtypes
-        return flat.reshape((*flat.shape[:-1], *shape)).astype(jax.dtypes.canonicalize_dtype(dtype))
-
-    def _arrays(self, tree: Any) -> list[jax.Array]:
-        def named(path: Any) -> str:
-            return self.name + jax.tree_util.keystr(path)
-
-        leaves = jax.tree.leaves_with_path(
-            tree, lambda path, _: named(path) in self.paths, is_leaf_takes_path=True
-        )
-        found = {named(path): leaf for path, leaf in leaves}
-        try:
-            if found.keys() != set(self.paths):
-                raise ValueError("the parts differ")
-            return [jnp.asarray(found[path], jnp.float32) for path in self.paths]
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"The {self.name} is declared as {', '.join(self.paths)}, "
-                f"but is {jax.tree.structure(tree)}: {error}"
-            ) from None

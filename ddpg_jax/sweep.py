@@ -15,6 +15,7 @@ from ddpg_jax import envs, memory, report
 from ddpg_jax.config import Config
 from ddpg_jax.engine import Engine
 from ddpg_jax.envs.description import describe
+from ddpg_jax.envs.params import Variation
 from ddpg_jax.errors import InputError
 from ddpg_jax.evaluation import Callback
 from ddpg_jax.groups import Group, Roster, grouped
@@ -54,8 +55,8 @@ def sweep(
     Args:
         env: What `train` takes, or several of those in a list, or in a dict that names them.
         config: The settings that `space` does not name: a `Config`, or a dict of changes.
-        space: Values to try, by field name, or for `preset`, `env`, `env_params.NAME` or
-            `extra.NAME`.
+        space: Values to try, by field name, or for `preset`, `env`, `env_params.NAME`,
+            `env_ranges.NAME` or `extra.NAME`.
         seeds: A count, for seeds 0 to n - 1, or a list.
         out: A run folder. If it holds this sweep or part of it, only the rest is trained.
         callback: Gets each evaluation of each member as a dict. If it returns true, the sweep
@@ -138,12 +139,12 @@ def _with_digests(
     """Refuses code that the folder did not begin with, and ties programs to the code as it is."""
     plan, current = roster.plan, []
     described = {
-        name: describe(given[name], roster.envs[i], roster.prepared(0, i)[1].env_params)
-        for i, name in enumerate(plan.envs)
+        name: describe(given[name], roster.envs[name], Variation.of(roster.prepared(0, name)[1]))
+        for name in plan.envs
     }
     about = about.with_environments(folder, described)
     for group in groups:
-        env, digests = plan.envs[plan.places[1][group.members[0]]], group.digests()
+        env, digests = plan.place(group.members[0])[1], group.digests()
         if digests:
             names = " or ".join(map(shown, group.example.config.own_parts().values()))
             about = about.with_program(folder, group.name, names, digests)

@@ -126,7 +126,7 @@ def _env_names(key: yaml.Node, node: yaml.Node) -> list[str]:
 
 
 def _settings(node: yaml.Node | None, section: str) -> _Entries:
-    """A section's entries, with those under `env_params` and `extra` given dotted names."""
+    """A section's entries, with those of the fields that are dicts given dotted names."""
     settings: _Entries = {}
 
     def collect(node: yaml.Node | None, prefix: str) -> None:

@@ -10,17 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ddpg_jax import agent, envs, kernels, keys, learner
+from ddpg_jax import agent, envs, kernels, keys, learner, snapshot
 from ddpg_jax.agent import AgentState, TrainState
 from ddpg_jax.config import TRACED_FIELDS, Config, or_default
-from ddpg_jax.errors import InputError
+from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.evaluation import Callback, Evaluation, evaluate
+from ddpg_jax.host_wave import HostPopulation
 from ddpg_jax.parts import name_of
-from ddpg_jax.placement import should_tune
+from ddpg_jax.placement import Placement, available_devices, should_tune
 from ddpg_jax.policy import Policy, QFunction
+from ddpg_jax.population import Member
 from ddpg_jax.replay import Cursor
 from ddpg_jax.result import Origin, Result
 from ddpg_jax.schedule import Schedule, Span
+
+_Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
 
 
 def train(
@@ -31,10 +35,10 @@ def train(
     state: TrainState | None = None,
     callback: Callback | None = None,
 ) -> Result:
-    """Trains one agent. Pure, so it works under `jit` and `vmap`.
+    """Trains one agent. Pure on a JAX environment, so it works under `jit` and `vmap`.
 
     Args:
-        env: A gymnax name, a gymnax environment or an `Environment`.
+        env: A name, a JAX environment, or a function that makes a host environment.
         config: By default `Config()`.
         seed: An integer or a PRNG key. By default 0, for a new run only.
         state: An earlier result's state, to go on from there to `config.steps` in all. With the
@@ -56,20 +60,11 @@ def train(
         roomy = Schedule.capacity_for(config, 1 << (prefilled + schedule.last - 1).bit_length())
         state = _resized(state, roomy)
         schedule = dataclasses.replace(schedule, capacity=roomy, first_cursor=state.cursor)
-    bounds = itertools.pairwise([schedule.first, *schedule.stops])
-    legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
-
-    given_to_all = env, schedule.capacity, prepared, root
-    program = env, schedule.capacity, kernels.structure(prepared), len(legs)
-    run = functools.partial(
-        _program(should_tune(config, 1, jax.default_backend()), *program), *given_to_all
-    )
+    run = _on_host if envs.is_hosted(env) else _on_device
     with config.naming_missing_extras():
-        if callback is None:
-            final, evaluations, (policy, q) = run(state and state.agent, _stacked(legs))
-        else:
-            start = state.agent if state else agent.init(*given_to_all)
-            final, evaluations, (policy, q) = _leg_by_leg(run, start, legs, schedule, callback)
+        final, evaluations, (policy, q) = run(
+            env, schedule, Member(prepared, root), state, callback
+        )
     returns, metrics, diverged = evaluations
     steps, last = schedule.eval_steps[: len(returns)], schedule.stops[len(returns) - 1]
     static = tuple(
@@ -85,29 +80,82 @@ def train(
     return Result(returns, metrics, diverged, policy, q, state, root, numbers, origin)
 
 
-def _stacked(legs: Sequence[tuple[Span, Span]]) -> tuple[Span, Span]:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *legs)
-
-
-def _leg_by_leg(
-    run: Any,
-    state: AgentState,
-    legs: Sequence[tuple[Span, Span]],
+def _on_device(
+    env: envs.StaticEnv,
     schedule: Schedule,
-    callback: Callback,
-) -> tuple[AgentState, Evaluation, tuple[Policy, QFunction]]:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, run.args[2:]))):
+    member: Member,
+    state: TrainState | None,
+    callback: Callback | None,
+) -> _Outcome:
+    bounds = itertools.pairwise([schedule.first, *schedule.stops])
+    legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
+    tuned = should_tune(member.config, 1, jax.default_backend())
+    program = _program(tuned, env, schedule.capacity, kernels.structure(member.config), len(legs))
+    run = functools.partial(program, env, schedule.capacity, *member)
+    if callback is None:
+        return run(state and state.agent, _stacked(legs))
+    if _is_traced(member, state):
         raise InputError(
             "A callback runs on the host, so `train` cannot take one under jit or vmap."
         )
-    history = []
+    now, history = state.agent if state else agent.init(env, schedule.capacity, *member), []
     for leg, step in zip(legs, schedule.eval_steps, strict=True):
-        state, evaluation, trained = run(state, _stacked([leg]))
+        now, evaluation, trained = run(now, _stacked([leg]))
         history.append(jax.device_get(evaluation))
         if callback({"step": step} | {k: x.item() for k, x in history[-1].columns().items()}):
             break
     joined = jax.tree.map(lambda *leaves: jnp.asarray(np.hstack(leaves)), *history)
-    return state, joined._replace(diverged=joined.diverged.any()), trained
+    return now, joined._replace(diverged=joined.diverged.any()), trained
+
+
+def _on_host(
+    env: envs.StaticEnv,
+    schedule: Schedule,
+    member: Member,
+    state: TrainState | None,
+    callback: Callback | None,
+) -> _Outcome:
+    """As a wave of one."""
+    if _is_traced(member, state) or kernels.is_under_jit():
+        raise InputError(
+            f"{envs.class_name(env)} is a host environment, so `train` cannot run it under jit or "
+            f"vmap. Use `sweep` for several seeds or settings."
+        )
+    if state is not None:
+        _check_fits(state.agent, agent.init.eval_shape(env, schedule.capacity, *member))
+    device = available_devices()[0]
+    placement = Placement((device,), 1, should_tune(member.config, 1, device.platform))
+    start = None if state is None else snapshot.take_one(state, {})
+    with HostPopulation(env, schedule, member, placement).wave([member], start) as wave:
+        try:
+            while not wave.is_done:
+                columns = wave.train_chunk()
+                if columns and callback and callback({k: x.item() for k, x in columns.items()}):
+                    break
+        except SimulatorError as error:
+            place = wave.step * schedule.num_envs, schedule.cursor(wave.step)
+            error.state = TrainState(_alone(wave.state), *place)
+            error.add_note(f"Pass this error's `state` to `train` to go on from step {place[0]:,}.")
+            raise
+    final, columns = _alone(wave.state), _alone(wave.finished().history)
+    returns, diverged, _ = (columns.pop(name) for name in ("return", "diverged", "step"))
+    return final, Evaluation(returns, columns, diverged.any()), _trained(member.config, final)
+
+
+def _alone(batch: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.asarray(x[0]), batch)
+
+
+def _is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def _stacked(legs: Sequence[tuple[Span, Span]]) -> tuple[Span, Span]:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *legs)
+
+
+def _trained(config: Config, state: AgentState) -> tuple[Policy, QFunction]:
+    return learner.policy(config, state.learner), learner.q_function(config, state.learner)
 
 
 def _check_can_continue(config: Config, seed: Any, state: TrainState) -> None:
@@ -144,12 +192,13 @@ def _run(
     root: jax.Array,
     state: AgentState | None,
     spans: tuple[Span, Span],
-) -> tuple[AgentState, Evaluation, tuple[Policy, QFunction]]:
+) -> _Outcome:
     init = functools.partial(agent.init, env, capacity, config, root)
     if state is None:
         state = init()
     else:
         _check_fits(state, jax.eval_shape(init))
+        state = state.replace(stock=state.stock and state.stock.emptied())
 
     def leg(state: AgentState, spans: tuple[Span, Span]) -> tuple[AgentState, Evaluation]:
         state = agent.advance(env, config, root, state, spans[0])
@@ -157,8 +206,7 @@ def _run(
 
     state, evaluations = jax.lax.scan(leg, state, spans)
     evaluations = evaluations._replace(diverged=evaluations.diverged.any())
-    trained = learner.policy(config, state.learner), learner.q_function(config, state.learner)
-    return state, evaluations, trained
+    return state, evaluations, _trained(config, state)
 
 
 def _check_fits(state: AgentState, expected: AgentState) -> None:

@@ -90,7 +90,7 @@ class Transition(NamedTuple):
                 )
 
 
-def is_sound(x: jax.Array) -> jax.Array:
+def is_sound(x: Any) -> Any:
     return abs(x) < _LARGEST_SOUND
 
 

@@ -110,7 +110,7 @@ class Work:
     def steps(self) -> int:
         """Environment steps, over all members."""
         return sum(
-            len(job.members) * (stage.group.schedule.eval_steps[-1] - job.steps_done)
+            len(job.members) * (stage.group.schedule.last_step - job.steps_done)
             for stage in self.stages
             for job in stage.jobs
         )
@@ -122,7 +122,7 @@ class Work:
         for stage in self.stages:
             size = stage.group.footprint
             for job in stage.jobs:  # A kept state takes the place of a member's last one.
-                held = size.state * job.steps_done // stage.group.schedule.eval_steps[-1]
+                held = size.state * job.steps_done // stage.group.schedule.last_step
                 total += len(job.members) * (
                     size.results + self.manifest.keep_state * (size.state - held)
                 )

@@ -12,7 +12,6 @@ import itertools
 import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,22 +20,18 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import environments
 import jax
 import jax.numpy as jnp
 import numpy as np
 from baselines import textbook
+from timing import ENV, PACKAGES, TURNS, compiled, header, output, row, seconds, serving, take_turns
 
 import ddpg_jax as dj
-from ddpg_jax import envs, memory, placement, report, stats
-from ddpg_jax.groups import Roster, grouped
-from ddpg_jax.plan import Plan
-from ddpg_jax.population import Population, Wave
+from ddpg_jax import placement, report, stats
 
-ENV = "Pendulum-v1"
-TURNS = 5
 COMMAND = [sys.executable, "-m", "ddpg_jax"]
 LARGE_SWEEP = Path(__file__).parent / "large_sweep.yaml"
-PACKAGES = [sys.executable, Path(__file__).parent / "baselines" / "stable_baselines.py"]
 
 
 class Workload(NamedTuple):
@@ -83,57 +78,16 @@ ON_ACCELERATOR = [
 ]
 
 
-def seconds(job):
-    start = time.perf_counter()
-    jax.block_until_ready(job())
-    return time.perf_counter() - start
-
-
-def output(*command):
-    words = [str(word) for word in command]
-    return subprocess.run(words, check=True, capture_output=True, text=True).stdout
-
-
-def take_turns(ours, theirs, discard=1):
-    """Each side's median, and the median and range of their ratio."""
-    turns = [(ours(), theirs()) for _ in range(discard + TURNS)][discard:]
-    ratios = [a / b for a, b in turns]
-    ratio = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-    return *np.median(turns, 0), ratio
-
-
-def row(*cells):
-    cells = (f"{cell:,.0f}" if isinstance(cell, float) else str(cell) for cell in cells)
-    print("|", " | ".join(cells), "|", flush=True)
-
-
-def header(*names):
-    print()
-    row(*names)
-    row(*["---"] * len(names))
-
-
 def engine(workload, config):
     """The calls that `sweep` makes, with every member kept so that turns can go on from it."""
     population, groups, workers = compiled(config, workload.members)
-    waves = [Wave(population, members) for members in groups]
+    waves = [population.wave(members) for members in groups]
 
     def advance(steps=workload.updates):
         with ThreadPoolExecutor(workers) as pool:
             list(pool.map(lambda wave: wave.advance(steps), waves))
 
     return advance
-
-
-def compiled(config, count):
-    """A population placed as `sweep` would, the members of each wave, and the worker count."""
-    roster = Roster(Plan.of([ENV], config, {}, count), {ENV: envs.resolve(ENV)})
-    (group,), devices = grouped(roster), placement.available_devices()
-    placed = group.place(count, count, devices, memory.free_bytes(devices), None)
-    members, size = [roster[member] for member in range(count)], placed.wave_size
-    groups = [members[first : first + size] for first in range(0, count, size)]
-    population = Population(group.env, group.schedule, group.example, placed)
-    return population, groups, placement.workers(len(groups), placed.lanes)
 
 
 def matmul_peak():
@@ -256,7 +210,7 @@ def overhead():
         population, groups, workers = compiled(config := dj.Config(steps), count)
 
         def train(members, population=population):
-            Wave(population, members).advance(population.schedule.last)
+            population.wave(members).advance(population.schedule.last)
 
         def alone(groups=groups, workers=workers, train=train):
             with ThreadPoolExecutor(workers) as pool:
@@ -381,6 +335,7 @@ def packages():
                 *PACKAGES,
                 package,
                 "rate",
+                ENV,
                 preset,
                 *workload[2:5],
                 min(workload.updates, 1000),
@@ -400,20 +355,6 @@ def rejax():
         ours = workload.rate(engine(workload, workload.config(preset, steps=10**9)))
         with serving([*script, preset, *workload[1:5], 100]) as theirs:
             row(preset, f"{buffer:,}", *take_turns(ours, theirs))
-
-
-@contextlib.contextmanager
-def serving(command):
-    """Yields a function that has a baseline's process take one turn, and returns its rate."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(list(map(str, command)), **pipes) as process:
-
-        def turn():
-            print(file=process.stdin, flush=True)
-            return float(process.stdout.readline())
-
-        turn()  # Its start and compile must not overlap with our turn.
-        yield turn
 
 
 def family():
@@ -460,6 +401,10 @@ SECTIONS = {
         packages,
         rejax,
         cold,
+        environments.hopper,
+        environments.collecting,
+        environments.hosted,
+        environments.other_tasks,
     )
 }
 

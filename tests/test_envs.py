@@ -15,6 +15,7 @@ from toys import TINY, Bandit, Constant, Slider, assert_close, stored
 
 import ddpg_jax as dj
 from ddpg_jax.envs import resolve
+from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 
 Spec = dj.BoundedArraySpec
@@ -167,7 +168,7 @@ def test_nested_and_array_parameters_can_be_traced():
 
 def test_float64_bounds_hold_exactly():
     env = changed(action_spec=lambda *_: Spec((3,), np.float64, [-0.1, 0.7, 0.1], [0.1, 0.9, 0.1]))
-    bounds = Task(env, {}).bounds
+    bounds = Task(env, Variation({}, {})).bounds
     assert (np.float64(bounds.low)[:2] >= [-0.1, 0.7]).all()
     assert (np.float64(bounds.high)[:2] <= [0.1, 0.9]).all()
     assert bounds.low[2] == bounds.high[2] == np.float32(0.1)
@@ -236,8 +237,9 @@ def changed(**methods):
     ("env", "message"),
     [
         ("Pendulum-v0", "Did you mean 'Pendulum-v1'"),
-        ("CartPole-v1", "continuous actions"),
-        (Constant, "env must be"),
+        (gymnax.make("Pendulum-v1"), "env must be"),
+        (changed(action_spec=lambda *_: {"a": Spec((), np.int32, 0, 1)}), "must be one array"),
+        (changed(action_spec=lambda *_: Spec((), np.int32, 0)), "discrete with 2,147,483,648"),
         (changed(observation_spec=lambda *_: (3,)), "described by BoundedArraySpecs"),
         (Bandit(high=(1, np.inf)), "dimension 1 is unbounded.*finite minimum and maximum"),
         (Bandit(low=(np.finfo(np.float32).min, 0)), "dimension 0 is unbounded"),

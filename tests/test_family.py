@@ -12,8 +12,9 @@ from toys import TINY, Bandit, Constant, Slider, assert_same_bits, stored, sweep
 import ddpg_jax as dj
 from ddpg_jax import agent, envs, keys
 from ddpg_jax.counter import Counter
+from ddpg_jax.device_wave import DevicePopulation
 from ddpg_jax.placement import Placement
-from ddpg_jax.population import Member, Population, Wave
+from ddpg_jax.population import Member
 from ddpg_jax.presets import PRESETS
 from ddpg_jax.schedule import Schedule
 
@@ -89,16 +90,16 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
     config = config.replace(env_params={"fault_rate": 0.01, "bad_reward": np.inf})
     members = [Member(agent.prepare(env, config), keys.root(0))]
     placement = Placement(tuple(jax.devices()[:1]), 1, tuned=True)
-    population = Population(env, Schedule.of(config), members[0], placement)
+    population = DevicePopulation(env, Schedule.of(config), members[0], placement)
     memory = population.programs.run.memory_analysis()
     assert memory.alias_size_in_bytes > 28 * config.buffer_size
     assert not re.search(r"f32\[(3000,7|3008)\]\S* copy\(", population.programs.run.as_text())
 
-    first = Wave(population, members)
+    first = population.wave(members)
     first.advance(877)
     paused = first.snapshot()
     assert max(abs(block[..., 2]).max() for block in paused.replay) <= 1
-    second = Wave(population, members, first.snapshot())
+    second = population.wave(members, first.snapshot())
     for wave in (first, second):
         while not wave.is_done:
             wave.train_chunk()

@@ -13,8 +13,9 @@ from toys import TINY, Slider, assert_close, assert_same_bits, assert_same_runs,
 
 import ddpg_jax as dj
 from ddpg_jax import agent, envs, keys, memory, placement, snapshot
+from ddpg_jax.device_wave import DevicePopulation, DeviceWave, Pace
 from ddpg_jax.placement import Placement
-from ddpg_jax.population import Member, Pace, Population, Wave
+from ddpg_jax.population import Member
 from ddpg_jax.schedule import Schedule
 
 ENV = envs.resolve(Slider())
@@ -27,7 +28,7 @@ def members(config, seeds):
 
 def population(config, tile, devices=1):
     placed = Placement(tuple(jax.devices()[:devices]), tile, tuned=True)
-    return Population(ENV, Schedule.of(config), members(config, [0])[0], placed)
+    return DevicePopulation(ENV, Schedule.of(config), members(config, [0])[0], placed)
 
 
 def finish(wave):
@@ -37,8 +38,8 @@ def finish(wave):
 
 
 def test_the_accelerator_layout_trains_the_same_members_and_ignores_its_padding():
-    tiled = finish(Wave(population(TEN_UPDATES, 3), members(TEN_UPDATES, [4, 9])))
-    alone = finish(Wave(population(TEN_UPDATES, 1), members(TEN_UPDATES, [9])))
+    tiled = finish(population(TEN_UPDATES, 3).wave(members(TEN_UPDATES, [4, 9])))
+    alone = finish(population(TEN_UPDATES, 1).wave(members(TEN_UPDATES, [9])))
     assert tiled.history["return"].shape == (2, 2)
     assert_close(jax.tree.map(lambda x: x[1:], tiled), alone)
 
@@ -48,7 +49,7 @@ def test_a_wave_restored_in_blocks_ends_in_the_same_bits(pause, monkeypatch):
     monkeypatch.setattr(snapshot, "_BLOCK_BYTES", 3 * 28 * 37)
     config = TINY.replace(buffer_size=160)  # Full at step 40, and wrapped after.
     tiled, own = population(config, 3), members(config, [4, 9])
-    first = Wave(tiled, own)
+    first = tiled.wave(own)
     if pause > 50:
         while first.train_chunk() is None:
             pass
@@ -56,7 +57,7 @@ def test_a_wave_restored_in_blocks_ends_in_the_same_bits(pause, monkeypatch):
     taken = first.snapshot()
     taken = taken._replace(replay=list(taken.replay))
     assert sum(block.shape[1] for block in taken.replay) == min(4 * pause, 160)
-    assert_same_bits(finish(Wave(tiled, own, taken)), finish(first))
+    assert_same_bits(finish(tiled.wave(own, taken)), finish(first))
 
 
 def test_no_evaluation_is_skipped_however_other_waves_change_the_pace():
@@ -65,7 +66,7 @@ def test_no_evaluation_is_skipped_however_other_waves_change_the_pace():
 
     counts, shared = itertools.cycle([1, 3, 2, 1, 5]), population(TEN_UPDATES, 1)
     shared.schedule, shared.pace = Schedule.of(TEN_UPDATES.replace(evals=20)), Restless()
-    history = finish(Wave(shared, members(TEN_UPDATES, [0]))).history
+    history = finish(shared.wave(members(TEN_UPDATES, [0]))).history
     assert history["step"].tolist() == [list(range(4, 81, 4))]
 
 
@@ -99,7 +100,7 @@ def test_any_member_count_keeps_every_core_busy_to_the_end(cores, config, monkey
 def test_members_that_exceed_memory_take_turns_and_end_the_same(monkeypatch):
     config, alive, most = TINY.replace(steps=4000), set(), []
     roomy = sweep(Slider(), config, seeds=6)
-    start, finished = Wave.__init__, Wave.finished
+    start, finished = DeviceWave.__init__, DeviceWave.finished
 
     def counted_start(wave, *args):
         alive.add(threading.get_ident())
@@ -110,8 +111,8 @@ def test_members_that_exceed_memory_take_turns_and_end_the_same(monkeypatch):
         alive.remove(threading.get_ident())
         return finished(wave)
 
-    monkeypatch.setattr(Wave, "__init__", counted_start)
-    monkeypatch.setattr(Wave, "finished", counted_finish)
+    monkeypatch.setattr(DeviceWave, "__init__", counted_start)
+    monkeypatch.setattr(DeviceWave, "finished", counted_finish)
     assert_same_runs(sweep(Slider(), config, seeds=6, memory_gb=2e-4), roomy)
     assert most == [1] * 6
     with pytest.raises(dj.InputError, match=r"only 100.0 kB is free: 112.0 kB for 4,000 trans"):

@@ -3,7 +3,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import ddpg_jax as dj
 from ddpg_jax import Config, sampling
+from ddpg_jax.packing import Packing
 from ddpg_jax.priorities import Priorities, depth
 from ddpg_jax.replay import Cursor, Replay
 from ddpg_jax.transitions import Outcome, Transition
@@ -14,8 +16,9 @@ windows = jax.jit(Replay.windows, static_argnames="n_step")
 
 @jax.jit
 def sample(config, replay, cursor):
-    drawn = sampling.draws_from(config, replay, jax.random.key(0))
-    return sampling.sample(config, replay, cursor, drawn)
+    actions = Packing.of_action(dj.BoundedArraySpec((replay.action_size,), np.float32, -1, 1))
+    drawn = sampling.draws_from(config, replay.capacity, actions, jax.random.key(0))
+    return sampling.sample(config, replay, cursor, drawn, None)
 
 
 def filled(rng, capacity, num_envs, steps, prioritized=False):

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from ddpg_jax import BoundedArraySpec, InputError
-from ddpg_jax.specs import Packing
+from ddpg_jax.packing import Packing
 
 KEY = jax.random.key(0)
 LARGEST = np.finfo(np.float32).max
@@ -105,13 +105,13 @@ def test_packing_flattens_nested_batches():
         "grid": BoundedArraySpec((2, 3), np.uint8),
         "rest": (BoundedArraySpec((), bool), BoundedArraySpec((1,), np.float32)),
     }
-    packing = Packing.of("observation", specs)
+    packing = Packing.of_observation(specs)
     tree = jax.tree.map(lambda spec: spec.sample(KEY, (4, 5)), specs)
     flat = packing.pack(tree, batched=True)
     assert (flat.shape, flat.dtype) == ((4, 5, 8), np.float32)
     columns = [leaf.reshape(4, 5, -1) for leaf in jax.tree.leaves(tree)]
     np.testing.assert_array_equal(flat, np.concatenate(columns, -1))
-    lone = Packing.of("action", specs["grid"])
+    lone = Packing.of_observation(specs["grid"])
     np.testing.assert_array_equal(lone.unpack(flat[..., :6]), tree["grid"], strict=True)
     with pytest.raises(InputError, match=r"observation\['rest'\]\[1\].*\(1,\).*\(4, 1\)"):
         packing.pack({**tree, "rest": (tree["rest"][0], jnp.zeros((4, 1)))}, batched=True)

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ddpg_jax import digests, keys
-from ddpg_jax.envs import StaticEnv, class_name
-from ddpg_jax.envs.params import flattened
+from ddpg_jax.envs import StaticEnv, class_name, is_registered
+from ddpg_jax.envs.params import Variation, flattened
 from ddpg_jax.envs.task import Task
 from ddpg_jax.settings import as_plain, identity
 
 
-def describe(given: Any, env: StaticEnv, overrides: dict[str, Any]) -> dict[str, Any]:
+def describe(given: Any, env: StaticEnv, variation: Variation) -> dict[str, Any]:
     """As JSON. `given` is what the user passed, and `env` what that resolved to."""
     defaults = flattened(env.env.default_params)
     scalars = {
@@ -25,10 +25,10 @@ def describe(given: Any, env: StaticEnv, overrides: dict[str, Any]) -> dict[str,
         and np.isfinite(value)
     }
     return {
-        "registered_as": given if isinstance(given, str) else None,
+        "registered_as": given if is_registered(given) else None,
         "class": class_name(env),
         "default_params": scalars,
-        "programs": _digests(env, overrides),
+        "programs": _digests(env, variation),
     }
 
 
@@ -44,11 +44,11 @@ def differences(name: str, stored: dict[str, Any], now: dict[str, Any]) -> Itera
         yield f"the code or attributes of environment {name} have changed"
 
 
-def _digests(env: StaticEnv, overrides: dict[str, Any]) -> dict[str, str]:
-    def first_step(root: jax.Array, overrides: dict[str, Any]) -> Any:
-        task, key = Task(env.env, overrides), keys.wrap(root)
+def _digests(env: StaticEnv, variation: Variation) -> dict[str, str]:
+    def first_step(root: jax.Array, variation: Variation) -> Any:
+        task, key = Task(env.env, variation), keys.wrap(root)
         episode, bounds = task.reset(key), task.bounds
         action = jax.random.normal(key, bounds.low.shape, jnp.float32)
         return episode, bounds, task.step(key, episode, action)
 
-    return digests.of(first_step, keys.root(0), overrides)
+    return digests.of(first_step, keys.root(0), variation)

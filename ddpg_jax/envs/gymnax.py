@@ -7,12 +7,13 @@ from typing import Any
 import gymnax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnax.environments import spaces
 from gymnax.environments.environment import Environment as BaseEnvironment
 
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.envs.protocol import Environment, Step
-from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.errors import InputError
 from ddpg_jax.specs import BoundedArraySpec
 
 
@@ -25,7 +26,7 @@ class GymnaxEnvironment(Environment):
             getattr(type(env), method, None) is getattr(BaseEnvironment, method)
             for method in ("reset", "step")
         )
-        self.env = env
+        self.env, self.adapted_class = env, type(env).__name__
         with jax.ensure_compile_time_eval():
             self.default_params = env.default_params
 
@@ -49,14 +50,29 @@ class GymnaxEnvironment(Environment):
         # gymnax reports truncation itself, so this is a backstop that must not come first.
         return jnp.maximum(super().time_limit(params), getattr(params, "max_steps_in_episode", 0))
 
+    def render(self, state: Any, params: Any) -> np.ndarray | None:
+        if not hasattr(self.env, "render"):
+            return None
+        from matplotlib import pyplot  # Slow to import.
+
+        figure, _ = self.env.render(state, params)
+        figure.canvas.draw()
+        picture = np.array(figure.canvas.buffer_rgba())
+        pyplot.close(figure)
+        return picture
+
+
+def names() -> list[str]:
+    return list(gymnax.registered_envs)
+
+
+def named(name: str) -> StaticEnv:
+    with jax.ensure_compile_time_eval():
+        env, _ = gymnax.make(name)
+    return adapt(env)
+
 
 def adapt(env: Any) -> StaticEnv:
-    """Takes a name or an environment."""
-    if isinstance(env, str):
-        if env not in gymnax.registered_envs:
-            raise unknown_name("environment", env, gymnax.registered_envs)
-        with jax.ensure_compile_time_eval():
-            env, _ = gymnax.make(env)
     static = StaticEnv.of(adapted := GymnaxEnvironment(env))
     if not adapted.is_bare:
         _check_final_observation(static)

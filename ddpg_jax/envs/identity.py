@@ -25,10 +25,11 @@ class StaticEnv:
     by_identity: list[Any] = dataclasses.field(compare=False, repr=False)
 
     @classmethod
-    def of(cls, env: Environment) -> "StaticEnv":
+    def of(cls, env: Environment, traits: Any = None) -> "StaticEnv":
+        """`traits` stands for `env`, if programs depend on nothing else of it."""
         pickler = _Fingerprinter(buffer := io.BytesIO())
         with jax.ensure_compile_time_eval():
-            pickler.dump((env, env.default_params))
+            pickler.dump((env if traits is None else traits, env.default_params))
         # A copy, so that what it caches while being traced does not count as a change.
         return cls(copy.copy(env), hashlib.sha256(buffer.getbuffer()).digest(), pickler.by_identity)
 

@@ -1,11 +1,11 @@
-"""Applying `Config.env_params` to an environment's own parameters.
+"""Applying `Config.env_params` and `Config.env_ranges` to an environment's own parameters.
 
 Parameters are dicts, dataclasses or named tuples. A dotted name reaches into nested ones.
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,34 @@ from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.specs import as_array
 
 
-def checked_overrides(defaults: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Each override as an array like its default, so that `g=9` and `g=9.5` share a program."""
-    known = flattened(defaults)
-    for name in overrides.keys() - known.keys():
-        raise unknown_name("environment parameter", name, known)
-    return {name: _like(name, known[name], value) for name, value in overrides.items()}
+class Variation(NamedTuple):
+    """How a run's environment departs from its defaults, under the names of `Config`'s fields."""
+
+    env_params: dict[str, Any]
+    env_ranges: dict[str, Any]
+
+    @classmethod
+    def of(cls, config: Any) -> "Variation":
+        return cls(config.env_params, config.env_ranges)
+
+    def checked(self, defaults: Any) -> "Variation":
+        """Each value as an array like its default, so that `g=9` and `g=9.5` share a program."""
+        known = flattened(defaults)
+        for name in (self.env_params | self.env_ranges).keys() - known.keys():
+            raise unknown_name("environment parameter", name, known)
+        for name in self.env_params.keys() & self.env_ranges.keys():
+            raise InputError(f"{name} is in both env_params and env_ranges. Keep one.")
+        return Variation(
+            {k: _like(f"env_params.{k}", known[k], x) for k, x in self.env_params.items()},
+            {k: _range(f"env_ranges.{k}", known[k], x) for k, x in self.env_ranges.items()},
+        )
+
+    def drawn(self, uniform: Callable[[tuple[int, ...]], Any]) -> dict[str, Any]:
+        """A value from each range, given a source of numbers in [0, 1) of any shape."""
+        return {
+            name: _within(low, high, uniform(np.shape(low)))
+            for name, (low, high) in sorted(self.env_ranges.items())
+        }
 
 
 def overridden(params: Any, overrides: Mapping[str, Any]) -> Any:
@@ -59,16 +81,16 @@ def flattened(params: Any, prefix: str = "") -> dict[str, Any]:
 
 def _like(name: str, default: Any, value: Any) -> Any:
     if default is _STATIC:
-        raise InputError(f"env_params.{name} is static: set it in the env's `default_params`.")
+        raise InputError(f"{name} is static: set it in the env's `default_params`.")
     array = as_array(value)
     traced = isinstance(array, jax.core.Tracer)
     if array.dtype.kind not in "biuf" or (not traced and np.isnan(array).any()):
-        raise InputError(f"env_params.{name} must be a number, got {value!r}.")
+        raise InputError(f"{name} must be a number, got {value!r}.")
     default = np.zeros(array.shape) if default is None else as_array(default)
     if default.dtype.kind not in "biuf":
-        raise InputError(f"env_params.{name} is not a number in the environment: {default}.")
+        raise InputError(f"{name} is not a number in the environment: {default}.")
     if array.shape != default.shape:
-        raise InputError(f"env_params.{name} must have shape {default.shape}, got {array.shape}.")
+        raise InputError(f"{name} must have shape {default.shape}, got {array.shape}.")
     # A default of 10 does not make 9.8 a mistake, so a value is cast only if that loses nothing.
     with np.errstate(invalid="ignore"):
         cast = array.astype(jax.dtypes.canonicalize_dtype(default.dtype))
@@ -76,5 +98,26 @@ def _like(name: str, default: Any, value: Any) -> Any:
     if lossless or jnp.issubdtype(default.dtype, jnp.floating):
         return cast
     if not traced and default.dtype == bool:
-        raise InputError(f"env_params.{name} must be true or false, got {value!r}.")
+        raise InputError(f"{name} must be true or false, got {value!r}.")
     return array if traced else array.astype(np.float32)
+
+
+def _range(name: str, default: Any, ends: Any) -> Any:
+    """The two ends, stacked in one array."""
+    is_pair = len(ends) == 2 if isinstance(ends, list | tuple) else np.shape(ends)[:1] == (2,)
+    if not is_pair:
+        raise InputError(f"{name} must be a low and a high end, as in [8, 12]; got {ends!r}.")
+    both = as_array([_like(name, default, end) for end in ends])
+    if isinstance(both, np.ndarray) and not (
+        np.isfinite(both).all() and np.all(both[0] <= both[1])
+    ):
+        raise InputError(f"{name} must be finite, with its low end first; got {ends!r}.")
+    return both.astype(jax.dtypes.canonicalize_dtype(both.dtype))
+
+
+def _within(low: Any, high: Any, share: Any) -> Any:
+    """Whole ends of a parameter whose default is whole give whole numbers, both ends included."""
+    dtype, start = low.dtype, low.astype(share.dtype)
+    width = high.astype(share.dtype) - start
+    offset = share * width if jnp.issubdtype(dtype, jnp.floating) else share * (width + 1) // 1
+    return (start + offset).astype(dtype).clip(low, high)

@@ -24,13 +24,19 @@ class Environment(abc.ABC):
     default_params: Any = None
     """A dict, dataclass or named tuple, whose entries `Config.env_params` can override."""
 
+    costly_reset: bool = False
+    """Reset only as episodes end. Otherwise each step computes one, which is faster if cheap."""
+
+    step_seconds: float = 1 / 30
+    """How long a step lasts in a video."""
+
     @abc.abstractmethod
     def observation_spec(self, params: Any) -> Any:
         """A `BoundedArraySpec`, or a pytree of them."""
 
     @abc.abstractmethod
     def action_spec(self, params: Any) -> BoundedArraySpec:
-        """A floating-point spec with finite bounds."""
+        """One array with finite bounds: of floats, or of integers for a discrete action."""
 
     @abc.abstractmethod
     def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
@@ -43,3 +49,7 @@ class Environment(abc.ABC):
     def time_limit(self, params: Any) -> Any:
         """Steps after which an episode is truncated. There is one, so that evaluation ends."""
         return 100_000
+
+    def render(self, state: Any, params: Any) -> Any:
+        """A picture of one state, as `[height, width, 3]` bytes. Only a video needs it."""
+        return None

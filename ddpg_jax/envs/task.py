@@ -1,50 +1,91 @@
 """An environment bound to its parameters, with flat arrays and a time limit."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from ddpg_jax.bijectors import AffineBijector
-from ddpg_jax.envs.params import overridden
+from ddpg_jax.envs.identity import StaticEnv
+from ddpg_jax.envs.params import Variation, flattened, overridden
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.errors import InputError
-from ddpg_jax.specs import Packing, check_action_spec, flat_bounds
+from ddpg_jax.packing import Packing
+from ddpg_jax.specs import flat_bounds
 
 
 class Episode(struct.PyTreeNode):
-    """An episode under way: the environment's state, its flat observation and the steps taken."""
+    """An episode under way. `obs` is flat, and `drawn` holds its values from `env_ranges`."""
 
     state: Any
     obs: jax.Array
     length: jax.Array
+    drawn: dict[str, Any]
 
 
 class Task:
     """Everything the trainer asks of an environment, checked against the environment's specs."""
 
-    def __init__(self, env: Environment, overrides: Mapping[str, Any]) -> None:
-        self.env = env
+    def __init__(self, env: Environment, variation: Variation) -> None:
+        self.env, self.variation = env, variation
         with jax.ensure_compile_time_eval():  # Bounds that can be known now get checked now.
-            self.params = overridden(env.default_params, overrides)
+            self.params = overridden(env.default_params, variation.env_params)
             self.action_spec = env.action_spec(self.params)
             self.observation_spec = env.observation_spec(self.params)
-        self.observations = Packing.of("observation", self.observation_spec)
-        check_action_spec(self.action_spec)
-        self.actions = Packing.of("action", self.action_spec)
+        self.observations = Packing.of_observation(self.observation_spec)
+        self.actions = Packing.of_action(self.action_spec)
         if not self.observations.size or not self.actions.size:
             raise InputError("The observation and the action each need at least one number.")
+
+    @classmethod
+    def of(cls, env: StaticEnv, config: Any) -> "Task":
+        """For a prepared configuration."""
+        return cls(env.env, Variation.of(config))
+
+    @classmethod
+    def checked(cls, env: StaticEnv, given: Variation) -> "Task":
+        """For parameters as the user gave them."""
+        with jax.ensure_compile_time_eval():
+            variation = given.checked(env.env.default_params)
+        task = cls(env.env, variation)
+        for name, ends in variation.env_ranges.items():
+            for end in ends if isinstance(ends, np.ndarray) else ():
+                spec = cls(env.env, Variation(variation.env_params | {name: end}, {})).action_spec
+                if not spec.is_traced and spec != task.action_spec:
+                    raise InputError(
+                        f"env_ranges.{name} would change the action's bounds between episodes, and "
+                        f"a policy has one set of them. Sweep it as env_params.{name} instead."
+                    )
+        return task
 
     @property
     def bounds(self) -> AffineBijector:
         """The map from [-1, 1] onto the flat action's bounds."""
-        return AffineBijector(*flat_bounds(self.action_spec))
+        return AffineBijector(*flat_bounds(self.action_spec, self.actions.size))
+
+    @property
+    def param_names(self) -> list[str]:
+        return list(flattened(self.params))
+
+    def executable(self, choice: jax.Array) -> jax.Array:
+        """A valid flat action from about [-1, 1], even if the actor has diverged."""
+        choice = jnp.where(jnp.isnan(choice), 0, choice)
+        if self.actions.choices:
+            return self.actions.choices.best(choice)
+        return self.bounds.forward(jnp.clip(choice, -1, 1))
+
+    def params_of(self, episode: Episode) -> Any:
+        return overridden(self.params, episode.drawn)
 
     def reset(self, key: jax.Array) -> Episode:
-        obs, state = self.env.reset(key, self.params)
-        episode = Episode(state, self.observations.pack(obs), jnp.int32(0))
+        drawn = {}
+        if ranges := self.variation.env_ranges:
+            key, *own = jax.random.split(key, 1 + len(ranges))
+            drawn = self.variation.drawn(lambda shape: jax.random.uniform(own.pop(), shape))
+        obs, state = self.env.reset(key, overridden(self.params, drawn))
+        episode = Episode(state, self.observations.pack(obs), jnp.int32(0), drawn)
         # A loop's carry needs one type, and `reset` often gives 0 where `step` gives a float.
         stepped = jax.eval_shape(self.step, key, episode, self.bounds.low)[0].state
         structures: list[Any] = [jax.tree.structure(state), jax.tree.structure(stepped)]
@@ -59,12 +100,13 @@ class Task:
         self, key: jax.Array, episode: Episode, action: jax.Array
     ) -> tuple[Episode, jax.Array, jax.Array, jax.Array]:
         """Returns the episode, the reward, and whether it terminated and was truncated."""
-        step = Step(*self.env.step(key, episode.state, self.actions.unpack(action), self.params))
+        params = self.params_of(episode)
+        step = Step(*self.env.step(key, episode.state, self.actions.unpack(action), params))
         length = episode.length + 1
-        late = length >= self.env.time_limit(self.params)
+        late = length >= self.env.time_limit(params)
         state = jax.tree.map(_strongly_typed, step.state)
         return (
-            Episode(state, self.observations.pack(step.obs), length),
+            Episode(state, self.observations.pack(step.obs), length, episode.drawn),
             _scalar("reward", step.reward, jnp.float32),
             _scalar("terminated", step.terminated, jnp.bool_),
             _scalar("truncated", step.truncated, jnp.bool_) | late,

@@ -69,7 +69,7 @@ def rerun(runs: Runs) -> str | None:
     changes, counts_up = as_plain(changes), seeds == list(range(len(seeds)))
     names = [runs.manifest.environments[name]["registered_as"] for name in plan.envs]
     has_arrays = any(isinstance(x, tuple) for x in (config.env_params | config.extra).values())
-    if None in names or has_arrays or config.own_parts():
+    if None in names or has_arrays or config.env_ranges or config.own_parts():
         settings = ", ".join(
             [
                 repr(preset),

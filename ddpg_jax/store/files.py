@@ -8,20 +8,35 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ddpg_jax.errors import FolderError, StorageError
+from ddpg_jax.errors import FolderError, InputError, StorageError
 
-VERSION = 1
+VERSION = 2
 PARTIAL = ".partial"
 
 
+def destination(file: Any) -> Path:
+    """For a file that the user names."""
+    if not isinstance(file, str | os.PathLike) or (path := Path(file).expanduser()).is_dir():
+        raise InputError(f"Give a file to write, not {str(file)!r}.")
+    return path
+
+
 def write(path: Path, content: bytes | memoryview) -> None:
-    """Replaces `path` in one step, once the new content is on the disk."""
-    partial = path.with_name(path.name + PARTIAL)
     with writing(path):
         if path.exists() and path.stat().st_size == len(content) and path.read_bytes() == content:
             return
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a file to write, which replaces `path` in one step once it is on the disk."""
+    partial = path.with_name(path.name + PARTIAL)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_bytes(content)
+            yield partial
             publish(partial, path)
         finally:
             partial.unlink(missing_ok=True)
@@ -86,7 +101,7 @@ def reading(path: Path) -> Iterator[None]:
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except (StorageError, FolderError):
+    except (StorageError, InputError):
         raise
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         raise StorageError(f"Cannot write {path}: {_cause(error)}.") from error

@@ -1,5 +1,6 @@
 """Policies as safetensors with JSON. A file holds several of one shape, stacked."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,31 +12,22 @@ from flax import serialization, traverse_util
 
 from ddpg_jax import digests
 from ddpg_jax.bijectors import AffineBijector
+from ddpg_jax.choices import Choices
 from ddpg_jax.errors import InputError
 from ddpg_jax.networks import Actor
 from ddpg_jax.normalize import Moments, Units
+from ddpg_jax.packing import Packing, Part
 from ddpg_jax.parts import Missing, name_of
 from ddpg_jax.policy import Policy
-from ddpg_jax.specs import Packing
 from ddpg_jax.store import files
 
 NAME = "policies"
 
 
 def write(folder: Path, number: int, members: Sequence[int], stacked: Policy) -> None:
-    tensors = traverse_util.flatten_dict(serialization.to_state_dict(stacked), sep="/")
-    tensors = {name: np.ascontiguousarray(x) for name, x in tensors.items() if x is not None}
-    path = _path(folder, number)
-    with files.writing(path):
-        path.parent.mkdir(exist_ok=True)
-    files.write(path, safetensors.numpy.save(tensors, {"format_version": str(files.VERSION)}))
-    about = {
-        "network": _describe_network(stacked),
-        "observations": _describe(stacked.observations),
-        "actions": _describe(stacked.actions),
-        "members": list(members),
-    }
-    files.write_json(path.with_suffix(".json"), about)
+    path, about = _path(folder, number), _about(jax.tree.map(lambda x: x[0], stacked))
+    files.write(path, _with_metadata(stacked))
+    files.write_json(path.with_suffix(".json"), about | {"members": list(members)})
 
 
 def read(folder: Path, number: int, member: int, own_actor: Any) -> Policy:
@@ -45,26 +37,30 @@ def read(folder: Path, number: int, member: int, own_actor: Any) -> Policy:
     path = _path(folder, number)
     about = files.read_json(path.with_suffix(".json"))
     with files.reading(path.with_suffix(".json")):
-        row = about["members"].index(member)
-        own = about["network"]
-        network = own_actor or Actor(
-            own["action_size"], tuple(own["hidden"]), own["kind"] == "residual"
-        )
-        packings = (
-            _packing("observation", about["observations"]),
-            _packing("action", about["actions"]),
-        )
+        row, static = about["members"].index(member), _static(about, own_actor)
     with files.reading(path), safetensors.safe_open(path, "numpy") as file:
         names = file.keys()
-        tensors = {name: file.get_slice(name)[row : row + 1][0] for name in names}
-        tree = traverse_util.unflatten_dict(tensors, sep="/")
-        units = tree["units"]
-        moments = [Moments(**units[n]) if n in units else None for n in ("observations", "rewards")]
-        bounds = AffineBijector(**units["bounds"])
-        policy = Policy(network, *packings, tree["weights"], Units(bounds, *moments))
-    if own["kind"] == "own" and digests.differ(own["programs"], _digests(policy)):
-        raise InputError(f"This {own['name']} does not compute what the one that was trained did.")
-    return policy
+        policy = Policy(*static, *_arrays({n: file.get_slice(n)[row : row + 1][0] for n in names}))
+    return _verified(policy, about["network"])
+
+
+def serialized(policy: Policy) -> bytes:
+    """One policy as one file, with no axis for members and its JSON inside."""
+    return _with_metadata(policy, policy=json.dumps(_about(policy)))
+
+
+def read_one(path: Path, own_actor: Any) -> Policy:
+    with files.reading(path), safetensors.safe_open(path, "numpy") as file:
+        files.check_version(path, int(file.metadata()["format_version"]))
+        about, names = json.loads(file.metadata()["policy"]), file.keys()
+        is_own, arrays = (
+            about["network"]["kind"] == "own",
+            _arrays({n: file.get_tensor(n) for n in names}),
+        )
+        static = None if is_own and not own_actor else _static(about, own_actor if is_own else None)
+    if static is None:
+        raise InputError(f"{path} needs your own {about['network']['name']}: pass it as `actor`.")
+    return _verified(Policy(*static, *arrays), about["network"])
 
 
 def joined(stacks: Sequence[Policy]) -> Policy:
@@ -75,24 +71,68 @@ def _path(folder: Path, number: int) -> Path:
     return folder / NAME / f"{number:06}.safetensors"
 
 
+def _with_metadata(policy: Policy, /, **metadata: str) -> bytes:
+    tensors = traverse_util.flatten_dict(serialization.to_state_dict(policy), sep="/")
+    tensors = {name: np.array(x, order="C") for name, x in tensors.items() if x is not None}
+    return safetensors.numpy.save(tensors, {"format_version": str(files.VERSION), **metadata})
+
+
+def _arrays(tensors: dict[str, np.ndarray]) -> tuple[Any, Units]:
+    tree = traverse_util.unflatten_dict(tensors, sep="/")
+    units = tree["units"]
+    moments = [Moments(**units[n]) if n in units else None for n in ("observations", "rewards")]
+    return tree["weights"], Units(AffineBijector(**units["bounds"]), *moments)
+
+
+def _about(policy: Policy) -> dict[str, Any]:
+    return {
+        "network": _describe_network(policy),
+        "observations": _describe(policy.observations),
+        "actions": _describe(policy.actions),
+    }
+
+
+def _static(about: dict[str, Any], own_actor: Any) -> tuple[Any, Packing, Packing]:
+    own = about["network"]
+    return (
+        own_actor or Actor(own["action_size"], tuple(own["hidden"]), own["kind"] == "residual"),
+        _packing("observation", about["observations"]),
+        _packing("action", about["actions"]),
+    )
+
+
+def _verified(policy: Policy, network: dict[str, Any]) -> Policy:
+    if network["kind"] == "own" and digests.differ(network["programs"], _digests(policy)):
+        raise InputError(
+            f"This {network['name']} does not compute what the one that was trained did."
+        )
+    return policy
+
+
 def _digests(policy: Policy) -> dict[str, str]:
     obs = np.zeros((1, policy.observations.size), np.float32)
     return digests.of(lambda weights, obs: policy.network.apply(weights, obs), policy.weights, obs)
 
 
-def _describe_network(stacked: Policy) -> dict[str, Any]:
-    if type(network := stacked.network) is not Actor:
-        programs = _digests(jax.tree.map(lambda x: x[0], stacked))
-        return {"kind": "own", "name": name_of(network), "programs": programs}
+def _describe_network(policy: Policy) -> dict[str, Any]:
+    if type(network := policy.network) is not Actor:
+        return {"kind": "own", "name": name_of(network), "programs": _digests(policy)}
     kind = "residual" if network.residual else "relu"
     return {"kind": kind, "action_size": network.action_size, "hidden": network.hidden}
 
 
 def _describe(packing: Packing) -> list[dict[str, Any]]:
-    parts = zip(packing.paths, packing.shapes, packing.dtypes, strict=True)
-    return [{"path": path, "shape": shape, "dtype": dtype.name} for path, shape, dtype in parts]
+    return [
+        {"path": part.path, "shape": part.shape, "dtype": part.dtype.name}
+        | (vars(part.choices) if part.choices else {})
+        for part in packing.parts
+    ]
 
 
 def _packing(name: str, parts: list[dict[str, Any]]) -> Packing:
-    rows = [(part["path"], tuple(part["shape"]), np.dtype(part["dtype"])) for part in parts]
-    return Packing(name, *zip(*rows, strict=True))
+    def read(part: dict[str, Any]) -> Part:
+        is_discrete = "counts" in part
+        choices = Choices(tuple(part["minimums"]), tuple(part["counts"])) if is_discrete else None
+        return Part(part["path"], tuple(part["shape"]), np.dtype(part["dtype"]), choices)
+
+    return Packing(name, tuple(map(read, parts)))

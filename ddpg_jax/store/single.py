@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
-import jax
-
-from ddpg_jax import agent, envs, snapshot
+from ddpg_jax import envs, snapshot
 from ddpg_jax.agent import TrainState
 from ddpg_jax.config import Config
 from ddpg_jax.envs.description import describe
+from ddpg_jax.envs.params import Variation
+from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import FolderError
 from ddpg_jax.evaluation import Finished
 from ddpg_jax.placement import available_devices
@@ -30,7 +30,7 @@ def save_one(
 ) -> None:
     path, (name,), resolved = folder.path_of(out), envs.by_name(env), envs.resolve(env)
     plan = dataclasses.replace(Plan.of([name], config, {}, 1), seeds=(seed,))
-    described = describe(env, resolved, agent.checked_params(resolved, config.env_params))
+    described = describe(env, resolved, Task.checked(resolved, Variation.of(config)).variation)
     about = Manifest(plan, {name: described}, keep_state=state is not None, sealed=sealed)
     about = about.with_machine(available_devices()[:1])
 
@@ -47,8 +47,7 @@ def save_one(
             raise FolderError(f"{path} already holds a run. Choose a new or empty folder.")
         writer = folder.Writer(path, about, results, checkpoints)
         if state is not None:
-            batch = jax.tree.map(lambda x: jax.numpy.asarray(x)[None], state)
-            writer.save([0], snapshot.take(batch, 1, outcome.history), None, final=True)
+            writer.save([0], snapshot.take_one(state, outcome.history), None, final=True)
         writer.add(
             [0], rows_of([0], outcome.history, [outcome.history["step"].max()]), outcome.policy
         )

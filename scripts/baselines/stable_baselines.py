@@ -1,28 +1,30 @@
-"""One SBX or Stable-Baselines3 agent on Gymnasium's Pendulum.
+"""One SBX or Stable-Baselines3 agent on a Gymnasium environment.
 
-    stable_baselines.py PACKAGE rate PRESET HIDDEN BATCH CAPACITY UPDATES
+    stable_baselines.py PACKAGE rate ENV PRESET HIDDEN BATCH CAPACITY UPDATES
     stable_baselines.py PACKAGE zoo
 
 PACKAGE is `sbx` or `stable_baselines3`. `rate` prints updates a second for each line of its input,
-and `zoo` the return of the RL Zoo's DDPG recipe.
+and `zoo` the return of the RL Zoo's DDPG recipe on Pendulum.
 """
 
 import importlib
 import sys
 import time
 
+import gymnasium
 import numpy as np
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.noise import NormalActionNoise
 
 
-def agent(package, hidden, preset="plain", **settings):
+def agent(package, env, hidden, preset="plain", **settings):
     if preset != "sac":
-        settings["action_noise"] = NormalActionNoise(np.zeros(1), np.full(1, 0.1))
+        shape = gymnasium.make(env).action_space.shape
+        settings["action_noise"] = NormalActionNoise(np.zeros(shape), np.full(shape, 0.1))
     name = "DDPG" if preset == "plain" else preset.upper()
     return getattr(importlib.import_module(package), name)(
         "MlpPolicy",
-        "Pendulum-v1",
+        env,
         learning_rate=1e-3,
         policy_kwargs={"net_arch": hidden},
         seed=0,
@@ -30,10 +32,16 @@ def agent(package, hidden, preset="plain", **settings):
     )
 
 
-def rate(package, preset, *sizes):
+def rate(package, env, preset, *sizes):
     hidden, batch, capacity, updates = map(int, sizes)
     model = agent(
-        package, [hidden] * 2, preset, batch_size=batch, buffer_size=capacity, learning_starts=1
+        package,
+        env,
+        [hidden] * 2,
+        preset,
+        batch_size=batch,
+        buffer_size=capacity,
+        learning_starts=1,
     )
     for _ in sys.stdin:
         start = time.perf_counter()
@@ -44,7 +52,7 @@ def rate(package, preset, *sizes):
 def zoo(package):
     # Updating once an episode is the faster of the two schedules that the Zoo has published.
     schedule = {"learning_starts": 10_000, "train_freq": (1, "episode"), "gradient_steps": -1}
-    model = agent(package, [400, 300], gamma=0.98, buffer_size=200_000, **schedule)
+    model = agent(package, "Pendulum-v1", [400, 300], gamma=0.98, buffer_size=200_000, **schedule)
     model.learn(20_000)
     print(evaluate_policy(model, model.get_env(), n_eval_episodes=10)[0])
 

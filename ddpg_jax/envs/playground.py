@@ -1,0 +1,33 @@
+"""MuJoCo Playground's environments, on MJX's JAX implementation."""
+
+import functools
+from typing import Any
+
+import jax
+from mujoco_playground import registry
+
+from ddpg_jax.envs import physics
+from ddpg_jax.envs.identity import StaticEnv
+from ddpg_jax.errors import InputError, unknown_name
+
+
+def names() -> list[str]:
+    return list(registry.ALL_ENVS)
+
+
+@functools.cache
+def named(name: str) -> StaticEnv:
+    if name not in names():
+        raise unknown_name("Playground environment", name, names())
+    with jax.ensure_compile_time_eval():
+        env = registry.load(name, config_overrides={"impl": "jax"})
+    return adapt(env)
+
+
+def adapt(env: Any) -> StaticEnv:
+    # Warp's arrays are partly shared by a batch, so one episode of it cannot restart alone.
+    if env.mjx_model.impl.value != "jax":
+        raise InputError("Load a Playground environment with config_overrides={'impl': 'jax'}.")
+    config = env.unwrapped._config
+    timing = config.episode_length, config.get("action_repeat", 1)
+    return physics.adapted(env, env.mj_model, "_mjx_model", *timing)

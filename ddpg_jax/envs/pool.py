@@ -1,0 +1,138 @@
+"""Host environments side by side, as one batch of NumPy arrays."""
+
+import collections
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ddpg_jax import keys
+from ddpg_jax.envs import closing
+from ddpg_jax.envs.closing import Opened
+from ddpg_jax.envs.host import HostEnvironment
+from ddpg_jax.envs.params import Variation
+from ddpg_jax.envs.simulators import Simulator
+from ddpg_jax.envs.task import Task
+from ddpg_jax.errors import InputError, SimulatorError
+
+
+class Owner(NamedTuple):
+    """The member that a slot plays for."""
+
+    root: Any
+    variation: Variation
+
+
+class Pool:
+    """Has a slot for each of `owners`, and `rows` rows, of which the spare ones stay blank.
+
+    Each episode is seeded on its own, so it depends on nothing that its simulator did before.
+    """
+
+    def __init__(
+        self, task: Task, owners: Sequence[Owner], rows: int, rendering: bool = False
+    ) -> None:
+        assert isinstance(task.env, HostEnvironment)
+        self._task, self._env, self._owners, self._rendering = task, task.env, owners, rendering
+        self._simulators: dict[int, Simulator] = {}
+        self.opened = collections.defaultdict[int, Opened](Opened)
+        self._parts = task.observations.parts
+        self._paths = [_keys(path) for path, _ in jax.tree.leaves_with_path(task.observation_spec)]
+        self._columns = [np.zeros((rows, *part.shape), part.read_as) for part in self._parts]
+        self._limit = task.env.time_limit(task.params)
+        self.slots = range(len(owners))
+        self.reward, self.length = np.zeros(rows, np.float32), np.zeros(rows, np.int32)
+        self.terminated, self.truncated = np.zeros((2, rows), bool)
+
+    def obs(self) -> np.ndarray:
+        """A flat copy of each row's latest."""
+        return self._task.observations.join(self._columns, self.reward.shape)
+
+    def reset(self, slot: int, purpose: keys.Purpose, step: int, index: int) -> None:
+        """Begins the episode that these numbers name for the slot's owner."""
+        root, variation = self._owners[slot]
+        seed, for_ranges = keys.episode_seeds(root, purpose, step, index)
+        if slot in self._simulators:
+            if not variation.env_ranges:
+                return self._begin(slot, seed)
+            closing.close(self.opened.pop(slot))  # Parameters are arguments to its constructor.
+        drawn = variation.drawn(functools.partial(_uniform, np.random.default_rng(for_ranges)))
+        watch = self.opened[slot].noting_children
+        with watch() if self._env.starts_processes else contextlib.nullcontext():
+            made = _guarded(self._env.simulator, variation.env_params | drawn, self._rendering)
+            self.opened[slot].envs.append(made.env)
+            self._simulators[slot] = made
+            self._begin(slot, seed)
+
+    def step(self, slots: Iterable[int], flat_actions: np.ndarray) -> None:
+        """Steps these slots, each with its row of the actions."""
+        actions = self._task.actions.unpack(flat_actions)
+        for slot in slots:
+            obs, reward, terminated, truncated = _guarded(
+                self._simulators[slot].step, actions[slot]
+            )
+            self._observe(slot, obs)
+            self.length[slot] += 1
+            self.reward[slot] = scalar("reward", reward)
+            self.terminated[slot] = scalar("terminated", terminated)
+            self.truncated[slot] = (
+                scalar("truncated", truncated) or self.length[slot] >= self._limit
+            )
+
+    def render(self, slot: int) -> Any:
+        return self._simulators[slot].render()
+
+    def close(*pools: "Pool") -> None:
+        """Of any number of pools, which then share one wait for simulators that hang."""
+        closing.close(*(each for pool in pools for each in pool.opened.values()))
+
+    def _begin(self, slot: int, seed: int) -> None:
+        self._observe(slot, _guarded(self._simulators[slot].reset, seed))
+        self.length[slot] = 0
+
+    def _observe(self, slot: int, obs: Any) -> None:
+        """Copies it at once, since a simulator may write its next into the same array."""
+        try:
+            leaves = [functools.reduce(lambda x, get: get(x), path, obs) for path in self._paths]
+        except (LookupError, TypeError, AttributeError):
+            leaves = self._task.observations.leaves(obs)  # Slower, and says what is wrong.
+        for part, column, leaf in zip(self._parts, self._columns, leaves, strict=True):
+            leaf = np.asarray(leaf)
+            if leaf.dtype.kind not in "biuf":
+                raise InputError(f"{part.path} must hold numbers, but is {leaf.tolist()!r:.200}.")
+            part.check_shape(leaf.shape)
+            column[slot] = leaf
+
+
+def _guarded(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except InputError:
+        raise
+    except Exception as error:
+        raise SimulatorError(f"The environment raised {type(error).__name__}: {error}") from error
+
+
+def scalar(name: str, value: Any) -> Any:
+    if isinstance(value, float | int | np.generic):
+        return value
+    if value is None or np.size(value) != 1:
+        raise InputError(f"{name} must be one number, of shape () or (1,); got {value!r}.")
+    return np.asarray(value).item()
+
+
+def _uniform(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return generator.random(shape, np.float32)
+
+
+def _keys(path: Any) -> list[Callable[[Any], Any]]:
+    return [
+        operator.attrgetter(key.name)
+        if isinstance(key, jax.tree_util.GetAttrKey)
+        else operator.itemgetter(key.idx if isinstance(key, jax.tree_util.SequenceKey) else key.key)
+        for key in path
+    ]

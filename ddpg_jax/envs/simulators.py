@@ -1,0 +1,165 @@
+"""One interface to the three styles of host environment: Gymnasium, dm_env and TF-Agents."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ddpg_jax.errors import InputError
+from ddpg_jax.specs import BoundedArraySpec, DiscreteSpec
+
+# `StepType.LAST`, in both dm_env and TF-Agents.
+_LAST = 2
+
+
+class GymnasiumSimulator:
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def specs(self) -> tuple[Any, Any]:
+        """Of the observation and of the action."""
+        if hasattr(self.env, "single_action_space"):
+            raise InputError("Make one environment, not a vector of them: num_envs batches it.")
+        return (
+            _of_space(self.env.observation_space, "observation"),
+            _of_space(self.env.action_space, "action"),
+        )
+
+    def time_limit(self) -> int:
+        """The environment's own, or 0 if it states none."""
+        return getattr(getattr(self.env, "spec", None), "max_episode_steps", None) or 0
+
+    def step_seconds(self) -> float | None:
+        rate = getattr(self.env, "metadata", {}).get("render_fps")
+        return rate and 1 / rate
+
+    def reset(self, seed: int) -> Any:
+        result = self.env.reset(seed=seed)
+        if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
+            raise InputError("reset must return (observation, info), as Gymnasium's does.")
+        return result[0]
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        """The observation, the reward, and whether the episode terminated and was truncated."""
+        result = self.env.step(action)
+        if len(result) != 5:
+            raise InputError(
+                f"step must return (observation, reward, terminated, truncated, info), as "
+                f"Gymnasium's does; got {len(result)} values."
+            )
+        return result[:4]
+
+    def render(self) -> Any:
+        return self.env.render() if getattr(self.env, "render_mode", None) == "rgb_array" else None
+
+
+class TimeStepSimulator:
+    """dm_env and TF-Agents differ only in the first time step's reward, which is never read."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def specs(self) -> tuple[Any, Any]:
+        if getattr(self.env, "batched", False):
+            raise InputError("Make one environment, not a batch of them: num_envs batches it.")
+        return (
+            _of_spec(self.env.observation_spec(), "observation"),
+            _of_spec(self.env.action_spec(), "action"),
+        )
+
+    def time_limit(self) -> int:
+        return 0
+
+    def step_seconds(self) -> float | None:
+        return self.env.control_timestep() if hasattr(self.env, "control_timestep") else None
+
+    def reset(self, seed: int) -> Any:
+        """Neither style's `reset` takes a seed, so it goes to wherever the environment has one."""
+        task = getattr(self.env, "task", None)
+        sources = self.env, getattr(self.env, "random_state", None), getattr(task, "random", None)
+        for source in sources:
+            if callable(getattr(source, "seed", None)):
+                with contextlib.suppress(NotImplementedError):  # TF-Agents' default.
+                    source.seed(seed)  # type: ignore[union-attr]
+        return self.env.reset().observation
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        step = self.env.step(action)
+        is_last = step.step_type == _LAST
+        return step.observation, step.reward, is_last and step.discount == 0, is_last
+
+    def render(self) -> Any:
+        if hasattr(self.env, "physics"):
+            return self.env.physics.render(camera_id=0 if self.env.physics.model.ncam else -1)
+        return self.env.render() if hasattr(self.env, "render") else None
+
+
+Simulator = GymnasiumSimulator | TimeStepSimulator
+
+
+def kind_of(env: Any) -> type[Simulator] | None:
+    if hasattr(env, "action_space") and hasattr(env, "observation_space"):
+        return GymnasiumSimulator
+    if hasattr(env, "action_spec") and hasattr(env, "observation_spec"):
+        return TimeStepSimulator
+    return None
+
+
+def around(env: Any) -> Simulator:
+    if (kind := kind_of(env)) is None:
+        raise InputError(
+            f"The function must make an environment with `observation_space` and `action_space` "
+            f"(Gymnasium) or with `observation_spec()` and `action_spec()` (dm_env, TF-Agents); "
+            f"it made {env!r}."
+        )
+    return kind(env)
+
+
+def made_by(make: Callable[..., Any]) -> Any:
+    try:
+        inspect.signature(make).bind()
+    except TypeError as error:
+        name = getattr(make, "__name__", make)
+        raise InputError(f"{name} must make an environment without arguments: {error}.") from None
+    return make()
+
+
+def _of_space(space: Any, name: str) -> Any:
+    from gymnasium import spaces  # Slow to import.
+
+    dtype: Any = getattr(space, "dtype", None)
+    match space:
+        case spaces.Box():
+            return BoundedArraySpec(space.shape, dtype, space.low, space.high, name)
+        case spaces.Discrete() | spaces.MultiDiscrete():
+            count: Any = space.n if isinstance(space, spaces.Discrete) else space.nvec
+            return DiscreteSpec(np.shape(count), dtype, space.start, count - 1 + space.start, name)
+        case spaces.MultiBinary():
+            return BoundedArraySpec(space.shape, dtype, 0, 1, name)
+        case spaces.Dict():
+            return {key: _of_space(part, f"{name}[{key!r}]") for key, part in space.items()}
+        case spaces.Tuple():
+            return tuple(_of_space(part, f"{name}[{i}]") for i, part in enumerate(space))
+    raise InputError(
+        f"The {name} space must be a Gymnasium Box, Discrete, MultiDiscrete, MultiBinary, or a "
+        f"Dict or Tuple of those; got {space!r}."
+    )
+
+
+def _of_spec(spec: Any, name: str) -> Any:
+    if isinstance(spec, BoundedArraySpec):
+        return spec
+    if isinstance(spec, Mapping):
+        return {key: _of_spec(part, f"{name}[{key!r}]") for key, part in spec.items()}
+    if hasattr(spec, "shape") and hasattr(spec, "dtype"):
+        if np.dtype(spec.dtype).kind not in "biuf":
+            raise InputError(f"{name} must hold numbers, but has dtype {spec.dtype}.")
+        kind = DiscreteSpec if hasattr(spec, "num_values") else BoundedArraySpec
+        bounds = (getattr(spec, end, None) for end in ("minimum", "maximum"))
+        return kind(tuple(spec.shape), spec.dtype, next(bounds), next(bounds), name)
+    if isinstance(spec, tuple | list):
+        parts = [_of_spec(part, f"{name}[{i}]") for i, part in enumerate(spec)]
+        return spec._make(parts) if hasattr(spec, "_make") else tuple(parts)
+    raise InputError(f"The {name} spec must have a shape and a dtype, got {spec!r}.")

@@ -1,0 +1,61 @@
+"""Start states made ahead in batches, for environments whose reset is too costly for every step.
+
+An agent's n-th restart gets the reset of a key made from n. So each start is fresh, and when the
+stock is refilled changes nothing: members under one `vmap` all refill whenever one must.
+"""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from ddpg_jax import kernels, keys, rollout
+from ddpg_jax.counter import Counter
+from ddpg_jax.envs.task import Episode, Task
+
+# With fewer, some member of a large population would run out on nearly every step.
+_FEWEST = 8
+
+
+class Stock(struct.PyTreeNode):
+    """The last `left` of `episodes` are unused, and `restarts` counts all that have been taken."""
+
+    episodes: Episode
+    left: jax.Array
+    restarts: Counter
+
+    @classmethod
+    def empty(cls, like: Episode) -> Self:
+        """Whole rounds of `like`, so that episodes that end together waste no reset."""
+        rounds = -(-_FEWEST // len(like.obs))
+        blank = jax.tree.map(lambda x: jnp.concatenate([x] * rounds), like)
+        return cls(blank, jnp.int32(0), Counter.at(0))
+
+    def emptied(self) -> Self:
+        """For when the environment's parameters may have changed."""
+        return self.replace(left=jnp.zeros_like(self.left))
+
+    def restart(
+        self, task: Task, root: jax.Array, is_over: jax.Array, episodes: Episode
+    ) -> tuple[Episode, Self]:
+        size, needed = len(self.episodes.obs), is_over.sum(dtype=jnp.int32)
+
+        def start(index: jax.Array) -> Episode:
+            key = keys.derive(root, keys.Purpose.INIT, self.restarts.plus(index + 1))
+            return task.reset(key)
+
+        def refilled(stock: Self) -> Self:
+            return stock.replace(episodes=jax.vmap(start)(jnp.arange(size)), left=jnp.int32(size))
+
+        stock = kernels.only_if(kernels.for_any_member(needed > self.left), refilled, self)
+
+        def restarted(episodes: Episode) -> Episode:
+            index = size - stock.left + jnp.cumsum(is_over, dtype=jnp.int32) - 1
+            fresh = jax.tree.map(lambda x: x.at[index].get(mode="clip"), stock.episodes)
+            return rollout.where(is_over, fresh, episodes)
+
+        episodes = kernels.only_if(kernels.for_any_member(needed > 0), restarted, episodes)
+        return episodes, stock.replace(
+            left=stock.left - needed, restarts=self.restarts.plus(needed)
+        )

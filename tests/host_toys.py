@@ -1,0 +1,152 @@
+"""Small host environments in each style, which check what they are given."""
+
+import collections
+import dataclasses
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import dm_env
+import gymnasium
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+from toys import Slider
+
+import ddpg_jax as dj
+
+TimeStep = collections.namedtuple("TimeStep", "step_type reward discount observation")
+
+
+class Walk(gymnasium.Env):
+    """Walk from a seeded start, for 7 steps or until past `edge`. It reuses its one array."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = spaces.Box(-1, 1, (1,), np.float64)
+
+    def __init__(self, edge=1.5, pay=1.0, start=None):
+        self.edge, self.pay, self.start, self.obs = edge, pay, start, np.zeros(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs[:] = self.np_random.uniform(-1, 1) if self.start is None else self.start, 0
+        return self.obs, {}
+
+    def step(self, action):
+        assert (type(action), action.dtype, action.shape) == (np.ndarray, np.float64, (1,))
+        self.obs += action[0], 1
+        action[:] = np.nan  # What it does with its own array must not reach replay.
+        x, time = self.obs
+        return self.obs, -abs(x) * self.pay, abs(x) > self.edge, time == 7, {}
+
+
+class JaxWalk(Slider):
+    """`Walk(start=0.5)`, in JAX."""
+
+    def time_limit(self, params):
+        return 7
+
+    def reset(self, key, params):
+        return (obs := jnp.array([0.5, 0])), obs
+
+    def step(self, key, obs, action, params):
+        obs += jnp.array([action[0], 1])
+        return dj.Step(obs, obs, -abs(obs[0]), abs(obs[0]) > 1.5)
+
+
+class DmWalk(dm_env.Environment):
+    """`Walk(start=0.5)`, in dm_env's style."""
+
+    def __init__(self):
+        self.walk = Walk(start=0.5)
+
+    def observation_spec(self):
+        return dm_env.specs.Array((2,), np.float64)
+
+    def action_spec(self):
+        return dm_env.specs.BoundedArray((1,), np.float64, -1, 1)
+
+    def reset(self):
+        return dm_env.restart(self.walk.reset()[0])
+
+    def step(self, action):
+        obs, reward, terminated, truncated, _ = self.walk.step(action)
+        kind = dm_env.termination if terminated else dm_env.truncation if truncated else None
+        return (kind or dm_env.transition)(reward, obs)
+
+
+class AgentsWalk:
+    """The same in TF-Agents' style, with no `close`, and a `seed` that is not implemented."""
+
+    def __init__(self):
+        self.inner = DmWalk()
+
+    def observation_spec(self):
+        return SimpleNamespace(shape=(2,), dtype=np.float64)
+
+    def action_spec(self):
+        return SimpleNamespace(shape=(1,), dtype=np.float64, minimum=-1, maximum=1)
+
+    def seed(self, seed):
+        raise NotImplementedError
+
+    def reset(self):
+        return TimeStep(np.array(0), np.array(0.0), np.array(1.0), self.inner.reset().observation)
+
+    def step(self, action):
+        return TimeStep(*map(np.asarray, self.inner.step(action)))
+
+
+class Unseeded(Walk):
+    """Its episodes cannot be repeated."""
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
+@dataclasses.dataclass
+class Lab:
+    """Makes walks that count their calls, and misbehave as they are told."""
+
+    raise_at_step: int | None = None
+    nan_at_step: int | None = None
+    on_close: str = ""
+    has_child: bool = False
+    steps: int = -1  # The first only tries the environment.
+    alive: int = 0
+    children: list = dataclasses.field(default_factory=list)
+    release: threading.Event = dataclasses.field(default_factory=threading.Event)
+
+    def __call__(self, pay=1.0):
+        return Watched(self, pay)
+
+
+class Watched(Walk):
+    def __init__(self, lab, pay):
+        super().__init__(pay=pay)
+        self.lab = lab
+        lab.alive += 1
+        if lab.has_child:
+            wait = "import sys; sys.stdin.read()"
+            lab.children.append(
+                subprocess.Popen([sys.executable, "-Sc", wait], stdin=subprocess.PIPE)
+            )
+
+    def step(self, action):
+        self.lab.steps += 1
+        if self.lab.steps == self.lab.raise_at_step or self.pay < 0:
+            raise ZeroDivisionError("the solver blew up")
+        obs, reward, *rest = super().step(action)
+        return obs, np.nan if self.lab.steps == self.lab.nan_at_step else reward, *rest
+
+    def close(self):
+        self.lab.alive -= 1
+        if self.lab.on_close == "raise":
+            raise OSError("no connection")
+        if self.lab.on_close == "hang":
+            self.lab.release.wait()
+
+
+def changed(**attributes):
+    return type("Changed", (Walk,), attributes)

@@ -1,0 +1,222 @@
+"""Environments in Python: the same learning as in JAX, and nothing lost to their faults."""
+
+import functools
+
+import gymnasium
+import jax
+import numpy as np
+import psutil
+import pytest
+from gymnasium import spaces
+from host_toys import AgentsWalk, DmWalk, JaxWalk, Lab, Unseeded, Walk, changed
+from toys import TINY, assert_close, assert_same_bits, assert_same_runs, stored, sweep
+
+import ddpg_jax as dj
+from ddpg_jax import agent, envs, keys
+from ddpg_jax.envs import closing
+from ddpg_jax.host_wave import HostPopulation
+from ddpg_jax.placement import Placement
+from ddpg_jax.population import Member
+from ddpg_jax.schedule import Schedule
+from ddpg_jax.transitions import Outcome
+
+SHORT = TINY.replace(steps=80)
+
+
+def assert_no_false_transition(result):
+    """A row that is not an episode's last leads to the next, and the clock says which are."""
+    log = jax.tree.map(lambda x: np.asarray(x).reshape(4, -1, *x.shape[1:]), result.transitions)
+    running = log.outcome[:, :-1] == Outcome.RUNNING
+    goes_on = running & (log.outcome[:, 1:] != Outcome.DROPPED)
+    np.testing.assert_array_equal(log.next_obs[:, :-1][goes_on], log.obs[:, 1:][goes_on])
+    assert (log.obs[:, 1:][~running][:, 1] == 0).all()
+    sound = log.outcome != Outcome.DROPPED
+    moved = np.concatenate([log.action, np.ones_like(log.action)], -1)
+    assert_close((log.next_obs - log.obs)[sound], moved[sound])
+
+
+@pytest.mark.parametrize("make", [functools.partial(Walk, start=0.5), DmWalk, AgentsWalk])
+def test_each_style_gives_the_run_that_the_same_task_gives_in_jax(make):
+    hosted, compiled = dj.train(make, SHORT, 3), dj.train(JaxWalk(), SHORT, 3)
+    assert set(stored(hosted)["outcome"]) == {
+        Outcome.RUNNING,
+        Outcome.TRUNCATED,
+        Outcome.TERMINATED,
+    }
+    assert_close(stored(hosted), stored(compiled))
+    assert_close(*(jax.tree.leaves(run.state.agent.learner) for run in (hosted, compiled)), 1e-3)
+    assert_close((hosted.returns, hosted.metrics), (compiled.returns, compiled.metrics), 1e-3)
+
+
+def test_episodes_start_afresh_by_the_seed_and_evaluation_changes_no_learning():
+    first, other = dj.train(Walk, TINY, 0), dj.train(Walk, TINY, 1)
+    starts = [obs[obs[:, 1] == 0, 0] for obs in (stored(first)["obs"], stored(other)["obs"])]
+    assert len(set(np.concatenate(starts))) == sum(map(len, starts)) > 100
+    assert_no_false_transition(first)
+    assert_same_bits(first.state, dj.train(Walk, TINY.replace(evals=5), 0).state)
+
+
+def test_a_simulator_that_repeats_itself_resumes_to_the_same_bits():
+    half = dj.train(Walk, TINY.replace(steps=260), 0)
+    assert half.state.agent.episodes.length.max() > 1
+    assert_same_bits(dj.train(Walk, TINY, 0, state=half.state).state, dj.train(Walk, TINY, 0).state)
+
+
+def test_one_that_does_not_restarts_its_episodes_without_a_false_transition():
+    half = dj.train(Unseeded, TINY.replace(steps=260, env_params={"edge": 99}), 0)
+    whole = dj.train(Unseeded, TINY.replace(env_params={"edge": 99}), 0, state=half.state)
+    assert_no_false_transition(whole)
+    assert (stored(half)["outcome"][-4:] == Outcome.RUNNING).all()
+    assert (stored(whole)["outcome"][256:260] == Outcome.TRUNCATED).all()
+
+
+def test_an_unsound_step_is_dropped_and_its_episode_restarts():
+    result = dj.train(Lab(nan_at_step=50), TINY, 0)
+    assert np.flatnonzero(stored(result)["outcome"] == Outcome.DROPPED).tolist() == [49]
+    assert result.metrics["dropped"][-1] == 1
+    assert not result.diverged
+    assert_no_false_transition(result)
+
+
+@pytest.mark.parametrize("at", [150, 203], ids=["training", "evaluating"])
+def test_train_can_go_on_from_a_simulators_error(at):
+    with pytest.raises(dj.SimulatorError, match="ZeroDivisionError: the solver") as caught:
+        dj.train(lab := Lab(raise_at_step=at), TINY, 0)
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    assert (caught.value.state.steps, lab.alive) == ((at - 1) // 4 * 4, 0)
+    resumed = dj.train(Lab(), TINY, 0, state=caught.value.state)
+    assert_same_bits(resumed.state, dj.train(Lab(), TINY, 0).state)
+
+
+@pytest.mark.parametrize("at", [150, 203, -1], ids=["training", "evaluating", "last evaluation"])
+def test_a_sweep_loses_nothing_to_a_simulators_error(at, tmp_path):
+    whole = sweep(clean := Lab(), TINY)
+    with pytest.raises(dj.SimulatorError, match="stopped member 0"):
+        sweep(lab := Lab(raise_at_step=at % clean.steps), TINY, out=tmp_path)
+    assert lab.alive == 0
+    assert_same_runs(sweep(again := Lab(), TINY, out=tmp_path), whole)
+    assert again.steps < clean.steps - 100
+
+
+def test_members_that_crash_hold_up_no_others(tmp_path):
+    with pytest.raises(dj.SimulatorError):
+        sweep(Lab(), TINY, {"env_params.pay": [-1, -2, 1, 2]}, out=tmp_path)
+    assert dj.load(tmp_path).members["env_params.pay"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("fault", ["raise", "hang"])
+def test_a_bad_close_loses_no_work_and_leaves_no_process(fault, monkeypatch):
+    monkeypatch.setattr(closing, "PATIENCE_SECONDS", 0.1)
+    lab = Lab(on_close=fault, has_child=True)
+    with pytest.warns(RuntimeWarning, match="Watched.close (raised OSError|took over)"):
+        result = dj.train(lab, TINY, 0)
+    lab.release.set()
+    assert_same_bits(result.state, dj.train(Lab(), TINY, 0).state)
+    assert len(lab.children) == 2 + TINY.num_envs + TINY.eval_episodes
+    assert not any(psutil.pid_exists(child.pid) for child in lab.children)
+
+
+def test_members_of_a_wave_step_in_one_batch_and_do_not_affect_each_other():
+    env, seeds = envs.resolve(lab := Lab()), [5, 6]
+    members = [Member(agent.prepare(env, SHORT), keys.root(seed)) for seed in seeds]
+    placement = Placement((jax.devices()[0],), 3, False)
+    with HostPopulation(env, Schedule.of(SHORT), members[0], placement).wave(members) as wave:
+        while not wave.is_done:
+            wave.train_chunk()
+        assert lab.alive == len(seeds) * (SHORT.num_envs + SHORT.eval_episodes)
+    alone = [dj.train(Walk, SHORT, seed).returns for seed in seeds]
+    assert_close(wave.finished().history["return"], np.array(alone), 1e-3)
+
+
+def test_evaluate_plays_every_episode_with_few_simulators(tmp_path):
+    runs = sweep(lab := Lab(), TINY, out=tmp_path)
+    returns = dj.evaluate(lab, runs.policy(0), episodes=37)
+    assert len(set(returns.tolist())) == 37
+    assert_close(returns[:5], dj.evaluate(lab, runs.policy(0), episodes=5))
+    assert_close(dj.evaluate(lab, runs.policy(0), 37, env_params={"pay": 3}), 3 * returns)
+    assert runs.evaluate(episodes=37, env=lab)["return"][0] == pytest.approx(returns.mean())
+    assert lab.alive == 0
+    with pytest.raises(dj.InputError, match="your own code"):
+        runs.evaluate()
+
+
+def test_parameters_are_drawn_for_each_episode():
+    kept = stored(dj.train(Walk, TINY.replace(env_ranges={"pay": (2, 3)}), 0))
+    pay = (-kept["reward"] / abs(kept["next_obs"][:, 0])).reshape(-1, 4)
+    same_episode = kept["outcome"].reshape(-1, 4)[:-1] == Outcome.RUNNING
+    assert (np.isclose(pay[1:], pay[:-1], rtol=1e-5) == same_episode).all()
+    assert 2 <= pay.min() < 2.1 < 2.9 < pay.max() <= 3
+
+
+class Rooms(gymnasium.Env):
+    """Pays for naming a hidden order of the rooms, and for copying two switches."""
+
+    observation_space = spaces.Dict(
+        {
+            "room": spaces.Discrete(5, start=-2),
+            "rest": spaces.Tuple([spaces.MultiBinary(2), spaces.Box(0, 255, (2, 2), np.uint8)]),
+        }
+    )
+    action_space = spaces.MultiDiscrete([5, 2, 2], start=[10, 0, 0])
+
+    def best(self, obs):
+        return np.array([10 + obs["room"] * 3 % 5, *obs["rest"][0]])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        switches = self.np_random.integers(2, size=2, dtype=np.int8)
+        self.obs = {"rest": (switches, np.full((2, 2), 9, np.uint8)), "room": seed % 5 - 2}
+        return self.obs, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        assert action.dtype == np.int64
+        return self.obs, (action == self.best(self.obs)).sum(), True, False, {}
+
+
+def test_nested_discrete_observations_and_several_discrete_actions_are_learned():
+    env, policy = Rooms(), dj.train(Rooms, TINY.replace(steps=6000, hidden=(32, 32)), 0).policy
+    assert policy.observations.size == 5 + 2 + 4
+    for seed in range(30):
+        obs, _ = env.reset(seed=seed)
+        assert env.step(policy(obs))[1] == 3
+
+
+SHARED = Walk()
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (SHARED, "pass a function that makes"),
+        (lambda: SHARED, "a new environment each time"),
+        (lambda size: SHARED, "without arguments.*size"),
+        (lambda: None, "it made None"),
+        (lambda: gymnasium.vector.SyncVectorEnv([Walk]), "not a vector"),
+        (changed(observation_space=spaces.Text(5)), "must be a Gymnasium Box"),
+        (changed(action_space=spaces.Box(-np.inf, 1, (1,))), "dimension 0 is unbounded"),
+        (changed(reset=lambda *_, seed: np.zeros(2)), r"must return \(observation, info\)"),
+        (changed(reset=lambda *_, seed: (np.zeros(1), {})), r"shape \(2,\), but has shape \(1,\)"),
+        (changed(reset=lambda *_, seed: (None, {})), "observation must hold numbers"),
+        (changed(step=lambda *_: (np.zeros(2), 0, False, {})), "got 4 values"),
+        (changed(step=lambda *_: (np.zeros(2), [1, 2], False, False, {})), "reward must be one"),
+    ],
+)
+def test_a_bad_environment_is_refused_before_any_compile(env, message, count_compiles):
+    with count_compiles() as compiles, pytest.raises(dj.InputError, match=message):
+        dj.train(env, TINY.replace(batch_size=3), 0)
+    assert not {"jit(turn)", "jit(init)"} & set(compiles)
+
+
+def test_a_parameter_that_changes_the_specs_is_refused():
+    def make(force=1.0):
+        return changed(action_space=spaces.Box(-force, force, (1,), np.float64))()
+
+    with pytest.raises(dj.InputError, match="force changes the shapes or the action's bounds"):
+        sweep(make, TINY, {"env_params.force": [1, 2]})
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
+def test_jit_and_vmap_are_refused_by_name(transform):
+    with pytest.raises(dj.InputError, match=r"Walk is a host environment.*jit or vmap"):
+        transform(lambda seed: dj.train(Walk, TINY, seed.sum()))(np.zeros(1, np.int32))
