@@ -51,7 +51,7 @@ def check(env: Any) -> str:
     try:
         env = envs.resolve(env)
     except SimulatorError as error:
-        with _trying("in its first reset or step"):
+        with _trying("when it was first made and tried"):
             raise error.__cause__ or error from None
     task, name = Task.checked(env, Variation({}, {})), envs.class_name(env)
     actions = np.asarray(task.action_spec.sample(jax.random.key(0), (_MOST_STEPS, _EPISODES)))
@@ -116,7 +116,7 @@ def _on_device(task: Task, actions: np.ndarray, faults: list[str], _: list[str])
     return episodes
 
 
-def _on_host(task: Task, actions: np.ndarray, faults: list[str], notes: list[str]) -> list[_Played]:
+def _on_host(task: Task, actions: np.ndarray, _: list[str], notes: list[str]) -> list[_Played]:
     assert isinstance(task.env, HostEnvironment)
     actions = task.actions.unpack(np.asarray(task.actions.pack(actions, batched=True)))
     actions = actions.clip(task.action_spec.minimum, task.action_spec.maximum)
@@ -152,7 +152,7 @@ def _on_host(task: Task, actions: np.ndarray, faults: list[str], notes: list[str
             )
     finally:
         with warnings.catch_warnings(action="ignore"):
-            faults += closing.close(opened)[:1]
+            notes += [f"{x}, on the thread that closes it." for x in closing.close(opened)[:1]]
     return episodes
 
 

@@ -55,11 +55,14 @@ class Choices:
         return sum(map(math.log, self.counts))
 
     def one_hot(self, values: Any) -> Any:
-        """From `[..., elements]` to `[..., size]`."""
+        """From `[..., elements]` to `[..., size]`. A value out of bounds gives NaN, as unsound."""
         xp, runs = values.__array_namespace__(), self._runs
         places = values - np.array(self.minimums).astype(values.dtype).reshape(_along_last(values))
         pieces = _split(places, [elements for elements, _ in runs])
-        hot = [_is_at(piece, count) for piece, (_, count) in zip(pieces, runs, strict=True)]
+        hot = [
+            xp.where(((x >= 0) & (x < count))[..., None], _is_at(x, count), np.float32(np.nan))
+            for x, (_, count) in zip(pieces, runs, strict=True)
+        ]
         return xp.concatenate([_merged(each) for each in hot], -1)
 
     def values(self, scores: Any, dtype: Any) -> Any:

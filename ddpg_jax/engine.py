@@ -22,6 +22,7 @@ from ddpg_jax.policy import Policy
 from ddpg_jax.population import Population, Wave
 from ddpg_jax.progress import Progress
 from ddpg_jax.results import Cost, Table, rows_of
+from ddpg_jax.snapshot import Snapshot
 from ddpg_jax.store.files import DamagedError
 from ddpg_jax.store.folder import Writer
 from ddpg_jax.work import Job, Stage, Work
@@ -132,28 +133,34 @@ class Engine:
     def _run_job(self, stage: Stage, population: Population, job: Job) -> None:
         if self._stopping:
             return
-        with (
-            self._counted_as_training(),
-            population.settings(),
-            self._start(population, job) as wave,
-        ):
+        with self._counted_as_training(), population.settings():
+            wave, schedule = self._start(population, job), stage.group.schedule
+            self._progress.add_steps(
+                len(job.members) * (wave.step * schedule.num_envs - job.steps_done), 0
+            )
+            while (rest := self._run_wave(stage, job, wave)) is not None:
+                job, start = rest
+                wave = population.wave([self._roster[member] for member in job.members], start)
+
+    def _run_wave(self, stage: Stage, job: Job, wave: Wave) -> tuple[Job, Snapshot] | None:
+        """If a simulator raises, sets its member aside and gives the others to go on with."""
+        with wave:
             try:
                 self._train(stage, job, wave)
             except SimulatorError as error:
-                self._set_aside(stage, job, wave, error)
+                steps, culprit = wave.step * stage.group.schedule.num_envs, job.members[error.index]
+                error.add_note(f"That stopped member {culprit} at step {steps:,}.")
+                self._progress.say(f"{error} {error.__notes__[-1]}")
+                self._errors += [error] * (
+                    not self._errors
+                )  # One, as each holds its wave's arrays.
+                if self._writer and steps > job.steps_done:
+                    self._writer.save(job.members, wave.snapshot(), layout_of(stage.placement))
+                others = [member for member in job.members if member != culprit]
+                return (Job(others, ()), wave.snapshot().without(error.index)) if others else None
             if wave.is_done:
                 self._finish(stage, job, wave)
-
-    def _set_aside(self, stage: Stage, job: Job, wave: Wave, error: SimulatorError) -> None:
-        """Other waves go on, as a setting that crashes its simulator must not hold them up."""
-        who = f"member {job.members[0]}" + f" and {len(job.members) - 1} more" * bool(
-            job.members[1:]
-        )
-        error.add_note(f"That stopped {who} at step {wave.step * stage.group.schedule.num_envs:,}.")
-        self._progress.say(f"{error} {error.__notes__[-1]}")
-        self._errors += [error] * (not self._errors)  # One, since each holds its wave's arrays.
-        if self._writer and wave.step * stage.group.schedule.num_envs > job.steps_done:
-            self._writer.save(job.members, wave.snapshot(), layout_of(stage.placement))
+        return None
 
     def _start(self, population: Population, job: Job) -> Wave:
         """From the newest checkpoint that is sound. Any start leads to the same end."""
@@ -168,7 +175,6 @@ class Engine:
     def _train(self, stage: Stage, job: Job, wave: Wave) -> None:
         schedule, count = stage.group.schedule, len(job.members)
         saved_step, due = wave.step, time.monotonic() + self._checkpoint_seconds
-        self._progress.add_steps(count * (wave.step * schedule.num_envs - job.steps_done), 0)
         while not wave.is_done:
             stopping, now = self._stopping, time.monotonic()
             if self._writer and wave.step > saved_step and (stopping or now >= due):

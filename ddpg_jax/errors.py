@@ -18,13 +18,19 @@ class StorageError(OSError):
 
 
 class SimulatorError(RuntimeError):
-    """A host environment raised, and that error is this one's cause.
+    """A host environment raised or gave what it must not, and that error is this one's cause.
 
     Attributes:
+        index: Of the simulator in its pool, and once it leaves a wave, of the member in that.
         state: If it was in `train`, the run up to its last whole step, to go on from.
+        policy: Likewise, the policy at that step.
     """
 
-    state: Any = None
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
+        self.state: Any = None
+        self.policy: Any = None
 
 
 def missing_extra(what: str, extra: str) -> InputError:

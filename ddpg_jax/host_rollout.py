@@ -51,7 +51,7 @@ def collect(pool: Pool, actions: np.ndarray, step: int, num_envs: int) -> np.nda
     obs = next_obs = pool.obs()
     is_over = pool.terminated | pool.truncated | ~(is_sound(obs).all(1) & is_sound(pool.reward))
     if is_over.any():
-        for slot in np.flatnonzero(is_over).tolist():
+        for slot in np.flatnonzero(is_over[: len(pool.slots)]).tolist():
             pool.reset(slot, Purpose.TRAIN, step + 1, slot % num_envs)
         obs = pool.obs()
     outcome = pool.reward, pool.terminated, pool.truncated

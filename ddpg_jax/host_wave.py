@@ -1,8 +1,9 @@
 """Training a wave on host environments: one compiled call, then one batch of steps, in turn."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.pool import Owner, Pool
 from ddpg_jax.envs.task import Task
+from ddpg_jax.errors import SimulatorError
 from ddpg_jax.evaluation import Evaluation
 from ddpg_jax.host_rollout import MOST_PLAYING, Collected
 from ddpg_jax.keys import Purpose
@@ -72,6 +74,7 @@ class HostWave(Wave):
         self._collecting = self._pool(members, self._config.num_envs)
         self._playing = self._pool(members, min(self._config.eval_episodes, MOST_PLAYING))
         self._actions: np.ndarray | None = None
+        self._first_step = self.step
         self._evaluated = self._columns()["step"].shape[1] if self._history else 0
 
     def __exit__(self, *_: object) -> None:
@@ -88,9 +91,8 @@ class HostWave(Wave):
         while self.step < end:
             if self._actions is None:
                 self._actions = self._pick_up()
-            rows = host_rollout.collect(
-                self._collecting, self._actions, self.step, schedule.num_envs
-            )
+            with self._using(self._collecting) as pool:
+                rows = host_rollout.collect(pool, self._actions, self.step, schedule.num_envs)
             self._actions = self._turn(rows, 1)
             if time.perf_counter() > deadline:
                 break
@@ -107,9 +109,8 @@ class HostWave(Wave):
     def _evaluate(self) -> dict[str, np.ndarray]:
         act = functools.partial(self._programs.greedy, self._members, self.state.learner)
         when = Purpose.EVALUATE, self.step
-        scores = host_rollout.play(
-            self._playing, act, self._config.eval_episodes, *when, self._gamma
-        )
+        with self._using(self._playing) as pool:
+            scores = host_rollout.play(pool, act, self._config.eval_episodes, *when, self._gamma)
         clock = np.array(self._schedule.row(self.step, self.step), np.uint32)
         evaluation = self._programs.evaluate(self._members, self.state, scores, clock)
         self._evaluated += 1
@@ -124,7 +125,8 @@ class HostWave(Wave):
         newest = jax.tree.map(
             lambda x: np.concatenate(np.asarray(x), 1), _newest(replay, cursor, depth)
         )
-        lost = host_rollout.pick_up(pool, self.step, num_envs, lengths, newest)
+        with self._using(pool, may_forgive=False):
+            lost = host_rollout.pick_up(pool, self.step, num_envs, lengths, newest)
         if lost.any():
             replay = _cut(replay, cursor, lost.reshape(-1, num_envs))
         obs, length = pool.obs().reshape(episodes.obs.shape), pool.length.reshape(-1, num_envs)
@@ -133,6 +135,16 @@ class HostWave(Wave):
         )
         self.state = jax.device_put(state, self._population.placement.sharding)
         return self._turn(Collected.blank(self._task, len(lengths)), 0)
+
+    @contextlib.contextmanager
+    def _using(self, pool: Pool, may_forgive: bool = True) -> Iterator[Pool]:
+        """A resumed run meets a repeatable error again at once, and could never get past it."""
+        pool.is_forgiving = may_forgive and 0 < self.step == self._first_step
+        try:
+            yield pool
+        except SimulatorError as error:
+            error.index //= len(pool.slots) // self._count
+            raise
 
     def _pool(self, members: Sequence[Member], width: int) -> Pool:
         owners = [Owner(root, Variation.of(config)) for config, root in members]

@@ -3,20 +3,29 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
+
+PATIENCE_SECONDS = 10.0
 
 
 @contextlib.contextmanager
 def deferred(on_signal: Callable[[], None]) -> Iterator[None]:
     """A signal calls `on_signal`, and has its usual effect once the block has ended.
 
-    Repeats are ignored, since launchers often forward a signal that their child has had already.
+    A quick repeat is ignored, since launchers often forward a signal that their child has had. A
+    later one ends the process, as nothing else can end a thread whose simulator hangs.
     """
     received: list[int] = []
+    times: list[float] = []
 
     def handle(number: int, _: Any) -> None:
         received.append(number)
+        times.append(time.monotonic())
+        if times[-1] - times[0] > PATIENCE_SECONDS:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
         on_signal()
 
     with _handling(handle, signal.SIGINT, signal.SIGTERM):

@@ -29,6 +29,11 @@ class Snapshot(NamedTuple):
     arrays: dict[str, np.ndarray]
     replay: Iterable[np.ndarray]
 
+    def without(self, row: int) -> "Snapshot":
+        dropped = functools.partial(np.delete, obj=row, axis=0)
+        history, arrays = jax.tree.map(dropped, (self.history, self.arrays))
+        return self._replace(history=history, arrays=arrays, replay=map(dropped, self.replay))
+
 
 def take(state: TrainState, count: int, history: dict[str, np.ndarray]) -> Snapshot:
     """Of the first `count` agents. Replay is read as it is iterated over."""

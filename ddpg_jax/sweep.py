@@ -16,7 +16,7 @@ from ddpg_jax.config import Config
 from ddpg_jax.engine import Engine
 from ddpg_jax.envs.description import describe
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.errors import InputError
+from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.evaluation import Callback
 from ddpg_jax.groups import Group, Roster, grouped
 from ddpg_jax.placement import available_devices
@@ -114,8 +114,13 @@ def sweep(
 
         engine = Engine(work, roster, progress, writer, checkpoint_seconds, callback)
         if work.stages:
-            with progress:
-                engine.run()
+            try:
+                with progress:
+                    engine.run()
+            except SimulatorError:  # The others have finished, and it may never.
+                if writer:
+                    report.write(Runs(started, writer.results, folder), writer.folder)
+                raise
         if writer is None:
             return Runs(
                 started, results.including(engine.tables, engine.cost), None, engine.policies

@@ -135,7 +135,8 @@ def _on_host(
         except SimulatorError as error:
             place = wave.step * schedule.num_envs, schedule.cursor(wave.step)
             error.state = TrainState(_alone(wave.state), *place)
-            error.add_note(f"Pass this error's `state` to `train` to go on from step {place[0]:,}.")
+            error.policy = learner.policy(member.config, error.state.agent.learner)
+            error.add_note(f"This error's `state` and `policy` are those at step {place[0]:,}.")
             raise
     final, columns = _alone(wave.state), _alone(wave.finished().history)
     returns, diverged, _ = (columns.pop(name) for name in ("return", "diverged", "step"))

@@ -86,7 +86,7 @@ class AgentsWalk:
         return SimpleNamespace(shape=(2,), dtype=np.float64)
 
     def action_spec(self):
-        return SimpleNamespace(shape=(1,), dtype=np.float64, minimum=-1, maximum=1)
+        return SimpleNamespace(shape=(1,), dtype=np.float64, minimum=-1, maximum=1, num_values=None)
 
     def seed(self, seed):
         raise NotImplementedError

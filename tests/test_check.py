@@ -74,10 +74,8 @@ def test_a_sound_environment_passes(env):
             "after step 4.* must lie in",
         ),
         (Lab(raise_at_step=5), r"ZeroDivisionError in step at .*host_toys.py:\d+: the solver"),
-        (Lab(on_close="raise"), "close raised OSError"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Watched.close")
 def test_a_fault_is_named(env, message):
     with pytest.raises(dj.InputError, match=f"(?s)needs fixing:.*{message}"):
         dj.check(env)
@@ -91,6 +89,13 @@ def test_what_is_allowed_but_doubtful_gets_a_note():
         assert words in dj.check(endless)
     assert "will not repeat" in dj.check(Unseeded)
     assert "Note" not in dj.check(Walk)
+    with pytest.warns(RuntimeWarning):
+        assert "close raised OSError" in dj.check(Lab(on_close="raise"))
+
+
+def test_an_error_in_the_constructor_is_a_fault_too():
+    with pytest.raises(dj.InputError, match="ZeroDivisionError when it was first made"):
+        dj.check(lambda: 1 / 0)
 
 
 def test_the_command_finds_a_module_in_the_working_directory(tmp_path, monkeypatch, capsys):

@@ -124,6 +124,7 @@ def test_one_hot_vectors_and_their_neighbours():
         hot = np.concatenate([np.eye(n)[i] for n, i in zip(counts, values - lows, strict=True)])
         np.testing.assert_array_equal(choices.one_hot(values), hot)
         np.testing.assert_array_equal(choices.values(hot, np.int32), values)
+        assert np.isnan(choices.one_hot(np.int32([lows - 1, lows + counts]))).all()
         near = choices.neighbours(jnp.array([hot]), jnp.array([2]), choices.changes)[:, 0]
         every = itertools.product(*map(range, lows, lows + counts))
         expected = [list(other) for other in every if (other != values).sum() == 1]

@@ -83,6 +83,7 @@ def test_train_can_go_on_from_a_simulators_error(at):
     with pytest.raises(dj.SimulatorError, match="ZeroDivisionError: the solver") as caught:
         dj.train(lab := Lab(raise_at_step=at), TINY, 0)
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    assert abs(caught.value.policy([0.5, 0])) < 1
     assert (caught.value.state.steps, lab.alive) == ((at - 1) // 4 * 4, 0)
     resumed = dj.train(Lab(), TINY, 0, state=caught.value.state)
     assert_same_bits(resumed.state, dj.train(Lab(), TINY, 0).state)
@@ -98,10 +99,49 @@ def test_a_sweep_loses_nothing_to_a_simulators_error(at, tmp_path):
     assert again.steps < clean.steps - 100
 
 
-def test_members_that_crash_hold_up_no_others(tmp_path):
+def test_a_member_that_crashes_is_named_and_holds_up_no_other(tmp_path, monkeypatch):
+    def make(pay=1.0):
+        return Fragile(pay=pay, fatal={3.0: 4}.get(pay))
+
+    monkeypatch.setattr(Placement, "choose", lambda *given: Placement(tuple(given[2]), 3, False))
+    with pytest.raises(dj.SimulatorError, match=r"must hold numbers(?s:.*)member 1 at step 12"):
+        sweep(make, SHORT, {"env_params.pay": [1, 3, 2]}, out=tmp_path)
+    returns = dj.load(tmp_path).members.set_index("env_params.pay").final_return
+    assert list(returns.index) == [1, 2]
+    assert returns[1] == pytest.approx(dj.train(Walk, SHORT, 0).returns[-1].item(), rel=1e-3)
+    assert (tmp_path / "report.html").exists()
+
+
+class Fragile(Walk):
+    """Shows nothing at one time of any episode, or of the episode with one seed."""
+
+    def __init__(self, pay=1.0, fatal=None, seed=None):
+        super().__init__(pay=pay, edge=99 if fatal else 1.5)
+        self.fatal, self.seed = fatal, seed
+
+    def step(self, action):
+        obs, *rest = super().step(action)
+        is_fatal = obs[1] == self.fatal and self.seed in (None, self.np_random_seed)
+        return None if is_fatal else obs, *rest
+
+
+@pytest.mark.parametrize(
+    ("purpose", "step"), [(keys.Purpose.TRAIN, 14), (keys.Purpose.EVALUATE, 50)]
+)
+def test_an_error_that_repeats_itself_is_passed_on_resuming(purpose, step, tmp_path):
+    seed, _ = keys.episode_seeds(keys.root(0), purpose, step, 2)
     with pytest.raises(dj.SimulatorError):
-        sweep(Lab(), TINY, {"env_params.pay": [-1, -2, 1, 2]}, out=tmp_path)
-    assert dj.load(tmp_path).members["env_params.pay"].tolist() == [1, 2]
+        sweep(make := lambda: Fragile(fatal=3, seed=seed), TINY, out=tmp_path)
+    with pytest.warns(RuntimeWarning, match="That episode is dropped"):
+        curves = sweep(make, TINY, out=tmp_path).curves
+    faults = curves.dropped.iloc[-1], curves.broken_episodes.sum()
+    assert faults == ((1, 0) if purpose == keys.Purpose.TRAIN else (0, 1))
+
+
+def test_a_folder_knows_how_a_gymnasium_environment_was_made(tmp_path):
+    sweep(lambda: gymnasium.make("Pendulum-v1", g=10.0), TINY, out=tmp_path)
+    with pytest.raises(dj.InputError, match="attributes of environment PendulumEnv have changed"):
+        sweep(lambda: gymnasium.make("Pendulum-v1", g=1.0), TINY, seeds=2, out=tmp_path)
 
 
 @pytest.mark.parametrize("fault", ["raise", "hang"])

@@ -159,3 +159,17 @@ def test_an_interrupt_stops_every_worker_and_restores_the_handlers(interrupt_aft
     with pytest.raises(KeyboardInterrupt):
         sweep(Slider(), TINY.replace(steps=10**9, buffer_size=400), seeds=20)
     assert (threading.active_count(), signal.getsignal(signal.SIGINT)) == before
+
+
+def test_a_late_second_signal_ends_a_process_that_is_stuck():
+    script = """
+import os, signal, time
+from ddpg_jax import signals
+signals.PATIENCE_SECONDS = 0.2
+with signals.deferred(lambda: print("asked", flush=True)):
+    for pause in (0, 0.3, 30):
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(pause)
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout.split()) == (-signal.SIGINT, ["asked", "asked"])

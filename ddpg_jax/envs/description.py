@@ -9,6 +9,7 @@ import numpy as np
 
 from ddpg_jax import digests, keys
 from ddpg_jax.envs import StaticEnv, class_name, is_registered
+from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.params import Variation, flattened
 from ddpg_jax.envs.task import Task
 from ddpg_jax.settings import as_plain, identity
@@ -28,7 +29,7 @@ def describe(given: Any, env: StaticEnv, variation: Variation) -> dict[str, Any]
         "registered_as": given if is_registered(given) else None,
         "class": class_name(env),
         "default_params": scalars,
-        "programs": _digests(env, variation),
+        "programs": _digests(env, variation) | _arguments(env),
     }
 
 
@@ -42,6 +43,10 @@ def differences(name: str, stored: dict[str, Any], now: dict[str, Any]) -> Itera
             yield f"{name}'s default {key} was {was[key]} and is now {has[key]}"
     elif digests.differ(stored["programs"], now["programs"]):
         yield f"the code or attributes of environment {name} have changed"
+
+
+def _arguments(env: StaticEnv) -> dict[str, str]:
+    return {"arguments": env.env.arguments} if isinstance(env.env, HostEnvironment) else {}
 
 
 def _digests(env: StaticEnv, variation: Variation) -> dict[str, str]:

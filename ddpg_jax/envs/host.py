@@ -29,6 +29,7 @@ class HostEnvironment(Environment):
     make: Callable[..., Any]
     default_params: dict[str, Any]
     specs: tuple[Any, BoundedArraySpec]
+    arguments: str
     own_limit: int
     step_seconds: float
     adapted_class: str

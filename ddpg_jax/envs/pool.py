@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ from ddpg_jax.envs.simulators import Simulator
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
 
+# The reward and ends of a step that counts as unsound.
+_BROKEN: tuple[Any, ...] = (np.nan, True, False)
+
 
 class Owner(NamedTuple):
     """The member that a slot plays for."""
@@ -31,6 +35,9 @@ class Pool:
     """Has a slot for each of `owners`, and `rows` rows, of which the spare ones stay blank.
 
     Each episode is seeded on its own, so it depends on nothing that its simulator did before.
+
+    Attributes:
+        is_forgiving: Take an error for an unsound step, and make that simulator anew.
     """
 
     def __init__(
@@ -44,7 +51,7 @@ class Pool:
         self._paths = [_keys(path) for path, _ in jax.tree.leaves_with_path(task.observation_spec)]
         self._columns = [np.zeros((rows, *part.shape), part.read_as) for part in self._parts]
         self._limit = task.env.time_limit(task.params)
-        self.slots = range(len(owners))
+        self.slots, self.is_forgiving = range(len(owners)), False
         self.reward, self.length = np.zeros(rows, np.float32), np.zeros(rows, np.int32)
         self.terminated, self.truncated = np.zeros((2, rows), bool)
 
@@ -56,32 +63,37 @@ class Pool:
         """Begins the episode that these numbers name for the slot's owner."""
         root, variation = self._owners[slot]
         seed, for_ranges = keys.episode_seeds(root, purpose, step, index)
-        if slot in self._simulators:
-            if not variation.env_ranges:
-                return self._begin(slot, seed)
-            closing.close(self.opened.pop(slot))  # Parameters are arguments to its constructor.
-        drawn = variation.drawn(functools.partial(_uniform, np.random.default_rng(for_ranges)))
-        watch = self.opened[slot].noting_children
-        with watch() if self._env.starts_processes else contextlib.nullcontext():
-            made = _guarded(self._env.simulator, variation.env_params | drawn, self._rendering)
-            self.opened[slot].envs.append(made.env)
-            self._simulators[slot] = made
-            self._begin(slot, seed)
+        self.length[slot] = 0
+        if variation.env_ranges:  # Parameters are arguments to a constructor.
+            self._discard(slot)
+        try:
+            if slot in self._simulators:
+                return self._observe(slot, self._simulators[slot].reset(seed))
+            drawn = variation.drawn(functools.partial(_uniform, np.random.default_rng(for_ranges)))
+            watch = self.opened[slot].noting_children
+            with watch() if self._env.starts_processes else contextlib.nullcontext():
+                made = self._env.simulator(variation.env_params | drawn, self._rendering)
+                self.opened[slot].envs.append(made.env)
+                self._simulators[slot] = made
+                self._observe(slot, made.reset(seed))
+        except Exception as error:
+            self._fail(slot, error)
 
     def step(self, slots: Iterable[int], flat_actions: np.ndarray) -> None:
         """Steps these slots, each with its row of the actions."""
         actions = self._task.actions.unpack(flat_actions)
         for slot in slots:
-            obs, reward, terminated, truncated = _guarded(
-                self._simulators[slot].step, actions[slot]
-            )
-            self._observe(slot, obs)
             self.length[slot] += 1
-            self.reward[slot] = scalar("reward", reward)
-            self.terminated[slot] = scalar("terminated", terminated)
-            self.truncated[slot] = (
-                scalar("truncated", truncated) or self.length[slot] >= self._limit
-            )
+            outcome = _BROKEN
+            if slot in self._simulators:
+                try:
+                    obs, *given = self._simulators[slot].step(actions[slot])
+                    self._observe(slot, obs)
+                    outcome = tuple(map(scalar, ("reward", "terminated", "truncated"), given))
+                except Exception as error:
+                    self._fail(slot, error)
+            self.reward[slot], self.terminated[slot], truncated = outcome
+            self.truncated[slot] = truncated or self.length[slot] >= self._limit
 
     def render(self, slot: int) -> Any:
         return self._simulators[slot].render()
@@ -90,9 +102,16 @@ class Pool:
         """Of any number of pools, which then share one wait for simulators that hang."""
         closing.close(*(each for pool in pools for each in pool.opened.values()))
 
-    def _begin(self, slot: int, seed: int) -> None:
-        self._observe(slot, _guarded(self._simulators[slot].reset, seed))
-        self.length[slot] = 0
+    def _fail(self, slot: int, error: Exception) -> None:
+        message = f"The environment raised {type(error).__name__}: {str(error).rstrip('.')}."
+        if not self.is_forgiving:
+            raise SimulatorError(message, slot) from error
+        warnings.warn(f"{message} That episode is dropped.", RuntimeWarning, stacklevel=1)
+        self._discard(slot)
+
+    def _discard(self, slot: int) -> None:
+        if self._simulators.pop(slot, None):
+            closing.close(self.opened.pop(slot))
 
     def _observe(self, slot: int, obs: Any) -> None:
         """Copies it at once, since a simulator may write its next into the same array."""
@@ -106,15 +125,6 @@ class Pool:
                 raise InputError(f"{part.path} must hold numbers, but is {leaf.tolist()!r:.200}.")
             part.check_shape(leaf.shape)
             column[slot] = leaf
-
-
-def _guarded(function: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return function(*args)
-    except InputError:
-        raise
-    except Exception as error:
-        raise SimulatorError(f"The environment raised {type(error).__name__}: {error}") from error
 
 
 def scalar(name: str, value: Any) -> Any:

@@ -17,7 +17,7 @@ from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.pool import Owner, Pool
 from ddpg_jax.envs.protocol import Environment
 from ddpg_jax.envs.task import Task
-from ddpg_jax.errors import InputError
+from ddpg_jax.errors import InputError, SimulatorError
 
 
 def probed(
@@ -30,6 +30,7 @@ def probed(
         make=make,
         default_params=defaults,
         specs=simulator.specs(),
+        arguments=simulator.arguments(),
         own_limit=simulator.time_limit(),
         step_seconds=simulator.step_seconds() or Environment.step_seconds,
         adapted_class=type(getattr(env, "unwrapped", env)).__name__,
@@ -38,12 +39,17 @@ def probed(
     task = Task(host, Variation({}, {}))
     pool = Pool(task, [Owner(keys.root(0), task.variation)], 1)
     pool.opened[0] = opened
-    pool.reset(0, keys.Purpose.INIT, 0, 0)
-    if opened.envs[0] is opened.envs[1]:
-        raise InputError("The function must make a new environment each time it is called.")
     with jax.ensure_compile_time_eval():
         middle = task.executable(jnp.zeros((1, task.actions.size), jnp.float32))
-    pool.step([0], np.asarray(middle))
+    try:
+        pool.reset(0, keys.Purpose.INIT, 0, 0)
+        if opened.envs[0] is opened.envs[1]:
+            raise InputError("The function must make a new environment each time it is called.")
+        pool.step([0], np.asarray(middle))
+    except SimulatorError as error:  # Nothing has trained yet, so a wrong shape is plain bad input.
+        if isinstance(error.__cause__, InputError):
+            raise error.__cause__ from None
+        raise
     host.starts_processes = bool(opened.children)
     return StaticEnv.of(host, traits=host.specs)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpg_jax.errors import InputError
+from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.specs import BoundedArraySpec, DiscreteSpec
 
 # `StepType.LAST`, in both dm_env and TF-Agents.
@@ -30,6 +30,14 @@ class GymnasiumSimulator:
     def time_limit(self) -> int:
         """The environment's own, or 0 if it states none."""
         return getattr(getattr(self.env, "spec", None), "max_episode_steps", None) or 0
+
+    def arguments(self) -> str:
+        """What is known of how it was made, the same in every process."""
+        spec = getattr(self.env, "spec", None)
+        given = getattr(spec, "kwargs", {}).items()
+        plain = sorted((name, x) for name, x in given if isinstance(x, int | float))
+        wrappers = [wrapper.name for wrapper in getattr(spec, "additional_wrappers", ())]
+        return repr((getattr(spec, "id", None), self.time_limit(), plain, wrappers))
 
     def step_seconds(self) -> float | None:
         rate = getattr(self.env, "metadata", {}).get("render_fps")
@@ -71,6 +79,9 @@ class TimeStepSimulator:
 
     def time_limit(self) -> int:
         return 0
+
+    def arguments(self) -> str:
+        return ""
 
     def step_seconds(self) -> float | None:
         return self.env.control_timestep() if hasattr(self.env, "control_timestep") else None
@@ -123,7 +134,12 @@ def made_by(make: Callable[..., Any]) -> Any:
     except TypeError as error:
         name = getattr(make, "__name__", make)
         raise InputError(f"{name} must make an environment without arguments: {error}.") from None
-    return make()
+    try:
+        return make()
+    except InputError:
+        raise
+    except Exception as error:
+        raise SimulatorError(f"Making the environment raised {error!r}.") from error
 
 
 def _of_space(space: Any, name: str) -> Any:
@@ -156,7 +172,8 @@ def _of_spec(spec: Any, name: str) -> Any:
     if hasattr(spec, "shape") and hasattr(spec, "dtype"):
         if np.dtype(spec.dtype).kind not in "biuf":
             raise InputError(f"{name} must hold numbers, but has dtype {spec.dtype}.")
-        kind = DiscreteSpec if hasattr(spec, "num_values") else BoundedArraySpec
+        # By name, since every bounded spec of TF-Agents has this one's `num_values` too.
+        kind = DiscreteSpec if type(spec).__name__ == "DiscreteArray" else BoundedArraySpec
         bounds = (getattr(spec, end, None) for end in ("minimum", "maximum"))
         return kind(tuple(spec.shape), spec.dtype, next(bounds), next(bounds), name)
     if isinstance(spec, tuple | list):
