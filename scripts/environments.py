@@ -3,14 +3,20 @@
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import gymnasium
 import jax
+import matplotlib
+from matplotlib.figure import Figure
 from timing import PACKAGES, compiled, header, row, seconds, serving, take_turns
 
 import ddpg_jax as dj
-from ddpg_jax import envs
+from ddpg_jax import envs, sweepfile
 
+ROOT = Path(__file__).parent.parent
+# About what DDPG reaches in 1M steps in the TD3 paper, on HalfCheetah, Hopper and Walker2d.
+PUBLISHED = 8600, 1860, 3100
 ENDLESS = {"steps": 10**9, "buffer_size": 100_000}
 
 
@@ -115,3 +121,27 @@ def other_tasks():
         untrained = dj.learner.policy(config, dj.learner.init(config, 0, *dj.specs_of(env)))
         scores = dj.evaluate(env, untrained, 16).mean(), runs.summary.iqm[0], runs.scores.min()
         row(env, f"{steps:,}", seeds, *(f"{score:.4g}" for score in scores), target)
+
+
+def mujoco():
+    """Trains in runs/mujoco, from which it goes on if stopped, and draws docs/mujoco.svg."""
+    arguments = sweepfile.read(ROOT / "examples" / "mujoco.yaml")
+    runs = dj.sweep(**arguments, out=ROOT / "runs" / "mujoco")
+    figure = Figure((9, 2.8), layout="constrained")
+    header("Task", "Mean", "Each seed", "Target")
+    for plot, env, target in zip(figure.subplots(1, 3), runs.plan.envs, PUBLISHED, strict=True):
+        returns = runs.curves[runs.curves.env == env].pivot(
+            index="step", columns="seed", values="return"
+        )
+        plot.plot(returns.index / 1000, returns, color="#0072b2", alpha=0.3, linewidth=1)
+        plot.plot(returns.index / 1000, returns.mean(axis=1), color="#0072b2", linewidth=2)
+        plot.axhline(target, color="#d55e00", linestyle="--", linewidth=1)
+        plot.set(title=(name := env.partition(":")[2]), xlabel="thousands of steps", ylim=0)
+        final = returns.iloc[-1]
+        row(name, float(final.mean()), "; ".join(f"{x:,.0f}" for x in final), f"{target:,}")
+    figure.axes[0].set_ylabel("return")
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ddpg-jax"}):
+        figure.savefig(
+            ROOT / "docs" / "mujoco.svg",
+            metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]),
+        )
