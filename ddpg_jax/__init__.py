@@ -15,7 +15,7 @@ from ddpg_jax.policy import Policy
 from ddpg_jax.result import Result
 from ddpg_jax.runs import Runs, load
 from ddpg_jax.specs import BoundedArraySpec, DiscreteSpec
-from ddpg_jax.sweep import sweep
+from ddpg_jax.sweep import replay, sweep
 from ddpg_jax.train import train
 from ddpg_jax.transitions import Batch, Transition
 from ddpg_jax.video import record
@@ -49,6 +49,7 @@ __all__ = [
     "networks",
     "prefill",
     "record",
+    "replay",
     "specs_of",
     "sweep",
     "train",

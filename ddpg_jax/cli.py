@@ -33,6 +33,10 @@ _TRY_AGAIN = 75
 class _Training:
     out: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
     """A run folder for results and checkpoints. The same command again goes on from it."""
+    tensorboard: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
+    """Log each member's curve and settings for TensorBoard."""
+    wandb: Annotated[str | None, tyro.conf.arg(metavar="PROJECT")] = None
+    """Log them to Weights & Biases."""
     keep_state: _Switch = False
     """Keep finished members' replay and optimisers, so that --steps can be raised later."""
     checkpoint_seconds: float = CHECKPOINT_SECONDS
@@ -82,7 +86,7 @@ class Sweep(_Training):
     """Run the sweep in a YAML file, or go on with it, and write its report."""
 
     file: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="FILE")]
-    """With the keys env, preset, config, space and seeds."""
+    """With the keys env, preset, config, space, seeds and search."""
     seeds: int | None = None
     """A count of seeds, in place of the file's."""
     steps: int | None = None

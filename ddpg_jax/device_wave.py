@@ -68,11 +68,12 @@ class DeviceWave(Wave):
         super().__init__(population, members, start)
         self._pace = population.pace
 
-    def train_chunk(self) -> dict[str, np.ndarray] | None:
+    def train_chunk(self, limit: int | None = None) -> dict[str, np.ndarray] | None:
         schedule, pace = self._schedule, self._pace
         warming_up, first = self.step < schedule.warmup, self.step
         most_steps, most_evals = pace.steps[warming_up], pace.evals  # Other waves change these.
         end = min(first + most_steps, schedule.warmup if warming_up else schedule.last)
+        end = min(end, limit or end)
         following = bisect.bisect_right(schedule.stops, first)
         stops = [stop for stop in schedule.stops[following : following + most_evals] if stop <= end]
         start = time.perf_counter()

@@ -18,6 +18,7 @@ from ddpg_jax.evaluation import Callback, score
 from ddpg_jax.groups import Roster, layout_of
 from ddpg_jax.host_wave import HostPopulation
 from ddpg_jax.kernels import MOST_PROGRAMS
+from ddpg_jax.plan import Copy
 from ddpg_jax.policy import Policy
 from ddpg_jax.population import Population, Wave
 from ddpg_jax.progress import Progress
@@ -28,7 +29,7 @@ from ddpg_jax.store.folder import Writer
 from ddpg_jax.work import Job, Stage, Work
 
 # Saves are at least this many of their own lengths apart, whatever else is asked for.
-_SAVE_SPACING = 10
+SAVE_SPACING = 10
 # Finished members wait for others to share a commit: briefly at first, and never longer than this.
 _LONGEST_WAIT = 15.0
 _MOST_PENDING_BYTES = 2**25
@@ -46,7 +47,10 @@ class Engine:
         writer: Writer | None,
         checkpoint_seconds: float,
         callback: Callback | None,
+        track: Callable[[Sequence[int], Table, bool], None] | None,
     ) -> None:
+        """`track` gets members' evaluations, and whether those are their last."""
+        self._track = track or (lambda *_: None)
         self._work, self._roster, self._progress, self._writer = work, roster, progress, writer
         self._checkpoint_seconds = checkpoint_seconds
         self._callback, self._callback_lock = callback, threading.Lock()
@@ -59,6 +63,7 @@ class Engine:
         # Where there is no writer, finished members stay here.
         self.tables: list[Table] = []
         self.policies: dict[int, tuple[Policy, int]] = {}
+        self.copies: Sequence[Copy] = ()
 
     @property
     def cost(self) -> Cost:
@@ -173,28 +178,41 @@ class Engine:
         return population.wave(members)
 
     def _train(self, stage: Stage, job: Job, wave: Wave) -> None:
-        schedule, count = stage.group.schedule, len(job.members)
+        schedule = stage.group.schedule
         saved_step, due = wave.step, time.monotonic() + self._checkpoint_seconds
+        if wave.generation:
+            self._track(job.members, wave.history(), False)
+        plan, assigned = self._roster.plan, None
+        indices = plan.places[0][job.members]
         while not wave.is_done:
             stopping, now = self._stopping, time.monotonic()
             if self._writer and wave.step > saved_step and (stopping or now >= due):
                 self._writer.save(job.members, wave.snapshot(), layout_of(stage.placement))
-                spacing = max(self._checkpoint_seconds, _SAVE_SPACING * (time.monotonic() - now))
+                spacing = max(self._checkpoint_seconds, SAVE_SPACING * (time.monotonic() - now))
                 saved_step, due = wave.step, time.monotonic() + spacing
             if stopping:
                 return
-            before = wave.step
-            if (columns := wave.train_chunk()) is not None:
-                self._announce(job.members, columns)
-            steps = count * (wave.step - before)
-            updates = count * updates_between(stage.group.example.config, before, wave.step)
-            updates *= before >= schedule.warmup
-            with self._lock:
-                self._updates += updates
-            self._progress.add_steps(steps * schedule.num_envs, updates)
+            if plan.is_scheduled(indices[0]) and assigned != wave.generation:
+                points = (plan.point(index, wave.generation) for index in indices)
+                wave.reassign(list(map(self._roster.changed, job.members, points)))
+                assigned = wave.generation
+            self._train_chunk(
+                stage, job, wave, None if assigned is None else schedule.stops[assigned]
+            )
+
+    def _train_chunk(self, stage: Stage, job: Job, wave: Wave, limit: int | None) -> None:
+        schedule, count, before = stage.group.schedule, len(job.members), wave.step
+        if (columns := wave.train_chunk(limit)) is not None:
+            self._announce(job.members, columns)
+        updates = count * updates_between(stage.group.example.config, before, wave.step)
+        updates *= before >= schedule.warmup
+        with self._lock:
+            self._updates += updates
+        self._progress.add_steps(count * (wave.step - before) * schedule.num_envs, updates)
 
     def _announce(self, members: Sequence[int], columns: Table) -> None:
         self._progress.set_scores(members, score(columns["return"], columns["diverged"])[:, -1])
+        self._track(members, columns, False)
         if self._callback is not None:
             with self._callback_lock:
                 for row, column in np.ndindex(columns["step"].shape):
@@ -205,15 +223,15 @@ class Engine:
     def _finish(self, stage: Stage, job: Job, wave: Wave) -> None:
         history, policy = wave.finished()
         rows = rows_of(job.members, history, [leg.last_step for leg in stage.group.legs])
-        if self._writer is None:
-            self.tables.append(rows)
-            self.policies.update({member: (policy, i) for i, member in enumerate(job.members)})
-        else:
-            if self._writer.keeps_state:
-                self._writer.save(
-                    job.members, wave.snapshot(), layout_of(stage.placement), final=True
-                )
+        if self._work.keeps_state and (store := self._writer or self._work.checkpoints):
+            store.save(job.members, wave.snapshot(), layout_of(stage.placement), final=True)
+        if self._writer:
             self._writer.add(job.members, rows, policy)
+        else:
+            is_new = rows["leg"] >= (self._work.leg if self._roster.plan.rungs else 0)
+            self.tables.append({name: x[is_new] for name, x in rows.items()})
+            self.policies.update({member: (policy, i) for i, member in enumerate(job.members)})
+        self._track(job.members, history, True)
         self._progress.add_members(job.members)
 
     def _keep_committing(self, all_trained: threading.Event) -> None:
@@ -224,7 +242,7 @@ class Engine:
             if pending and (now >= due or pending > _MOST_PENDING_BYTES):
                 self._writer.commit(self.cost)
                 wait = min(1 + (now - started) / 10, _LONGEST_WAIT, self._checkpoint_seconds)
-                due = time.monotonic() + max(wait, _SAVE_SPACING * (time.monotonic() - now))
+                due = time.monotonic() + max(wait, SAVE_SPACING * (time.monotonic() - now))
         self._writer.commit(self.cost)
 
     @contextlib.contextmanager

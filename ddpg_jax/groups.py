@@ -40,6 +40,12 @@ class Roster:
         index, env, seed = self.plan.place(member)
         return Member(self.prepared(index, env)[1], keys.root_of(seed))
 
+    def changed(self, member: int, changes: Mapping[str, Any]) -> Member:
+        """With other traced numbers, none of which is the environment's."""
+        index, own = self.plan.place(member)[0], self[member]
+        config = self.plan.configuration(index, changes)
+        return own._replace(config=agent.with_variation(config, Variation.of(own.config)))
+
     def _prepared(self, index: int, env: str) -> tuple[Config, Config]:
         """A configuration as the user knows it, and as the programs take it."""
         config = self.plan.configuration(index)
@@ -149,6 +155,7 @@ def grouped(roster: Roster) -> list[Group]:
     plan, numbers = roster.plan, dict[Hashable, int]()
     group_of = np.empty((plan.configurations, len(plan.envs)), int)
     ignored = {name for name, values in plan.space.items() if len(values) > 1}
+    ignored |= plan.search.ranges.keys() if plan.search else set()
     for index, env in np.ndindex(group_of.shape):
         try:
             config, prepared = roster.prepared(index, plan.envs[env])

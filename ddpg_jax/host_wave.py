@@ -69,26 +69,26 @@ class HostWave(Wave):
         self, population: HostPopulation, members: Sequence[Member], start: Snapshot | None
     ) -> None:
         super().__init__(population, members, start)
-        self._population, self._task = population, Task.of(population.env, self._config)
+        self._task = Task.of(population.env, self._config)
         self._gamma = np.array([member.config.gamma for member in population.padded(members)])
         self._collecting = self._pool(members, self._config.num_envs)
         self._playing = self._pool(members, min(self._config.eval_episodes, MOST_PLAYING))
         self._actions: np.ndarray | None = None
         self._first_step = self.step
-        self._evaluated = self._columns()["step"].shape[1] if self._history else 0
 
     def __exit__(self, *_: object) -> None:
         Pool.close(self._collecting, self._playing)
 
-    @property
-    def is_done(self) -> bool:
-        return self._evaluated == len(self._schedule.stops)
+    def reassign(self, members: Sequence[Member]) -> None:
+        super().reassign(members)
+        self._gamma = np.array([each.config.gamma for each in self._population.padded(members)])
+        self._actions = None  # They were chosen under the old numbers, or for another's episodes.
 
-    def train_chunk(self) -> dict[str, np.ndarray] | None:
+    def train_chunk(self, limit: int | None = None) -> dict[str, np.ndarray] | None:
         schedule, deadline = self._schedule, time.perf_counter() + CHUNK_SECONDS
-        stop = schedule.stops[self._evaluated]
+        stop = schedule.stops[self.generation]
         end = min(stop, schedule.warmup) if self.step < schedule.warmup else stop
-        while self.step < end:
+        while self.step < min(end, limit or end):
             if self._actions is None:
                 self._actions = self._pick_up()
             with self._using(self._collecting) as pool:
@@ -113,7 +113,6 @@ class HostWave(Wave):
             scores = host_rollout.play(pool, act, self._config.eval_episodes, *when, self._gamma)
         clock = np.array(self._schedule.row(self.step, self.step), np.uint32)
         evaluation = self._programs.evaluate(self._members, self.state, scores, clock)
-        self._evaluated += 1
         return self._record(jax.tree.map(lambda x: np.asarray(x)[:, None], evaluation), [self.step])
 
     def _pick_up(self) -> np.ndarray:

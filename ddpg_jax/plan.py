@@ -1,10 +1,11 @@
 """Which members a sweep has, and what number each goes by."""
 
+import collections
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,11 +14,25 @@ from ddpg_jax import parts
 from ddpg_jax.axes import DICTS, MOST_MEMBERS, axis, check_size, merged, seed_list, setting, without
 from ddpg_jax.config import Config
 from ddpg_jax.errors import counted
+from ddpg_jax.method import Search
 from ddpg_jax.presets import preset_settings
 from ddpg_jax.schedule import Schedule
 from ddpg_jax.settings import as_plain, identity, nearest_preset, shown
 
 _PART = "own part"
+# An axis whose values are dicts, each of several settings.
+TRIAL = "trial"
+# In such a dict, settings for each stretch between evaluations.
+SCHEDULE = "schedule"
+
+
+class Copy(NamedTuple):
+    """After so many evaluations, one configuration took over another's state, with these values."""
+
+    generation: int
+    source: int
+    target: int
+    values: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +44,9 @@ class Plan:
         presets: For each swept preset, the fields that it sets.
         earlier_shapes: The grid before each time it grew. Members keep their numbers.
         earlier_steps: What `steps` was before each time it was raised.
+        rungs: Under halving, how many configurations go on after how many evaluations.
+        asked: The trials that an optimiser proposed, in order, by their places on the axis.
+        copies: What population-based training did, once it has finished.
     """
 
     envs: Sequence[str]
@@ -38,6 +56,10 @@ class Plan:
     seeds: Sequence[int]
     earlier_shapes: Sequence[Sequence[int]] = ()
     earlier_steps: Sequence[int] = ()
+    search: Search | None = None
+    rungs: Sequence[Sequence[int]] = ()
+    asked: Sequence[int] = ()
+    copies: Sequence[Copy] = ()
 
     @classmethod
     def of(cls, envs: Sequence[str], config: Any, space: Mapping[str, Any], seeds: Any) -> Self:
@@ -69,7 +91,12 @@ class Plan:
             )
         )
         # A field that is newer than the folder is at its default, which leaves its part off.
-        plan = dataclasses.replace(plan, config=as_plain(Config().settings()) | plan.config)
+        plan = dataclasses.replace(
+            plan,
+            config=as_plain(Config().settings()) | plan.config,
+            search=Search.from_json(stored["search"]) if plan.search else None,
+            copies=tuple(Copy(*each) for each in plan.copies),
+        )
         if not 0 < len(plan) <= MOST_MEMBERS:
             raise ValueError(f"it lists {len(plan):,} members")
         plan.configuration(0)
@@ -77,12 +104,20 @@ class Plan:
 
     def as_json(self) -> dict[str, Any]:
         plan = self._mapped(lambda _, x: {_PART: parts.name_of(x)} if parts.is_part(x) else x)
-        return {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
+        stored = {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
+        return stored | {"search": self.search and self.search.as_json()}
+
+    def with_trials(self, trials: Sequence[dict[str, Any]]) -> Self:
+        """With each of these in every cell of the grid."""
+        space = {TRIAL: tuple(trials), **{k: x for k, x in self.space.items() if k != TRIAL}}
+        check_size(self.envs, space, self.seeds)
+        return dataclasses.replace(self, space=space)
 
     def parts(self) -> list[tuple[str, Any]]:
         """The user's own code among the settings, each with its field."""
-        swept = ((name, value) for name, values in self.space.items() for value in values)
-        return [(name, x) for name, x in (*self.config.items(), *swept) if parts.is_part(x)]
+        settings: list[tuple[str, Any]] = []
+        self._mapped(lambda *setting: settings.append(setting))
+        return [(name, value) for name, value in settings if parts.is_part(value)]
 
     def with_parts(self, given: Iterable[tuple[str, Any]]) -> Self:
         """With each of these in the place of the part that has its field and its name."""
@@ -136,31 +171,87 @@ class Plan:
         cells = configurations * len(self.envs) * len(self.seeds)
         return self._along(list(self.space).index(name), cells)
 
-    def point(self, index: int) -> dict[str, Any]:
-        """The swept settings of a configuration."""
-        return {name: self.space[name][self.value_indices(name, index)] for name in self.space}
+    @property
+    def swept(self) -> list[str]:
+        """The names of the settings that vary."""
+        return list(self.point(0))
+
+    @property
+    def last_leg(self) -> int:
+        return len(self.earlier_steps) + len(self.rungs)
+
+    def column(self, name: str, configurations: np.ndarray) -> tuple[Sequence[Any], np.ndarray]:
+        """Values of a swept setting, and which of them each of these configurations has."""
+        if name in self.space:
+            return self.space[name], self.value_indices(name, configurations)
+        return [point[name] for point in self._points], configurations
+
+    def point(self, index: int, generation: int | None = None) -> dict[str, Any]:
+        """A configuration's swept settings after so many evaluations, by default at its end."""
+        point = self._on_axes(index)
+        trial = dict(point.pop(TRIAL, {}))
+        schedule = trial.pop(SCHEDULE, [{}])
+        changes = schedule[-1 if generation is None else min(generation, len(schedule) - 1)]
+        copies = [
+            x
+            for x in self._copies_to.get(index, ())
+            if generation is None or x.generation <= generation
+        ]
+        return trial | point | (copies[-1].values if copies else changes)
+
+    def in_ranges(self, index: int, generation: int) -> dict[str, Any]:
+        assert self.search
+        point = self.point(index, generation)
+        return {name: point[name] for name in self.search.ranges}
+
+    def is_scheduled(self, index: int) -> bool:
+        return SCHEDULE in self._on_axes(index).get(TRIAL, ())
+
+    def lineage(self, index: int) -> list[int]:
+        """For each stretch between evaluations, who trained the state that this one ends with."""
+        owners = [index]
+        for generation in range(len(Schedule.of(self.configuration(index)).stops) - 1, 0, -1):
+            sources = [
+                x.source for x in self._copies_to.get(owners[-1], ()) if x.generation == generation
+            ]
+            owners.append(sources[0] if sources else owners[-1])
+        return owners[::-1]
+
+    def as_trial(self, index: int) -> dict[str, Any]:
+        """All that sets a configuration apart, for another plan to train it by."""
+        if not self.copies:
+            return self.point(index)
+        schedule = (self.in_ranges(owner, i) for i, owner in enumerate(self.lineage(index)))
+        return self.point(index) | {SCHEDULE: tuple(schedule)}
 
     def label(self, index: int) -> str:
         return " ".join(f"{name}={shown(value)}" for name, value in self.point(index).items())
 
-    def configuration(self, index: int) -> Config:
-        point = self.point(index)
+    def configuration(self, index: int, changes: Mapping[str, Any] | None = None) -> Config:
+        point = self.point(index) | dict(changes or {})
         preset = self.presets[point.pop("preset")] if self.presets else {}
         return Config(**merged(self.config | preset, point))
 
     def legs(self, config: Config) -> list[Schedule]:
-        """The schedule as it stood for each value that `steps` has had."""
+        """The schedule as it stood for each value that `steps` has had, or up to each rung."""
         first, *rest = [*(config.replace(steps=steps) for steps in self.earlier_steps), config]
-        schedules = [Schedule.of(first)]
+        schedules = [whole := Schedule.of(first)]
         for longer in rest:
             schedules.append(schedules[-1].lengthened(longer))
-        return schedules
+        return [
+            *(dataclasses.replace(whole, stops=whole.stops[:end]) for end, _ in self.rungs),
+            *schedules,
+        ]
 
     def differences(self, other: Self, may_lengthen: bool, finished: np.ndarray) -> Iterator[str]:
         """The ways in which `other` is not this sweep, or more of it.
 
         It may leave out what was added later and has no `finished` member, as after a typo.
         """
+        is_fixed = self.search and self.search.is_competitive
+        if is_fixed and any(without(new, old) for _, old, new in self._axes_beside(other)):
+            yield "its members competed, so none can be added"
+        may_lengthen &= not is_fixed
         for name in self.space.keys() ^ other.space.keys():
             yield f"{name} was {'swept and now is not' if name in self.space else 'not swept'}"
         for name, old, new in self._axes_beside(other):
@@ -180,7 +271,9 @@ class Plan:
             old, new = was.get(name, "not set"), now.get(name, "not set")
             is_longer = name == "steps" and new > old
             if identity(old) != identity(new) and not (is_longer and may_lengthen):
-                hint = " (longer training needs a sweep that kept its state)" * is_longer
+                hint = " (longer training needs a sweep that kept its state)" * (
+                    is_longer and not is_fixed
+                )
                 yield f"{name} was {shown(old)} and is now {shown(new)}{hint}"
         for name in self.presets.keys() & other.presets.keys():
             if identity(self.presets[name]) != identity(other.presets[name]):
@@ -195,6 +288,8 @@ class Plan:
             presets=other.presets | self.presets,
             space=dict(zip(self.space, space, strict=True)),
             seeds=seeds,
+            search=other.search or self.search,
+            asked=other.asked or self.asked,
         )
         if plan.shape != self.shape:
             plan = dataclasses.replace(plan, earlier_shapes=(*self.earlier_shapes, self.shape))
@@ -219,12 +314,32 @@ class Plan:
             return self.value_indices(name, self.places[0])
         return self.places[1 if name == "env" else 2]
 
+    @functools.cached_property
+    def _points(self) -> list[dict[str, Any]]:
+        return [self.point(index) for index in range(self.configurations)]
+
+    @functools.cached_property
+    def _copies_to(self) -> Mapping[int, list[Copy]]:
+        copies = collections.defaultdict(list)
+        for copy in self.copies:
+            copies[copy.target].append(copy)
+        return copies
+
+    def _on_axes(self, index: int) -> dict[str, Any]:
+        return {name: self.space[name][self.value_indices(name, index)] for name in self.space}
+
     def _mapped(self, function: Callable[[str, Any], Any]) -> Self:
-        config = {name: function(name, value) for name, value in self.config.items()}
+        def mapped(name: str, value: Any) -> Any:
+            return (
+                {k: function(k, x) for k, x in value.items()}
+                if name == TRIAL
+                else function(name, value)
+            )
+
         space: dict[str, Sequence[Any]] = {
-            name: tuple(function(name, x) for x in values) for name, values in self.space.items()
+            name: tuple(mapped(name, x) for x in values) for name, values in self.space.items()
         }
-        return dataclasses.replace(self, config=config, space=space)
+        return dataclasses.replace(self, config=mapped(TRIAL, self.config), space=space)
 
     def _along(self, axis: int, cells: Any) -> Any:
         return cells // math.prod(self.shape[axis + 1 :]) % self.shape[axis]

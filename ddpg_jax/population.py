@@ -1,6 +1,7 @@
 """Members that train in the same calls, and what they have in common wherever they are stepped."""
 
 import abc
+import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -68,52 +69,67 @@ class Population(abc.ABC):
 
 
 class Wave(AbstractContextManager["Wave"]):
+    remembers_divergence = True
+
     def __init__(
         self, population: Population, members: Sequence[Member], start: Snapshot | None
     ) -> None:
         self._schedule, self._programs = population.schedule, population.programs
         self._count, self._members = len(members), population.stack(members)
-        self._config = population.example.config
+        self._population, self._config = population, population.example.config
         self.state: AgentState = self._programs.init(self._members)
         self._history: list[dict[str, np.ndarray]] = []
-        self.step = 0
+        self.step = self.generation = 0  # The second counts evaluations.
         if start is not None:
             with population.settings():
                 self.state = snapshot.restore(self.state, start)
             self.step = start.steps // self._schedule.num_envs
-            self._history = [start.history] if start.history else []
+            if start.history:
+                self._history, self.generation = [start.history], start.history["step"].shape[1]
 
     def __exit__(self, *_: object) -> None:
         """Releases whatever the wave holds on the host."""
 
     @property
     def is_done(self) -> bool:
-        return self.step == self._schedule.last
+        return self.generation == len(self._schedule.stops)
 
     @abc.abstractmethod
-    def train_chunk(self) -> dict[str, np.ndarray] | None:
-        """Trains for a moment. Returns the evaluations that this reached, if there were any."""
+    def train_chunk(self, limit: int | None = None) -> dict[str, np.ndarray] | None:
+        """Trains for a moment, not past `limit`. Returns any evaluations that this reached."""
+
+    def reassign(self, members: Sequence[Member]) -> None:
+        """Gives the members other traced numbers."""
+        self._members = self._population.stack(members)
+
+    def copy_in(self, row: int, source: "Wave", source_row: int) -> None:
+        """Gives a member the whole state of another, without leaving the devices."""
+        with self._population.settings():
+            state = _row_of(source.state, np.int32(source_row))
+            self.state = _row_setter(self._population.placement)(self.state, np.int32(row), state)
 
     def snapshot(self) -> Snapshot:
         """Valid until the wave trains again."""
         steps, cursor = self.step * self._schedule.num_envs, self._schedule.cursor(self.step)
-        return snapshot.take(TrainState(self.state, steps, cursor), self._count, self._columns())
+        return snapshot.take(TrainState(self.state, steps, cursor), self._count, self.history())
 
     def finished(self) -> Finished:
         policy = learner.policy(self._config, self.state.learner)
-        return Finished(self._columns(), jax.tree.map(lambda x: np.array(x)[: self._count], policy))
+        return Finished(self.history(), jax.tree.map(lambda x: np.array(x)[: self._count], policy))
 
     def _record(self, evaluations: Evaluation, stops: Sequence[int]) -> dict[str, np.ndarray]:
         """Takes `[members, evaluations]` arrays, of which the first few were made at `stops`."""
         count, used = self._count, len(stops)
         columns = {name: np.array(x)[:count, :used] for name, x in evaluations.columns().items()}
-        before = self._history[-1]["diverged"][:, -1:] if self._history else False
+        remembers = self._history and self.remembers_divergence
+        before = self._history[-1]["diverged"][:, -1:] if remembers else False
         columns["diverged"] = np.logical_or.accumulate(columns["diverged"], 1) | before
         columns["step"] = np.tile(np.array(stops) * self._schedule.num_envs, (count, 1))
         self._history.append(columns)
+        self.generation += used
         return columns
 
-    def _columns(self) -> dict[str, np.ndarray]:
+    def history(self) -> dict[str, np.ndarray]:
         names = self._history[-1] if self._history else ()
         return {name: np.concatenate([h[name] for h in self._history], 1) for name in names}
 
@@ -123,3 +139,16 @@ def jit_init(placement: Placement) -> Any:
         return placement.spread(lambda own, _: agent.init(env, capacity, *own))(members, None)
 
     return kernels.jit(init, placement.tuned, static_argnums=(0, 1))
+
+
+@jax.jit
+def _row_of(state: AgentState, row: jax.Array) -> AgentState:
+    return jax.tree.map(lambda x: x[row], state)
+
+
+@functools.cache
+def _row_setter(placement: Placement) -> Any:
+    def with_row(state: AgentState, row: jax.Array, new: AgentState) -> AgentState:
+        return jax.tree.map(lambda x, y: x.at[row].set(y), state, new)
+
+    return jax.jit(with_row, donate_argnums=0, out_shardings=placement.sharding)

@@ -12,7 +12,7 @@ from ddpg_jax import stats
 from ddpg_jax.envs import BUILT_IN
 from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES
 from ddpg_jax.errors import InputError, counted
-from ddpg_jax.report.findings import estimate, rerun, verdict
+from ddpg_jax.report.findings import edges, estimate, good_values, rerun, verdict
 from ddpg_jax.runs import Runs
 from ddpg_jax.settings import shown
 
@@ -34,21 +34,32 @@ def learning(runs: Runs) -> str:
 
 def ranking(runs: Runs) -> str:
     """Of a sweep: its leaders, what the best is worth and how to train that again."""
-    plan, rows = runs.plan, []
-    for index, row in runs.summary.head(_MOST_RANKED).iterrows():
-        spread = f"{row.iqm_low:.5g} to {row.iqm_high:.5g}"
-        spread = "too few seeds" if math.isnan(row.iqm_low) else spread
-        settings = map(shown, plan.point(index).values())  # type: ignore[arg-type]
-        rows.append([*settings, int(row.seeds), row.iqm, spread, f"{row.failure_rate:.0%}"])
-    lines = [_table([*plan.space, "seeds", "IQM", "95% interval", "failed"], rows)]
+    lines = [_ranked(runs, runs.summary.head(_MOST_RANKED))]
     if len(runs.summary) > _MOST_RANKED:
         lines.append(f"... and {len(runs.summary) - _MOST_RANKED:,} more.")
+    if len(runs.finalists):
+        lines += ["", "The finalists, on fresh seeds:", _ranked(runs, runs.finalists)]
+    if runs.plan.search and runs.effects:
+        rows = [(each.field, f"{each.importance:.0%}", good_values(each)) for each in runs.effects]
+        lines += ["", _table(["field", "importance", "good values"], rows), *edges(runs)]
     lines += ["", *verdict(runs), *_troubles_and_cost(runs)]
     if runs.remaining:
         lines.append(f"Still to come: {counted(runs.remaining, 'member')}.")
     if command := rerun(runs):
         lines += ["", "To train the same members again:", command]
     return "\n".join(lines)
+
+
+def _ranked(runs: Runs, table: "pd.DataFrame") -> str:
+    formats = {"rung": "d", "search_iqm": ".5g", "p_best": ".0%"}
+    extra, rows = [name for name in formats if name in table], []
+    for index, row in zip(table.index, table.to_dict("records"), strict=True):
+        spread = f"{row['iqm_low']:.5g} to {row['iqm_high']:.5g}"
+        spread = "too few seeds" if math.isnan(row["iqm_low"]) else spread
+        scores = row["seeds"], row["iqm"], spread, f"{row['failure_rate']:.0%}"
+        settings = map(shown, runs.plan.point(index).values())
+        rows.append([*settings, *scores, *(format(row[name], formats[name]) for name in extra)])
+    return _table([*runs.plan.swept, "seeds", "IQM", "95% interval", "failed", *extra], rows)
 
 
 def evaluation(table: "pd.DataFrame") -> str:
@@ -82,6 +93,8 @@ def environments() -> str:
 
 def _troubles_and_cost(runs: Runs) -> list[str]:
     lines, members, cost = [], runs.members, runs.cost
+    for stage in runs.stages.values():
+        cost = cost.plus(stage.cost)
     if members.empty:
         return []
     of_all = f"of {len(members):,}"

@@ -24,10 +24,13 @@ _LEADERS = 3
 class Progress:
     """A live bar on a terminal, and occasional plain lines anywhere else."""
 
-    def __init__(self, plan: Plan, scores: np.ndarray, steps: int, quiet: bool) -> None:
-        """`scores` has each member's final score, or NaN. `steps` is the work that is left."""
+    def __init__(
+        self, plan: Plan, scores: np.ndarray, steps: int, quiet: bool, members: int
+    ) -> None:
+        """`scores` has each member's final score, or NaN. `steps` and `members` are still to do."""
         self._plan, self._steps, self._quiet = plan, steps, quiet
         self._scores, self._finished = scores.copy(), ~np.isnan(scores)
+        self._in_all = self._finished.sum() + members
         self._console = Console(
             stderr=True, quiet=quiet, highlight=False, markup=False, emoji=False
         )
@@ -83,7 +86,7 @@ class Progress:
 
     def _status(self) -> str:
         status = f"{self._done / max(self._steps, 1):4.0%}  "
-        status += f"{self._finished.sum():,}/{len(self._finished):,} members done"
+        status += f"{self._finished.sum():,}/{self._in_all:,} members done"
         if failed := np.isneginf(self._scores[self._finished]).sum():
             status += f", {failed:,} failed"
         if self._updates and self._done > 0:

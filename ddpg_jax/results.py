@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,17 +45,21 @@ class Results:
             tables = [self.table, *tables]
         return Results(joined(tables) if tables else self.table, cost)
 
-    def last_rows(self, members: int, leg: int | None = None) -> np.ndarray:
-        """For each member the index of its last row, in `leg` if one is given, or -1."""
-        rows, last = np.arange(len(self.table["member"])), np.full(members, -1)
-        rows = rows if leg is None else rows[self.table["leg"] == leg]
-        np.maximum.at(last, self.table["member"][rows], rows)
+    def last_rows(self, members: int, leg: Any = None) -> np.ndarray:
+        """For each member the index of its last row or -1, in `leg` or in its entry of that."""
+        member, last = self.table["member"], np.full(members, -1)
+        rows = np.arange(len(member))
+        if leg is not None:
+            rows = rows[self.table["leg"] == np.broadcast_to(leg, members)[member]]
+        np.maximum.at(last, member[rows], rows)
         return last
 
     def scores(self, members: int, leg: int) -> np.ndarray:
         """Each member's score at the end of `leg`, or NaN if it has not got there."""
-        rows = self.last_rows(members, leg)
-        scores, done = np.full(members, np.nan), rows[rows >= 0]
+        return self.scores_at(self.last_rows(members, leg))
+
+    def scores_at(self, rows: np.ndarray) -> np.ndarray:
+        scores, done = np.full(len(rows), np.nan), rows[rows >= 0]
         scores[rows >= 0] = score(self.table["return"][done], self.table["diverged"][done])
         return scores
 

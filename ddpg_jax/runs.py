@@ -1,7 +1,8 @@
-"""What a sweep found."""
+"""What a sweep found: its winner, and its members as policies and states."""
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,22 +17,22 @@ from ddpg_jax.config import Config
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.fields import whole_number
-from ddpg_jax.parts import is_part
-from ddpg_jax.plan import Plan
+from ddpg_jax.plan import TRIAL
 from ddpg_jax.playing import evaluate
 from ddpg_jax.policy import Policy
-from ddpg_jax.results import Cost, Results
-from ddpg_jax.settings import shown
+from ddpg_jax.settings import identity, shown
 from ddpg_jax.store import folder as run_folder
 from ddpg_jax.store import policies
 from ddpg_jax.store.checkpoints import Checkpoints
-from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.store.manifest import NAME
+from ddpg_jax.tables import Tables, frame, taken
 from ddpg_jax.video import record
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_NOT_IN_CURVES = ("member", "leg", "step", "return", "diverged", "policy_file")
+# What follows a search, each a sweep of its own in a folder of that name.
+STAGES = ("finalists", "winner")
 
 
 class NoWinnerError(RuntimeError):
@@ -63,111 +64,102 @@ def load(folder: str | os.PathLike[str], parts: Any = ()) -> "Runs":
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Runs:
-    """A sweep's results. The tables have an `env` column if it has several environments."""
+class Runs(Tables):
+    """A sweep's results."""
 
-    manifest: Manifest
-    _results: Results
     folder: Path | None
     # Without a folder: for each member, a stack of policies and its place in that.
     _policies: Mapping[int, tuple[Policy, int]] = dataclasses.field(default_factory=dict)
+    _stages: Mapping[str, "Runs"] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def stages(self) -> dict[str, "Runs"]:
+        """After a search, the sweeps of its `finalists` and of its `winner` on fresh seeds."""
+        stages = dict(self._stages)
+        for name in STAGES if self.folder else ():
+            if name not in stages and self.folder and (self.folder / name / NAME).exists():
+                about, results = run_folder.read(self.folder / name)
+                stages[name] = Runs(
+                    about.with_parts(self.plan.parts()), results, self.folder / name
+                )
+        return stages
+
+    @functools.cached_property
+    def finalists(self) -> "pd.DataFrame":
+        """Like `summary`, for a search's best few on fresh seeds. Empty until they have finished.
+
+        `search_iqm` is the optimistic score that selected each, and `p_best` the probability that
+        it is truly the best of them.
+        """
+        if len(self.shortlist) < 2 or (table := self._stage(0, self.shortlist)) is None:
+            return self.summary.head(0).assign(search_iqm=[], p_best=[])
+        scores = self.stages[STAGES[0]].normalized(self._scale)
+        return table.assign(p_best=stats.chances_of_best(scores)[stats.ranking(scores)])
+
+    @functools.cached_property
+    def shortlist(self) -> list[int]:
+        """The configurations that are to be finalists, once the search itself has finished."""
+        if not self.plan.search or self._to_search:
+            return []
+        sound = (int(i) for i in self.summary.index if np.isfinite(self.scores[i]).any())
+        return list(itertools.islice(sound, self.plan.search.finalists))
 
     @property
-    def plan(self) -> Plan:
-        return self.manifest.plan
-
-    @property
-    def cost(self) -> Cost:
-        return self._results.cost
+    def has_chosen(self) -> bool:
+        """Whether a search has got as far as a winner to confirm."""
+        return len(self.shortlist) == 1 or bool((self.finalists.failure_rate < 1).any())
 
     @property
     def remaining(self) -> int:
-        """How many members have yet to finish."""
-        last_rows = self._results.last_rows(len(self.plan), len(self.plan.earlier_steps))
-        return int((last_rows < 0).sum())
+        """How many members have yet to finish: in a search, at most, and over all its stages."""
+        search, to_come = self.plan.search, self._to_search
+        if not search or not (to_come or self.shortlist) or self.confirmed is not None:
+            return to_come
+        finalists = (
+            min(search.finalists, self.plan.configurations) if to_come else len(self.shortlist)
+        )
+        if len(self.finalists) and not self.has_chosen:
+            return 0
+        finals = finalists * search.final_seeds * (finalists > 1 and not self.has_chosen)
+        return to_come + len(self.plan.envs) * (finals + search.confirm_seeds * bool(finalists))
 
     @functools.cached_property
-    def members(self) -> "pd.DataFrame":
-        """A row per finished member: `member`, `seed`, swept fields, `final_return`, `diverged`."""
-        rows, table = self._results.last_rows(len(self.plan), self._leg), self._results.table
-        member = np.flatnonzero(rows >= 0)
-        return _frame(
+    def confirmed(self) -> "pd.Series | None":
+        """The winner's row of the same, if it has one, on seeds that had no part in choosing it."""
+        table = self._stage(1, [self.winner]) if self.has_chosen else None
+        return None if table is None else table.loc[[self.winner]].iloc[0]
+
+    @functools.cached_property
+    def lineage(self) -> "pd.DataFrame":
+        """From each `step` on, the `configuration` that trained the winner, and its values."""
+        plan, schedule = self.plan, self.plan.legs(self.best)[-1]
+        owners = plan.lineage(self.winner)
+        points = [plan.point(owner, generation) for generation, owner in enumerate(owners)]
+        values = {
+            name: taken([p[name] for p in points], np.arange(len(points))) for name in plan.swept
+        }
+        return frame(
             {
-                **self._who(member),
-                **self._settings(self.plan.places[0][member]),
-                "final_return": table["return"][rows[member]].astype(float),
-                "diverged": table["diverged"][rows[member]],
+                "step": [0, *schedule.eval_steps[: len(owners) - 1]],
+                "configuration": owners,
+                **values,
             }
         )
 
-    @functools.cached_property
-    def curves(self) -> "pd.DataFrame":
-        """A row per member and evaluation: `member`, `seed`, `step`, `return`, the metrics."""
-        table = self._results.table
-        order = np.argsort(table["member"], kind="stable")
-        names = ["step", "return", *sorted(table.keys() - set(_NOT_IN_CURVES))]
-        return _frame(self._who(table["member"][order]) | {n: table[n][order] for n in names})
-
-    @functools.cached_property
-    def summary(self) -> "pd.DataFrame":
-        """A row per configuration, best first, indexed by the number that `config` takes.
-
-        `iqm` is the interquartile mean of the final returns, in which a failed member counts as
-        the worst. `iqm_low` and `iqm_high` are its 95% interval, or NaN with too few `seeds`.
-        Over several environments, the returns are first normalised by `score_ranges`.
-        """
-        return self.summarize()
-
-    def summarize(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> "pd.DataFrame":
-        """`summary`, given for some environments the returns that are to count as 0 and as 1."""
-        scores = self.normalized(ranges)
-        return self._summary(scores, stats.ranking(scores))
-
-    @functools.cached_property
-    def by_env(self) -> "pd.DataFrame":
-        """A row per environment and configuration, like `summary` but in raw returns."""
-        import pandas as pd  # Slow to import.
-
-        each = [self.scores[:, [index]] for index in range(len(self.plan.envs))]
-        tables = [self._summary(scores, stats.ranking(scores)) for scores in each]
-        return pd.concat(tables, keys=self.plan.envs, names=["env", None]).reset_index("env")
-
-    @functools.cached_property
-    def score_ranges(self) -> dict[str, tuple[float, float]]:
-        """For each environment, the 5th and 95th percentiles of its members' final returns."""
-        return {env: stats.usual_range(self.scores[:, i]) for i, env in enumerate(self.plan.envs)}
-
-    @functools.cached_property
-    def scores(self) -> np.ndarray:
-        """`[configurations, environments, seeds]`: minus infinity if failed, NaN if to come."""
-        return self.plan.as_grid(self._results.scores(len(self.plan), self._leg))
-
-    def normalized(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> np.ndarray:
-        """`scores` on one scale, with equally many seeds in each environment that has begun."""
-        for name, ends in (ranges or {}).items():
-            if name not in self.plan.envs:
-                raise unknown_name("environment", name, self.plan.envs)
-            if np.shape(ends) != (2,) or not -np.inf < ends[0] < ends[1] < np.inf:
-                raise InputError(f"The range of {name} must rise, as (-200, 0) does; got {ends}.")
-        if not ranges and len(self.plan.envs) == 1:
-            return self.scores
-        lows, highs = np.transpose(list((self.score_ranges | dict(ranges or {})).values()))
-        scores = (self.scores - lows[:, None]) / (highs - lows)[:, None]
-        if (begun := ~np.isnan(scores).all((0, 2))).any():
-            scores = scores[:, begun]
-        known = ~np.isnan(scores)
-        return np.where(known.cumsum(2) <= known.sum(2).min(1)[:, None, None], scores, np.nan)
-
     @property
     def best(self) -> Config:
-        """The configuration with the highest interquartile mean."""
+        """The configuration with the highest interquartile mean, on fresh seeds if it had any."""
         return self.config(self.winner)
 
     @functools.cached_property
     def winner(self) -> int:
         """The index of `best`."""
+        if len(self.finalists):
+            if (self.finalists.failure_rate == 1).all():
+                raise NoWinnerError("Every finalist failed on fresh seeds, so none is best.")
+            return int(self.finalists.index[self.finalists.failure_rate < 1][0])
         scores = self.normalized()
-        for index in stats.ranking(scores):
+        for index in self._ranking(scores):
             if np.isfinite(scores[index]).any():
                 return int(index)
         all_failed = np.isneginf(scores).any()
@@ -181,12 +173,6 @@ class Runs:
             raise NoWinnerError("This sweep has several environments, and a best member for each.")
         own = np.flatnonzero(self.plan.places[0] == self.winner)
         return int(own[np.nanargmax(self.scores[self.plan.places][own])])
-
-    def config(self, index: int) -> Config:
-        """The configuration that has this index in `summary`."""
-        index = whole_number("A configuration's index", index, 0, self.plan.configurations - 1)
-        config = self.plan.configuration(index)
-        return config.replace(steps=[*self.plan.earlier_steps, config.steps][self._leg])
 
     def policy(self, member: int) -> Policy:
         """A member's final policy."""
@@ -225,8 +211,8 @@ class Runs:
             returns[row] = evaluate(
                 resolved, self.policy(member), episodes, seed, *Variation.of(config)
             )
-        whole, numbers = _frame(dict(enumerate(returns))), np.array(members, int)
-        return _frame(
+        whole, numbers = frame(dict(enumerate(returns))), np.array(members, int)
+        return frame(
             {
                 **self._who(numbers),
                 **self._settings(self.plan.places[0][numbers]),
@@ -263,15 +249,35 @@ class Runs:
         unfinished = f", {self.remaining:,} members to come" if self.remaining else ""
         return f"Runs({self.plan}{unfinished})"
 
-    @functools.cached_property
-    def _leg(self) -> int:
-        """After `steps` is raised, the shorter results stand until a member has gone further."""
-        legs = self._results.table["leg"]
-        return int(legs.max()) if len(legs) else len(self.plan.earlier_steps)
+    @property
+    def _scale(self) -> dict[str, tuple[float, float]] | None:
+        return self.score_ranges if len(self.plan.envs) > 1 else None
 
-    @functools.cached_property
-    def _last_rows(self) -> np.ndarray:
-        return self._results.last_rows(len(self.plan))
+    @property
+    def _to_search(self) -> int:
+        """The members of the search itself that are to come, those not yet asked for too."""
+        plan, search = self.plan, self.plan.search
+        unasked = search.trials - len(plan.asked) if search and search.asks and plan.asked else 0
+        return super().remaining + (unasked and unasked * len(plan) // len(plan.space[TRIAL]))
+
+    def _stage(self, number: int, wanted: Sequence[int]) -> "pd.DataFrame | None":
+        """A stage's summary by this sweep's indices, unless it lags what is now asked of it."""
+        plan, stage = self.plan, self.stages.get(STAGES[number])
+        if not stage or not plan.search or stage.remaining:
+            return None
+        places = {identity(trial): place for place, trial in enumerate(stage.plan.space[TRIAL])}
+        if (
+            (stage.plan.envs, stage.plan.config["steps"]) != (plan.envs, plan.config["steps"])
+            or len(stage.plan.seeds) < (plan.search.final_seeds, plan.search.confirm_seeds)[number]
+            or any(identity(plan.as_trial(index)) not in places for index in wanted)
+        ):
+            return None
+        indices: dict[int, int] = {}
+        for index in [*wanted, *self.summary.index]:  # It keeps the finalists of earlier calls.
+            if len(indices) < len(places) and (trial := identity(plan.as_trial(index))) in places:
+                indices.setdefault(places[trial], index)
+        table = stage.summarize(self._scale).rename(index=indices)
+        return table.assign(search_iqm=self.summary.iqm[table.index])
 
     def _row(self, member: int) -> int:
         row = self._last_rows[whole_number("member", member, 0, len(self.plan) - 1)]
@@ -283,14 +289,18 @@ class Runs:
         """A member's environment, configuration and root key."""
         self._row(member)
         index, name, seed = self.plan.place(int(member))
+        return self.environment(name, env), self.plan.configuration(index), keys.root_of(seed)
+
+    def environment(self, name: str, env: Any = None) -> envs.StaticEnv:
+        """From `env` as the user passes it, or else by the name that it was trained with."""
         given = {} if env is None else self._given(env)
-        env = given.get(name, self.manifest.environments[name]["registered_as"])
-        if name not in given and not envs.is_registered(env):
+        found = given.get(name, self.manifest.environments[name]["registered_as"])
+        if name not in given and not envs.is_registered(found):
             raise InputError(
-                f"Member {member} was trained on {name}, your own code, which a run folder cannot "
+                f"This run was trained on {name}, your own code, which a run folder cannot "
                 f"rebuild. Pass it as `env`, or to the command as --env MODULE:ATTRIBUTE."
             )
-        return envs.resolve(env), self.plan.configuration(index), keys.root_of(seed)
+        return envs.resolve(found)
 
     def _given(self, env: Any) -> dict[str, envs.StaticEnv]:
         """By the sweep's names. A lone environment stands for its only one, whatever its name."""
@@ -300,42 +310,3 @@ class Runs:
         for unknown in given.keys() - set(self.plan.envs):
             raise unknown_name("environment", unknown, self.plan.envs)
         return {name: envs.resolve(each) for name, each in given.items()}
-
-    def _summary(self, scores: np.ndarray, ranking: np.ndarray) -> "pd.DataFrame":
-        scores = scores[ranking]
-        known, strata = ~np.isnan(scores), scores.shape[1]
-        pairs = zip(scores, known, strict=True)
-        intervals = [stats.interval(own[keep].reshape(strata, -1)) for own, keep in pairs]
-        low, high = np.reshape(intervals, (-1, 2)).T
-        columns = {
-            **self._settings(ranking),
-            "seeds": known[:, 0].sum(1),
-            "iqm": stats.pooled_iqm(scores),
-            "iqm_low": low,
-            "iqm_high": high,
-            "failure_rate": np.isneginf(scores).sum((1, 2)) / known.sum((1, 2)),
-        }
-        return _frame(columns).set_axis(ranking)
-
-    def _who(self, member: np.ndarray) -> dict[str, Any]:
-        _, env, seed = self.plan.places
-        columns = {"member": member, "seed": np.array(self.plan.seeds)[seed[member]]}
-        if len(self.plan.envs) > 1:
-            columns["env"] = _taken(self.plan.envs, env[member])
-        return columns
-
-    def _settings(self, configurations: np.ndarray) -> dict[str, Any]:
-        return {
-            name: _taken(values, self.plan.value_indices(name, configurations))
-            for name, values in self.plan.space.items()
-        }
-
-
-def _taken(values: Sequence[Any], indices: np.ndarray) -> Any:
-    return _frame({0: [shown(x) if is_part(x) else x for x in values]})[0].array.take(indices)
-
-
-def _frame(columns: Mapping[Any, Any]) -> "pd.DataFrame":
-    import pandas as pd  # Slow to import.
-
-    return pd.DataFrame(dict(columns))

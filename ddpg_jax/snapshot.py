@@ -4,7 +4,7 @@ Replay goes a block of rows at a time, so that neither direction needs room for 
 """
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -55,6 +55,15 @@ def take(state: TrainState, count: int, history: dict[str, np.ndarray]) -> Snaps
 
 def take_one(state: TrainState, history: dict[str, np.ndarray]) -> Snapshot:
     return take(jax.tree.map(lambda x: jax.numpy.asarray(x)[None], state), 1, history)
+
+
+def joined(snapshots: Sequence[Snapshot]) -> Snapshot:
+    """Of several batches at one step, as one."""
+    if len(snapshots) == 1:
+        return snapshots[0]
+    parts = [(x.history, x.arrays, np.concatenate(list(x.replay), 1)) for x in snapshots]
+    history, arrays, rows = jax.tree.map(lambda *each: np.concatenate(each), *parts)
+    return snapshots[0]._replace(history=history, arrays=arrays, replay=[rows])
 
 
 def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -55,6 +56,42 @@ def ranking(scores: np.ndarray) -> np.ndarray:
     iqm, of_sound = pooled_iqm(scores), pooled_iqm(np.where(np.isfinite(scores), scores, np.nan))
     order = np.lexsort([-of_sound, failures, -iqm, is_early, fails])
     return order[seeds[order] > 0]
+
+
+def normalized(scores: np.ndarray, ends: Any = None) -> np.ndarray:
+    """`[configurations, environments, seeds]` on one scale, given each environment's 0 and 1.
+
+    By default those are its `usual_range`, and a lone environment stays as it is. Each environment
+    that has begun keeps equally many seeds.
+    """
+    if ends is None and scores.shape[1] == 1:
+        return scores
+    lows, highs = np.transpose(ends or [usual_range(each) for each in scores.swapaxes(0, 1)])
+    scores = (scores - lows[:, None]) / (highs - lows)[:, None]
+    if (begun := ~np.isnan(scores).all((0, 2))).any():
+        scores = scores[:, begun]
+    known = ~np.isnan(scores)
+    return np.where(known.cumsum(2) <= known.sum(2).min(1)[:, None, None], scores, np.nan)
+
+
+def chances_of_best(scores: np.ndarray) -> np.ndarray:
+    """For each of `[configurations, environments, seeds]`, that its true IQM is the highest.
+
+    It is the share of resamples that it wins. All get the same seeds, as they did in training, and
+    their spread is widened as Student's is over a normal one.
+    """
+    count, strata, seeds = scores.shape
+    if seeds < 2:
+        return np.full(count, np.nan)
+    sound = scores[np.isfinite(scores)]
+    flat = np.maximum(scores, sound.min() - np.ptp(sound) if sound.size else 0).reshape(count, -1)
+    picks, freedom = _picks(strata, seeds, 0, _RESAMPLES), strata * (seeds - 1)
+    spread = np.random.default_rng(0).chisquare(freedom, _RESAMPLES) / freedom
+    centres = interquartile_mean(flat)[:, None]
+    resampled = np.array([interquartile_mean(own[picks]) for own in flat])
+    means = centres + (resampled - centres) * np.sqrt(seeds / (seeds - 1) / spread)
+    wins = means == means.max(0)
+    return (wins / wins.sum(0)).mean(1)
 
 
 def usual_range(scores: np.ndarray) -> tuple[float, float]:

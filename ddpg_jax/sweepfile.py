@@ -4,6 +4,7 @@ YAML's own guesses at types are not used: they make `3e-4` text, `010` eight and
 """
 
 import contextlib
+import difflib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,12 +15,14 @@ import yaml
 from ddpg_jax import axes, flags
 from ddpg_jax.config import Config
 from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.method import Search
+from ddpg_jax.ranges import KINDS, Range
 
 MOST_BYTES = 2**20
 MOST_DEPTH = 16
 MOST_VALUES = 200_000
 
-_KEYS = ("env", "preset", "config", "space", "seeds")
+_KEYS = ("env", "preset", "config", "space", "seeds", "search")
 _MERGE = "<<"
 _Entries = dict[str, tuple[yaml.Node, yaml.Node]]
 
@@ -30,7 +33,7 @@ class _Mistake(InputError):
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Returns `env`, `config`, `space` and `seeds`."""
+    """Returns `env`, `config`, `space`, `seeds` and `search`."""
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
@@ -92,6 +95,8 @@ def _arguments(root: yaml.Node | None) -> dict[str, Any]:
     for name, (key, _) in top.items():
         if name in Config.__dataclass_fields__:
             raise _Mistake(key, f"{name} belongs under `config` or `space`, indented.")
+        if name in Search.__dataclass_fields__ and name != "seed":
+            raise _Mistake(key, f"{name} belongs under `search`, indented.")
         if name not in _KEYS:
             raise _Mistake(key, unknown_name("key", name, _KEYS))
     sections = {name: _settings(top[name][1] if name in top else None, name) for name in _KEYS[2:4]}
@@ -106,12 +111,19 @@ def _arguments(root: yaml.Node | None) -> dict[str, Any]:
         _add(top, "env", sections["space"].pop("env"))
 
     arguments: dict[str, Any] = {"config": {}, "space": {}, "seeds": 1}
+    ranges = {}
     for name, (key, node) in sections["config"].items():
         with _at(key):
             arguments["config"][name] = axes.setting(name, _value(node, name))
     for name, (key, node) in sections["space"].items():
         with _at(key):
-            arguments["space"][name] = axes.axis(name, _value(node, name))
+            if isinstance(values := _value(node, name), dict):
+                ranges[name] = Range.of(name, values)
+            arguments["space"][name] = values if name in ranges else axes.axis(name, values)
+    if "search" in top:
+        with _at(top["search"][0]):
+            Search.of(search := _value(top["search"][1], "search"), ranges)
+            arguments["search"] = search
     if "seeds" in top:
         with _at(top["seeds"][0]):
             arguments["seeds"] = axes.seed_list(_value(top["seeds"][1], "seeds"))
@@ -132,6 +144,7 @@ def _settings(node: yaml.Node | None, section: str) -> _Entries:
     def collect(node: yaml.Node | None, prefix: str) -> None:
         for name, (key, value) in _entries(node, prefix.rstrip(".") or section).items():
             is_nested = axes.is_entry(prefix + name) and isinstance(value, yaml.MappingNode)
+            is_nested = is_nested and not (section == "space" and _is_range(_entries(value, name)))
             if prefix + name in axes.DICTS or is_nested:
                 collect(value, f"{prefix}{name}.")
             elif name in _KEYS[2:] or (name, section) == ("env", "config"):
@@ -141,6 +154,12 @@ def _settings(node: yaml.Node | None, section: str) -> _Entries:
 
     collect(node, "")
     return settings
+
+
+def _is_range(entries: _Entries) -> bool:
+    """Or an attempt at one, rather than parameters nested in a parameter."""
+    is_near = any(difflib.get_close_matches(name, KINDS, cutoff=0.8) for name in entries)
+    return is_near or any(isinstance(x, yaml.ScalarNode) for _, x in entries.values())
 
 
 def _entries(node: yaml.Node | None, name: str) -> _Entries:

@@ -14,7 +14,7 @@ from ddpg_jax import memory, placement
 from ddpg_jax.errors import InputError, StorageError, counted
 from ddpg_jax.groups import SHARE_OF_MEMORY, Group, layout_of
 from ddpg_jax.placement import Placement
-from ddpg_jax.store.checkpoints import Checkpoint, Checkpoints
+from ddpg_jax.store.checkpoints import Checkpoint, Checkpoints, Joined
 from ddpg_jax.store.manifest import Manifest
 
 
@@ -22,7 +22,7 @@ class Job(NamedTuple):
     """The members of one wave, and the checkpoints that hold them all, newest first."""
 
     members: Sequence[int]
-    checkpoints: Sequence[Checkpoint]
+    checkpoints: Sequence[Checkpoint | Joined]
 
     @property
     def steps_done(self) -> int:
@@ -47,11 +47,13 @@ class Stage(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """`free` is the bytes of the host, or of each accelerator."""
+    """`free` is the bytes of the host, or of each accelerator. It ends with `leg`."""
 
     manifest: Manifest
     stages: Sequence[Stage]
     free: float
+    leg: int
+    checkpoints: Checkpoints | None
 
     @classmethod
     def of(
@@ -64,34 +66,50 @@ class Work:
         free: float,
     ) -> Self:
         stages, layouts, in_all = [], dict(manifest.layouts), int(unfinished.sum())
+        leg, repacks = len(groups[0].legs) - 1, bool(manifest.plan.rungs)
         for group in groups:
-            by_start = collections.defaultdict(list)
+            name, by_start = (
+                group.name + f"@{leg}" * (repacks and leg > 0),
+                collections.defaultdict(list),
+            )
             for member in group.members[unfinished[group.members]].tolist():
-                by_start[checkpoints.of(member) if checkpoints else ()].append(member)
+                own = checkpoints.of(member) if checkpoints else ()
+                # Under halving, the survivors of a rung form new waves, wherever their states are.
+                rung = max((each.steps for each in own if each.final and repacks), default=0)
+                by_start[tuple(each for each in own if each.steps > rung), rung].append(member)
             by_placement = collections.defaultdict[Placement, list[Job]](list)
             # Paused members first, in the layout that they began in: another rounds differently.
-            for start in sorted(by_start, key=lambda start: not start):
-                members = by_start[start]
-                layout = start[0].layout if start else layouts.get(group.name)
+            for (start, rung), members in sorted(by_start.items(), key=lambda item: not item[0][0]):
+                layout = start[0].layout if start else layouts.get(name)
                 placed = group.place(len(members), in_all, devices, free, layout)
-                by_placement[placed] += _jobs(members, start, placed.wave_size)
+                for wave in _waves(members, placed.wave_size):
+                    joined = [Joined.at(rung, wave, checkpoints)] if rung and checkpoints else []
+                    by_placement[placed].append(Job(wave, [*start, *joined]))
                 if not start:
-                    layouts[group.name] = layout_of(placed)
+                    layouts[name] = layout_of(placed)
             stages += [Stage(group, placed, jobs) for placed, jobs in by_placement.items()]
         by_program = collections.defaultdict(list)  # Together, as few programs stay cached.
         for stage in stages:
             by_program[stage.group.program(stage.placement)].append(stage)
         stages = [stage for together in by_program.values() for stage in together]
-        return cls(dataclasses.replace(manifest, layouts=layouts), stages, free)
+        return cls(dataclasses.replace(manifest, layouts=layouts), stages, free, leg, checkpoints)
 
     def rounds_differently(self, stored: Manifest) -> bool:
         """Whether any member is placed otherwise than it was, or was going to be."""
         moved = (
-            job.checkpoints and job.checkpoints[0].layout != layout_of(stage.placement)
+            job.checkpoints and job.checkpoints[0].layout not in (None, layout_of(stage.placement))
             for stage in self.stages
             for job in stage.jobs
         )
         return any(moved) or not stored.layouts.items() <= self.manifest.layouts.items()
+
+    @property
+    def members(self) -> list[int]:
+        return [member for stage in self.stages for job in stage.jobs for member in job.members]
+
+    @property
+    def keeps_state(self) -> bool:
+        return self.manifest.keep_state or self.leg < self.manifest.plan.last_leg
 
     @property
     def workers(self) -> int:
@@ -123,9 +141,7 @@ class Work:
             size = stage.group.footprint
             for job in stage.jobs:  # A kept state takes the place of a member's last one.
                 held = size.state * job.steps_done // stage.group.schedule.last_step
-                total += len(job.members) * (
-                    size.results + self.manifest.keep_state * (size.state - held)
-                )
+                total += len(job.members) * (size.results + self.keeps_state * (size.state - held))
         return total
 
     def check_room(self, folder: Path | None) -> None:
@@ -136,6 +152,14 @@ class Work:
                 raise InputError(f"{needs} of memory and {decimal(free)} is free. Give it `out`.")
         elif self.results_bytes > (free := _free_disk(folder)):
             raise StorageError(f"{needs}, and {folder} has only {decimal(free)} free.")
+
+    def check_fits_at_once(self) -> None:
+        if (needed := sum(stage.wave_bytes * len(stage.jobs) for stage in self.stages)) > self.free:
+            raise InputError(
+                f"Population-based training keeps all members in memory. They need "
+                f"{decimal(needed)}, and {decimal(int(self.free))} is free. "
+                f"Lower trials or buffer_size."
+            )
 
     def describe(self, folder: Path | None) -> str:
         plan, left = self.manifest.plan, sum(stage.members for stage in self.stages)
@@ -164,9 +188,9 @@ class Work:
         return "\n".join(lines)
 
 
-def _jobs(members: Sequence[int], start: Sequence[Checkpoint], size: int) -> list[Job]:
+def _waves(members: Sequence[int], size: int) -> list[Sequence[int]]:
     """Waves finish and pause whole, so a resumed sweep cuts the same ones as its first start."""
-    return [Job(members[first : first + size], start) for first in range(0, len(members), size)]
+    return [members[first : first + size] for first in range(0, len(members), size)]
 
 
 def _free_disk(folder: Path) -> int:

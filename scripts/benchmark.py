@@ -24,6 +24,7 @@ import environments
 import jax
 import jax.numpy as jnp
 import numpy as np
+import searching
 from baselines import textbook
 from timing import ENV, PACKAGES, TURNS, compiled, header, output, row, seconds, serving, take_turns
 
@@ -405,6 +406,11 @@ SECTIONS = {
         environments.collecting,
         environments.hosted,
         environments.other_tasks,
+        environments.mujoco,
+        searching.methods,
+        searching.search_time,
+        searching.honesty,
+        searching.tracking,
     )
 }
 

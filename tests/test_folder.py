@@ -267,3 +267,12 @@ def test_a_folder_of_format_1_opens_and_trains_on(tmp_path):
     result = dj.train("Pendulum-v1", config, 0, state=runs.state(1))
     np.testing.assert_allclose(result.policy([0.6, 0.8, -1]), expected["action_at_240"], atol=1e-3)
     assert len(sweep("Pendulum-v1", runs.config(0), SPACE, 2, folder, dry_run=True).plan) == 4
+
+
+def test_a_folder_of_format_2_opens_with_its_search_and_discrete_policy():
+    folder = Path(__file__).parent / "folders" / "format-2"
+    expected, runs = json.loads((folder / "expected.json").read_text()), dj.load(folder)
+    assert (runs.remaining, runs.confirmed.iqm) == (0, expected["confirmed"])
+    assert runs.lineage.to_dict("list") == expected["lineage"]
+    for policy in runs.policy(runs.best_member), dj.load_policy(folder / "exported.safetensors"):
+        assert policy(np.arange(21)[:, None]).tolist() == expected["actions"]

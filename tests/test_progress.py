@@ -11,7 +11,7 @@ def show(monkeypatch, capsys):
     now = [100.0]
     monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
     plan = Plan.of(["[red]a", "b"], TINY, {"tau": [0.1, 0.2]}, 1)
-    with progress.Progress(plan, np.full(4, np.nan), 1000, quiet=False) as shown:
+    with progress.Progress(plan, np.full(4, np.nan), 1000, quiet=False, members=4) as shown:
         shown.add_steps(0, 0)
         shown.set_scores([0, 1, 2], np.array([-7, -np.inf, -5]))
         shown.add_members([0, 1, 2])

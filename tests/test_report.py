@@ -76,7 +76,7 @@ def test_no_csv_cell_is_a_formula(folder):
 def test_the_page_stays_small_at_10_000_members(name):
     page = report.as_html(large(name), name)
     assert len(page.encode()) < 10**6
-    assert page.count("<tr>") <= 102
+    assert page.count("<tr>") <= 106
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,7 @@ EXAMPLES = sorted((Path(__file__).parent.parent / "examples").glob("*.yaml"))
     "path", [x if x.stem == "rates" else slow(x)[0] for x in EXAMPLES], ids=lambda path: path.name
 )
 def test_an_example_runs(path, tmp_path):
-    assert main(["sweep", str(path), "--out", str(tmp_path), "--steps", "200", "--seeds", "2"]) == 0
+    steps = "10100" if "warmup_steps" in path.read_text() else "200"
+    assert main(["sweep", str(path), "--out", str(tmp_path), "--steps", steps, "--seeds", "2"]) == 0
     runs = dj.load(tmp_path)
     assert (runs.remaining, runs.summary.failure_rate.max()) == (0, 0)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ddpg_jax import stats
-from ddpg_jax.report.findings import rerun, verdict
+from ddpg_jax.report.findings import edges, good_values, rerun, verdict
 from ddpg_jax.runs import Runs
 from ddpg_jax.settings import shown
 from ddpg_jax.store import files
@@ -37,7 +37,7 @@ def as_html(runs: Runs, title: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(shown=shown, number=_number)
+    pages.filters.update(shown=shown, number=_number, good_values=good_values)
     members, plan = runs.members, runs.plan
     failed = members[np.isneginf(runs.scores[plan.places][members.member])]
     ranked = runs.summary.head(_MOST_ROWS)
@@ -45,10 +45,12 @@ def as_html(runs: Runs, title: str) -> str:
         title=title,
         runs=runs,
         plan=plan,
-        fixed={k: v for k, v in plan.config.items() if k not in plan.space and v is not None},
+        fixed={k: v for k, v in plan.config.items() if k not in plan.swept and v is not None},
         verdict=verdict(runs),
         rerun=rerun(runs),
         ranking=[{**row, "point": plan.point(index)} for index, row in _records(ranked)],
+        finalists=[{**row, "point": plan.point(i)} for i, row in _records(runs.finalists)],
+        edges=edges(runs),
         by_env=_raw_scores(runs, ranked),
         fewest_seeds=stats.FEWEST_SEEDS_FOR_INTERVAL,
         failures=len(failed),

@@ -13,10 +13,12 @@ import pandas as pd
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, LogFormatter
 
 from ddpg_jax import stats
-from ddpg_jax.runs import Runs
+from ddpg_jax.importance import Effect
+from ddpg_jax.plan import TRIAL
+from ddpg_jax.runs import NoWinnerError, Runs
 from ddpg_jax.settings import shown
 
 _MOST_CURVES = 5
@@ -51,11 +53,13 @@ class _Axis(NamedTuple):
 def draw(runs: Runs) -> dict[str, Any]:
     """Lists of figures, by the section of the page that shows them."""
     if runs.summary.empty:
-        return {"curves": [], "effects": [], "pairs": [], "diagnostics": [], "envs_left_out": 0}
+        sections = "curves", "effects", "pairs", "standings", "lineage", "diagnostics"
+        return dict.fromkeys(sections, ()) | {"envs_left_out": 0}
     plan, envs = runs.plan, range(min(len(runs.plan.envs), _MOST_ENVS))
     measure = "normalised score" if len(plan.envs) > 1 else "final return"
     scores = runs.normalized().reshape(plan.configurations, -1)
-    axes = [_axis(runs, name) for name, values in plan.space.items() if len(values) > 1]
+    is_grid = TRIAL not in plan.space and not plan.rungs
+    axes = [_axis(runs, name) for name, x in plan.space.items() if len(x) > 1 and is_grid]
     axes.sort(key=lambda axis: -_spread(_pooled(scores, axis.bins, len(axis.labels))))
     pairs = sorted(itertools.combinations(range(len(axes)), 2), key=sum)[:_MOST_PAIRS]
 
@@ -67,6 +71,8 @@ def draw(runs: Runs) -> dict[str, Any]:
             "curves": [_curves(runs, plan.envs[env], of_env[env]) for env in envs],
             "effects": [_effect(axis, scores, measure) for axis in axes],
             "pairs": [_heat_map(axes[i], axes[j], scores, measure) for i, j in pairs],
+            "standings": [] if is_grid else [_standing(runs, each) for each in runs.effects],
+            "lineage": _lineage(runs, of_env[0]) if plan.copies else [],
             "diagnostics": [_diagnostics(plan.envs[env], of_env[env]) for env in envs],
             "envs_left_out": len(plan.envs) - len(envs),
         }
@@ -140,6 +146,68 @@ def _heat_map(across: _Axis, up: _Axis, scores: np.ndarray, measure: str) -> Mar
     return _svg(figure)
 
 
+def _standing(runs: Runs, effect: Effect) -> Markup:
+    figure, (ranked, standing) = _figure(4.4, 3), runs.standing
+    plot, shown_ones = figure.subplots(), _evenly(len(ranked), _MOST_DOTS)
+    values, indices = runs.plan.column(effect.field, ranked[shown_ones])
+    tried, ladder = [values[i] for i in indices], effect.values
+    if not effect.is_ordered:
+        tried, ladder = ([_tick(value) for value in each] for each in (tried, ladder))
+    plot.plot(
+        ladder, effect.standing, "-" if effect.is_ordered else "D", color=_COLOURS[1], zorder=3
+    )
+    plot.plot(tried, standing[shown_ones], ".", color=_COLOURS[0], alpha=0.5)
+    if effect.is_ordered and len(effect.good) < len(effect.values):
+        plot.axvspan(effect.good[0], effect.good[-1], color=_COLOURS[2], alpha=0.12, linewidth=0)
+    plot.set(xlabel=_short(effect.field, 48), ylabel="standing")
+    if _is_logarithmic(runs, effect.field):
+        plot.set_xscale("log")
+        _plain_numbers(plot.xaxis)
+    return _svg(figure)
+
+
+def _lineage(runs: Runs, curves: pd.DataFrame) -> list[Markup]:
+    """Its returns in the first environment, then its schedule for each range."""
+    try:
+        lineage, plan = runs.lineage, runs.plan
+    except NoWinnerError:
+        return []
+    assert plan.search
+    table = curves.groupby([plan.places[0][curves.member], "step"])["return"].mean().unstack()
+    ends, owners = [*lineage.step[1:], runs.curves.step.max()], lineage.configuration.to_numpy()
+    returns, figures = (
+        table.reindex(range(plan.configurations), columns=ends).to_numpy(),
+        [_figure(9, 3.2)],
+    )
+    plot, own = figures[0].subplots(), returns[owners, np.arange(len(owners))]
+    plot.plot(ends, returns[_evenly(len(returns), 40)].T, color="#bbbbbb", linewidth=0.6)
+    plot.plot(ends, own, ".-", color=_COLOURS[1])
+    moves = np.flatnonzero(np.diff(owners))
+    plot.plot(
+        np.take(ends, moves), own[moves], "o", color=_COLOURS[1], fillstyle="none", markersize=9
+    )
+    plot.set(title=_short(plan.envs[0], 60), ylabel="return")
+    for name in plan.search.ranges:
+        figures.append(figure := _figure(4.4, 2.4))
+        plot = figure.subplots()
+        plot.stairs(
+            lineage[name].to_numpy(float), [0, *ends], baseline=None, color=_COLOURS[1], linewidth=2
+        )
+        plot.set(ylabel=_short(name, 30))
+        if _is_logarithmic(runs, name):
+            plot.set_yscale("log")
+            _plain_numbers(plot.yaxis)
+    for figure in figures:
+        figure.axes[0].set_xlabel("environment steps")
+        figure.axes[0].xaxis.set_major_formatter(EngFormatter(sep=""))
+    return list(map(_svg, figures))
+
+
+def _is_logarithmic(runs: Runs, name: str) -> bool:
+    own = runs.plan.search and runs.plan.search.ranges.get(name)
+    return bool(own and own.kind == "log_uniform")
+
+
 def _diagnostics(env: str, curves: pd.DataFrame) -> Markup:
     last, figure = curves.drop_duplicates("member", keep="last"), _figure(9, 3)
     figure.suptitle(_short(env, 60), fontsize=10)
@@ -196,6 +264,12 @@ def _label_columns(plot: Axes, axis: _Axis) -> None:
     slant: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
     plot.set_xticks(range(len(axis.labels)), axis.labels, fontsize=8, **slant)
     plot.set_xlabel(_short(axis.name, 48))
+
+
+def _plain_numbers(axis: Any) -> None:
+    """A logarithmic axis would be labelled in TeX, which is switched off for users' text."""
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.3)))
 
 
 def _evenly(count: int, most: int) -> np.ndarray:

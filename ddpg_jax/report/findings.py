@@ -6,10 +6,14 @@ from typing import Any
 
 from ddpg_jax import stats
 from ddpg_jax.errors import counted
+from ddpg_jax.importance import Effect
 from ddpg_jax.parts import is_part
 from ddpg_jax.runs import NoWinnerError, Runs
 from ddpg_jax.schedule import Schedule
 from ddpg_jax.settings import as_plain, nearest_preset, shown
+
+# The probability of being the best from which a finalist counts as told apart.
+_CLEAR_LEAD = 0.95
 
 
 def verdict(runs: Runs) -> list[str]:
@@ -18,6 +22,8 @@ def verdict(runs: Runs) -> list[str]:
         index = runs.winner
     except NoWinnerError as error:
         return [str(error)]
+    if runs.confirmed is not None:
+        return _confirmed(runs, runs.confirmed)
     summary, plan = runs.summary, runs.plan
     best, others = summary.loc[[index]].iloc[0], summary.drop(index)
     measure = "normalised score" if len(plan.envs) > 1 else "final return"
@@ -32,6 +38,8 @@ def verdict(runs: Runs) -> list[str]:
         sentences.append(f"Final return {estimate(best)}.")
     if best.failure_rate:
         sentences.append(f"{best.failure_rate:.0%} of its members failed.")
+    if plan.search and plan.search.finalists and runs.remaining:
+        return [*sentences, "That score is optimistic, and has yet to be confirmed on fresh seeds."]
     if not len(others):
         return sentences
     if math.isnan(best.iqm_low):
@@ -43,6 +51,47 @@ def verdict(runs: Runs) -> list[str]:
     else:
         sentences.append("Its interval lies above all the others.")
     return [*sentences, "The best of several is partly lucky: quote a rerun with other seeds."]
+
+
+def _confirmed(runs: Runs, row: Any) -> list[str]:
+    plan, finalists = runs.plan, runs.finalists
+    measure = "normalised score" if len(plan.envs) > 1 else "final return"
+    best = "the schedule that ends at " * bool(plan.copies) + plan.label(runs.winner)
+    sentences = [f"Best: {best}."] * bool(plan.swept) + [
+        f"On seeds that had no part in choosing it, its {measure} is {estimate(row)}.",
+        f"The search scored it {row.search_iqm:.5g}, but such scores tend to be optimistic.",
+    ]
+    if row.failure_rate:
+        sentences.append(f"{row.failure_rate:.0%} of those members failed.")
+    if len(finalists) < 2:
+        return sentences
+    chance = finalists.p_best[runs.winner]
+    if finalists.seeds.min() < stats.FEWEST_SEEDS_FOR_INTERVAL or not chance >= _CLEAR_LEAD:
+        return [
+            *sentences,
+            "The data cannot tell it from the other finalists: more final_seeds may.",
+        ]
+    return [
+        *sentences,
+        f"It is the best of {len(finalists)} finalists with probability {chance:.0%}.",
+    ]
+
+
+def edges(runs: Runs) -> list[str]:
+    return [
+        f"The best values of {each.field} reach the {each.edge} end of its range: "
+        f"try beyond it, if that is possible."
+        for each in runs.effects
+        if each.edge
+    ]
+
+
+def good_values(effect: Effect) -> str:
+    if len(effect.good) == len(effect.values):
+        return "any"
+    if effect.is_ordered:
+        return " to ".join(dict.fromkeys(shown(effect.good[i]) for i in (0, -1)))
+    return ", ".join(map(shown, effect.good[:8])) + ", ..." * (len(effect.good) > 8)
 
 
 def estimate(row: Any) -> str:
@@ -60,6 +109,8 @@ def rerun(runs: Runs) -> str | None:
     except NoWinnerError:
         return None
     plan, seeds = runs.plan, list(runs.plan.seeds)
+    if plan.copies or plan.is_scheduled(runs.winner):
+        return f"dj.replay(dj.load(folder), seeds={seeds})"
     if runs.manifest.sealed or max(seeds) >= 2**32:
         return None
     first_leg = plan.legs(plan.configuration(runs.winner))[0]

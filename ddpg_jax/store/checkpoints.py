@@ -4,16 +4,18 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import shutil
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ddpg_jax import snapshot
 from ddpg_jax.replay import Cursor
 from ddpg_jax.snapshot import Snapshot
 from ddpg_jax.store import files
@@ -55,6 +57,23 @@ class Checkpoint:
         names = [name for name in arrays if name.startswith(_HISTORY)]
         history = {name.removeprefix(_HISTORY): arrays.pop(name) for name in names}
         return Snapshot(*place, history, arrays, (part(name)["rows"] for name in blocks))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Joined:
+    """Checkpoints at one step, read as one, so that their members can be packed anew."""
+
+    by_member: Mapping[int, Checkpoint]
+    steps: int
+    layout = None
+
+    @classmethod
+    def at(cls, steps: int, members: Sequence[int], stored: "Checkpoints") -> "Joined":
+        return cls({m: next(x for x in stored.of(m) if x.steps == steps) for m in members}, steps)
+
+    def read(self, members: Sequence[int]) -> Snapshot:
+        runs = itertools.groupby(members, self.by_member.__getitem__)
+        return snapshot.joined([checkpoint.read(list(own)) for checkpoint, own in runs])
 
 
 class Checkpoints:
@@ -106,6 +125,13 @@ class Checkpoints:
         with self._lock:
             for checkpoint in {each for member in members for each in self.of(member)}:
                 if not any(checkpoint in wanted_by(member) for member in checkpoint.members):
+                    self._delete(checkpoint)
+
+    def discard(self, members: set[int]) -> None:
+        """Deletes the checkpoints that hold only these members."""
+        with self._lock:
+            for checkpoint in {each for member in members for each in self.of(member)}:
+                if members.issuperset(checkpoint.members):
                     self._delete(checkpoint)
 
     def clear_leftovers(self) -> None:

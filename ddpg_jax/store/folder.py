@@ -4,7 +4,7 @@ import collections
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from ddpg_jax.errors import FolderError
+from ddpg_jax.plan import Copy
 from ddpg_jax.policy import Policy
 from ddpg_jax.results import Cost, Results, Table, joined
 from ddpg_jax.snapshot import Snapshot
@@ -86,24 +87,31 @@ class Writer:
     """Takes waves as they pause and finish, from any thread. The caller holds the lock."""
 
     def __init__(
-        self, folder: Path, about: Manifest, results: Results, checkpoints: Checkpoints
+        self, folder: Path, about: Manifest, results: Results, checkpoints: Checkpoints, leg: int
     ) -> None:
+        """Members that reach the end of `leg` count as finished."""
         self.folder, self.results, self.checkpoints = folder, results, checkpoints
-        self.keeps_state = about.keep_state
+        self._about = about
         self._pending: collections.deque[tuple[Sequence[int], Table, Policy]] = collections.deque()
-        self._last_leg, self._lock = len(about.plan.earlier_steps), threading.Lock()
+        self._last_leg, self._lock = leg, threading.Lock()
         self._leg = np.full(len(about.plan), -1)
         np.maximum.at(self._leg, results.table["member"], results.table["leg"])
         about.write(folder)
         with files.writing(folder):
             checkpoints.clear_leftovers()
-        checkpoints.prune(range(len(about.plan)), self._is_finished)
+        self.prune(range(len(about.plan)))
 
     def save(
         self, members: Sequence[int], snapshot: Snapshot, layout: Any, final: bool = False
     ) -> None:
         self.checkpoints.save(members, snapshot, layout, final)
+        self.prune(members)
+
+    def prune(self, members: Iterable[int]) -> None:
         self.checkpoints.prune(members, self._is_finished)
+
+    def record_copies(self, copies: Sequence[Copy]) -> None:
+        self._about.with_copies(copies).write(self.folder)
 
     def add(self, members: Sequence[int], rows: Table, stacked: Policy) -> None:
         """Holds finished members until the next commit."""
@@ -136,7 +144,7 @@ class Writer:
             results = self.results.including(tables, cost)
             table.write(self.folder, results)
             self.results, self._leg[finished] = results, self._last_leg
-            self.checkpoints.prune(finished, self._is_finished)
+            self.prune(finished)
 
     def _is_finished(self, member: int) -> bool:
         return member < len(self._leg) and self._leg[member] == self._last_leg

@@ -13,7 +13,8 @@ import numpy as np
 from ddpg_jax import digests
 from ddpg_jax.envs import description
 from ddpg_jax.errors import FolderError
-from ddpg_jax.plan import Plan
+from ddpg_jax.method import Search
+from ddpg_jax.plan import Copy, Plan
 from ddpg_jax.store import files
 
 NAME = "run.json"
@@ -30,6 +31,7 @@ class Manifest:
         machines: The versions and devices that have worked on it.
         sealed: It holds a continued or stopped `train`, which its configuration would not repeat.
         programs: Digests of the groups that run parts of the user's own.
+        tag: In the names of its members in trackers, which other sweeps may share.
     """
 
     plan: Plan
@@ -39,6 +41,7 @@ class Manifest:
     machines: Sequence[dict[str, Any]] = ()
     sealed: bool = False
     programs: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    tag: str = ""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -55,10 +58,16 @@ class Manifest:
     def with_parts(self, parts: Iterable[tuple[str, Any]]) -> Self:
         return dataclasses.replace(self, plan=self.plan.with_parts(parts))
 
-    def extended(self, folder: Path, plan: Plan, keep_state: bool, finished: np.ndarray) -> Self:
+    def with_copies(self, copies: Sequence[Copy]) -> Self:
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, copies=tuple(copies)))
+
+    def extended(
+        self, folder: Path | None, plan: Plan, keep_state: bool, finished: np.ndarray
+    ) -> Self:
         """For going on with `plan`, which must be the same sweep or more of it."""
         if self.sealed:
             raise FolderError(f"{folder} holds a saved result of `train`. Choose another folder.")
+        self.check_search(folder, plan.search)
         stored = self.plan.with_parts(plan.parts())
         _refuse(folder, list(stored.differences(plan, self.keep_state, finished)))
         if keep_state and not self.keep_state and len(finished):
@@ -68,6 +77,10 @@ class Manifest:
         layouts = self.layouts if grown.shape == stored.shape else {}
         keep_state = keep_state or self.keep_state
         return dataclasses.replace(self, plan=grown, keep_state=keep_state, layouts=layouts)
+
+    def check_search(self, folder: Path | None, search: Search | None) -> None:
+        grid = Search.of({}, {})
+        _refuse(folder, (self.plan.search or grid).differences(search or grid))
 
     def with_program(
         self, folder: Path | None, group: str, names: str, now: dict[str, str]

@@ -45,7 +45,7 @@ def save_one(
             or checkpoints.of(0)
         ):
             raise FolderError(f"{path} already holds a run. Choose a new or empty folder.")
-        writer = folder.Writer(path, about, results, checkpoints)
+        writer = folder.Writer(path, about, results, checkpoints, 0)
         if state is not None:
             writer.save([0], snapshot.take_one(state, outcome.history), None, final=True)
         writer.add(

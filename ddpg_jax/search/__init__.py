@@ -1,0 +1,1 @@
+"""Searching for settings: which trials run, which go on, and what the winner is really worth."""
