@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from toys import slow
 
 import ddpg_jax as dj
 from ddpg_jax.cli import main
@@ -12,11 +13,13 @@ ROOT = Path(__file__).parent.parent
 PAGES = {
     page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
+MANY_COMPILES = ["environments.md", "own-parts.md", "research-code.md", "sweeps.md"]
 COMMAND = re.compile(r"^(?:python3 scripts/run.py )?ddpg-jax (.*)", re.M)
 
 
-def pages_with(pattern):
-    return sorted(name for name, text in PAGES.items() if re.search(pattern, text))
+def pages_with(pattern, slow_ones=()):
+    names = sorted(name for name, text in PAGES.items() if re.search(pattern, text))
+    return [slow(name)[0] if name in slow_ones else name for name in names]
 
 
 def blocks(language, name):
@@ -29,12 +32,12 @@ def _in_a_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", pages_with("```python"))
+@pytest.mark.parametrize("name", pages_with("```python", MANY_COMPILES))
 def test_a_pages_examples_run(name):
     exec("\n".join(blocks("python", name)), {"__name__": name})
 
 
-@pytest.mark.parametrize("name", pages_with(COMMAND))
+@pytest.mark.parametrize("name", pages_with(COMMAND, ["environments.md"]))
 def test_a_pages_commands_run(name):
     for words in map(shlex.split, COMMAND.findall(PAGES[name])):
         shorter = ["--steps", "200"] if words[0] in ("train", "sweep") else []

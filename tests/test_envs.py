@@ -195,6 +195,7 @@ class Shaped(Slider):
         return step._replace(reward=step.reward.reshape(self.shape))
 
 
+@pytest.mark.slow
 def test_scalars_and_vectors_of_one_are_the_same_run():
     scalar, vector = (dj.train(Shaped(shape), TINY.replace(steps=80), 0) for shape in [(), (1,)])
     assert_close(*(jax.tree.leaves(run.state.agent.learner) for run in (scalar, vector)))

@@ -87,7 +87,7 @@ class Gated(nn.Module):
     def __call__(self, obs):
         value, gate = jnp.split(nn.LayerNorm()(nn.Dense(16)(obs)), 2, -1)
         tokens = (nn.gelu(value) * nn.sigmoid(gate) + nn.elu(value)).reshape(-1, 2, 4)
-        mixed = nn.SelfAttention(2)(tokens)
+        mixed = nn.MultiHeadDotProductAttention(2)(tokens)
         return nn.Dense(3)(nn.softplus(mixed).mean(1)[:, 1:].reshape(len(obs), 3))
 
 
@@ -198,17 +198,13 @@ def test_a_video_has_an_episodes_states_at_its_own_speed(tmp_path):
     ("env", "flags"),
     [
         ("gymnasium:CartPole-v1", ""),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                ("Catch-bsuite", ""),
-                ("gymnasium:Hopper-v4", ""),
-                ("dm_control:cartpole-swingup", "--env-params time_limit=0.3"),
-                ("brax:inverted_pendulum", ""),
-            ]
-        ),
+        ("Catch-bsuite", ""),
+        ("gymnasium:Hopper-v4", ""),
+        ("dm_control:cartpole-swingup", "--env-params time_limit=0.3"),
+        ("brax:inverted_pendulum", ""),
     ],
 )
+@pytest.mark.slow
 def test_eval_records_a_librarys_environment(env, flags, tmp_path):
     """In a process of its own, as MuJoCo chooses how to render when it is imported."""
     train = (

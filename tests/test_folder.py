@@ -84,6 +84,7 @@ def test_more_seeds_and_values_run_only_new_members_and_keep_old_numbers(folder)
     assert grown.best == fresh.best
 
 
+@pytest.mark.slow
 def test_a_mistyped_addition_can_be_left_out_again_and_nothing_of_it_is_lost(folder):
     typo = sweep(ENV, TINY, SPACE, 2000, folder, callback=lambda row: True)
     assert typo.cost.updates > 4 * 90

@@ -214,6 +214,7 @@ class Rooms(gymnasium.Env):
         return self.obs, (action == self.best(self.obs)).sum(), True, False, {}
 
 
+@pytest.mark.slow
 def test_nested_discrete_observations_and_several_discrete_actions_are_learned():
     env, policy = Rooms(), dj.train(Rooms, TINY.replace(steps=6000, hidden=(32, 32)), 0).policy
     assert policy.observations.size == 5 + 2 + 4

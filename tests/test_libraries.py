@@ -57,6 +57,7 @@ def test_a_policy_drives_a_gymnasium_environment_of_discrete_values():
     assert env.observation_space.contains(env.step(action)[0])
 
 
+@pytest.mark.slow
 def test_dm_control_is_truncated_seeded_and_keeps_its_named_observations():
     config = LEGS.replace(env_params={"time_limit": 0.3})
     whole = dj.train("dm_control:cartpole-swingup", config, 0)

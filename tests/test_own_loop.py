@@ -37,6 +37,7 @@ def test_arrays_that_do_not_pair_up_are_refused():
         log_of([0, 1, 2], [1, 2])
 
 
+@pytest.mark.slow
 def test_a_loop_of_ones_own_learns_online_with_priorities():
     env = Bandit()
     config = TINY.replace(buffer_size=4000, priority_exponent=0.6, policy_delay=2, hidden=(32, 32))

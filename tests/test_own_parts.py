@@ -127,6 +127,7 @@ def test_the_same_code_goes_on_and_edited_code_is_refused(folder):
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 def test_parts_are_an_axis_and_metrics_change_nothing_that_is_learned(tmp_path):
     sweep(ENV, TINY, {"metrics": [None, coin]}, out=tmp_path)
     runs = dj.load(tmp_path)
@@ -251,6 +252,7 @@ EXAMPLES = sorted((Path(__file__).parent.parent / "examples").glob("*.py"))
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.slow
 def test_an_example_is_short_and_learns(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert len(path.read_text().splitlines()) < 40

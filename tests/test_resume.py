@@ -105,6 +105,7 @@ def test_signals_save_first_and_a_running_folder_can_be_read_but_not_taken(
     assert_same_runs(dj.load(tmp_path), undisturbed)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_loses_nothing_that_was_saved(start, undisturbed, tmp_path):
     with start(tmp_path) as process:
         wait_for(lambda: list(tmp_path.glob("checkpoints/*[0-9]")), process)

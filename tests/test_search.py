@@ -176,6 +176,7 @@ def test_importance_is_rarely_found_in_luck(trials, fields):
     assert np.mean(claims) < 0.03
 
 
+@pytest.mark.slow
 def test_finals_that_are_behind_the_search_are_not_quoted(tmp_path):
     search, envs = (
         {"trials": 3, "finalists": 2, "final_seeds": 2, "confirm_seeds": 2},
@@ -274,6 +275,7 @@ def test_optuna_closes_in_with_one_compile_and_resumes_exactly(tmp_path, count_c
     assert_same_search(sweep(Hill(), BASE, SPACE, out=tmp_path, search=OPTUNA), runs)
 
 
+@pytest.mark.slow
 def test_a_users_study_gets_each_trial_once(tmp_path):
     def study():
         storage = f"sqlite:///{tmp_path}/study.db"

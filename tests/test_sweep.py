@@ -180,7 +180,7 @@ def test_evaluate_plays_fresh_episodes_with_the_stored_policy():
         returns -= abs(x)
     assert table["return"][0] == pytest.approx(returns.mean(), abs=4 * table.standard_error[0])
     assert table.standard_error[0] == pytest.approx(returns.std() / 4000**0.5, rel=0.1)
-    with pytest.raises(dj.InputError, match="pass it as `env`"):
+    with pytest.raises(dj.InputError, match="Pass it as `env`"):
         runs.evaluate()
     with pytest.raises(dj.InputError, match="policy was trained with"):
         runs.evaluate(env=Constant())

@@ -58,6 +58,7 @@ def test_a_vmapped_run_has_no_host_callback_and_lowers_for_accelerators(result):
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, jax.vmap])
+@pytest.mark.slow
 def test_large_networks_compile_with_and_without_the_cpu_tuning(wrap):
     config = TEN_UPDATES.replace(hidden=(128, 128), batch_size=256)
     weights = wrap(lambda seed: dj.train(ENV, config, seed.sum()).policy.weights)(np.array([3]))
