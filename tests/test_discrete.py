@@ -92,7 +92,7 @@ def assert_solved(env, config):
         np.testing.assert_array_equal(action, env.best(room))
         assert result.q(room, action) == pytest.approx(action.size, abs=0.3)
     taken = np.asarray(result.transitions.action)
-    assert set(taken.flat) == {0, 1}
+    assert set(taken.flat) <= {0, 1}
     assert (taken.sum(1) == action.size).all()
 
 

@@ -102,7 +102,9 @@ def test_physics_parameters_follow_newton():
     weightless = pushed(gravity_scale=0.0)
     assert_close(pushed(gravity_scale=0.0, strength_scale=3.0), 3 * weightless, 1e-3)
     assert_close(pushed(gravity_scale=0.0, mass_scale=4.0), weightless / 4, 1e-3)
-    assert abs(pushed(damping_scale=1e5)[0]) < abs(pushed()[0])
+    coasting = pushed(0, gravity_scale=0.0, damping_scale=1e5)
+    assert abs(coasting[0]) > 1e-3
+    assert_close(pushed(0, gravity_scale=0.0, damping_scale=2e5), 2 * coasting)
 
 
 @pytest.mark.slow

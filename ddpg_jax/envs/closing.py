@@ -41,8 +41,8 @@ class Opened:
                 self.children += set(psutil.Process().children()) - before
 
 
-def close(*opened: Opened) -> list[str]:
-    """Never raises or hangs. If a `close` does, this ends the processes, warns and returns why."""
+def close(*opened: Opened, in_place: bool = False) -> list[str]:
+    """If a `close` raises, or hangs unless `in_place`, this ends processes, warns and says why."""
     failures: list[str] = []
 
     def close_one(env: Any) -> None:
@@ -54,7 +54,9 @@ def close(*opened: Opened) -> list[str]:
     threads, deadline = {}, time.monotonic() + PATIENCE_SECONDS
     for each in opened:
         while each.envs:
-            if hasattr(env := each.envs.pop(), "close"):
+            if hasattr(env := each.envs.pop(), "close") and in_place:
+                close_one(env)
+            elif hasattr(env, "close"):
                 # A daemon, so that one that hangs does not keep Python from exiting.
                 threads[thread := threading.Thread(target=close_one, args=[env], daemon=True)] = env
                 thread.start()

@@ -100,7 +100,9 @@ class Pool:
 
     def close(*pools: "Pool") -> None:
         """Of any number of pools, which then share one wait for simulators that hang."""
-        closing.close(*(each for pool in pools for each in pool.opened.values()))
+        opened = [each for pool in pools for each in pool.opened.values()]
+        # OpenGL crashes if another thread frees its context, and a video has no work to lose.
+        closing.close(*opened, in_place=all(pool._rendering for pool in pools))
 
     def _fail(self, slot: int, error: Exception) -> None:
         message = f"The environment raised {type(error).__name__}: {str(error).rstrip('.')}."
