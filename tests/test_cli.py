@@ -101,6 +101,7 @@ def test_the_printed_command_trains_the_winner_again_and_eval_and_report_read_it
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_saves_and_exits_with_a_code_that_says_work_remains(number, tmp_path):
     words = [*SMALL.removesuffix(" --quiet").replace("4e2", "1e9").split(), "--out", tmp_path]
     command = [sys.executable, "-m", "ddpg_jax", *words]

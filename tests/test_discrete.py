@@ -108,7 +108,8 @@ def test_integer_actions_of_any_shape_and_minimum_are_learned(env):
     assert_solved(env, TINY)
 
 
-@pytest.mark.parametrize("preset", ["sac", *slow("plain", "paper", "td3", "d4pg", "large")])
+@pytest.mark.parametrize("preset", ["sac", "plain", "paper", "td3", "d4pg", "large"])
+@pytest.mark.slow
 def test_every_preset_learns_discrete_actions(preset):
     sizes = {"hidden": (32, 32), "actor_hidden": None, "batch_size": 32, "evals": 1}
     config = dj.Config.preset(preset, **sizes, critic_lr=2e-3, temperature_lr=3e-3)

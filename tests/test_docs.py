@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = {
     page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
-MANY_COMPILES = ["environments.md", "own-parts.md", "research-code.md", "sweeps.md"]
+MANY_COMPILES = ["environments.md", "own-parts.md", "research-code.md", "search.md", "sweeps.md"]
 COMMAND = re.compile(r"^(?:python3 scripts/run.py )?ddpg-jax (.*)", re.M)
 
 

@@ -29,6 +29,7 @@ BOX_TASKS = {
 
 
 @pytest.mark.parametrize("name", BOX_TASKS)
+@pytest.mark.slow
 def test_every_gymnax_box_task_trains_by_name_or_as_an_object(name, count_compiles):
     config = TINY.replace(steps=4000, noise_scale=0.01, warmup_steps=0, actor_lr=0)
     by_name = dj.train(name, config, 0)

@@ -224,6 +224,7 @@ class Awkward(Bandit):
         return step._replace(obs=Sight(step.obs, {"a/b": 4}))
 
 
+@pytest.mark.slow
 def test_a_saved_result_gives_back_its_policy_and_goes_on_exactly(tmp_path):
     env, key = Awkward(), jax.random.split(jax.random.key(0))[1]
     config, obs = TINY.replace(buffer_size=240, actor_lr=3e-4), Sight([0.5, 3], {"a/b": 4})

@@ -99,6 +99,7 @@ def test_a_sweep_loses_nothing_to_a_simulators_error(at, tmp_path):
     assert again.steps < clean.steps - 100
 
 
+@pytest.mark.slow
 def test_a_member_that_crashes_is_named_and_holds_up_no_other(tmp_path, monkeypatch):
     def make(pay=1.0):
         return Fragile(pay=pay, fatal={3.0: 4}.get(pay))
@@ -138,6 +139,7 @@ def test_an_error_that_repeats_itself_is_passed_on_resuming(purpose, step, tmp_p
     assert faults == ((1, 0) if purpose == keys.Purpose.TRAIN else (0, 1))
 
 
+@pytest.mark.slow
 def test_a_folder_knows_how_a_gymnasium_environment_was_made(tmp_path):
     sweep(lambda: gymnasium.make("Pendulum-v1", g=10.0), TINY, out=tmp_path)
     with pytest.raises(dj.InputError, match="attributes of environment PendulumEnv have changed"):
@@ -156,6 +158,7 @@ def test_a_bad_close_loses_no_work_and_leaves_no_process(fault, monkeypatch):
     assert not any(psutil.pid_exists(child.pid) for child in lab.children)
 
 
+@pytest.mark.slow
 def test_members_of_a_wave_step_in_one_batch_and_do_not_affect_each_other():
     env, seeds = envs.resolve(lab := Lab()), [5, 6]
     members = [Member(agent.prepare(env, SHORT), keys.root(seed)) for seed in seeds]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from host_toys import Walk
-from toys import TINY, assert_close, assert_same_bits, slow, stored, sweep
+from toys import TINY, assert_close, assert_same_bits, stored, sweep
 
 import ddpg_jax as dj
 from ddpg_jax import envs
@@ -39,6 +39,7 @@ def test_gymnasiums_parameters_reach_its_pendulum():
     assert outcomes(result).tolist() == ([Outcome.RUNNING] * 24 + [Outcome.TRUNCATED]) * 4
 
 
+@pytest.mark.slow
 def test_hopper_terminates_on_its_true_last_observation_and_resumes_exactly():
     whole = dj.train("gymnasium:Hopper-v4", LEGS, 0)
     kept = stored(whole)
@@ -72,7 +73,8 @@ def test_dm_control_is_truncated_seeded_and_keeps_its_named_observations():
     assert_same_bits(resumed.state, whole.state)
 
 
-@pytest.mark.parametrize("name", ["playground:CartpoleBalance", *slow("brax:hopper")])
+@pytest.mark.parametrize("name", ["playground:CartpoleBalance", "brax:hopper"])
+@pytest.mark.slow
 def test_physics_with_a_slim_state_steps_as_the_bare_environment_does(name):
     task = Task((adapter := envs.resolve(name).env), Variation({}, {}))
     ours, theirs = jax.jit(task.reset)(KEY), jax.jit(adapter.env.reset)(jax.random.key_data(KEY))

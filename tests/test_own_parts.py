@@ -221,6 +221,7 @@ def test_a_part_that_does_not_fit_is_named_before_any_compile(changes, message, 
     assert not {"jit(run)", "jit(init)"} & set(compiles)
 
 
+@pytest.mark.slow
 def test_a_callback_sees_each_evaluation_and_can_end_a_run(tmp_path):
     rows, config = [], TINY.replace(evals=4)
     result = dj.train(ENV, config, 0, callback=lambda row: rows.append(row) or row["step"] == 200)

@@ -71,6 +71,7 @@ def test_it_resumes_exactly_and_compiles_nothing_more(runs, tmp_path, count_comp
     assert resumed.cost.updates < 1.5 * runs.cost.updates
 
 
+@pytest.mark.slow
 def test_a_member_that_diverged_recovers_by_copying():
     space = {"critic_lr": {"choice": [1e-3, 2e-3, 3e-3, 1e30]}}
     runs = sweep(Slider(), CONFIG, space, search=PBT | {"trials": 4, "finalists": 0})
@@ -80,6 +81,7 @@ def test_a_member_that_diverged_recovers_by_copying():
     assert not runs.members.diverged.all()
 
 
+@pytest.mark.slow
 def test_copies_stay_within_a_cell_of_the_grid_and_a_seed():
     runs = sweep(
         Slider(), CONFIG, SPACE | {"tau": [0.1, 0.2]}, 2, search=PBT | {"trials": 4, "finalists": 0}

@@ -37,6 +37,7 @@ def finish(wave):
     return wave.finished()
 
 
+@pytest.mark.slow
 def test_the_accelerator_layout_trains_the_same_members_and_ignores_its_padding():
     tiled = finish(population(TEN_UPDATES, 3).wave(members(TEN_UPDATES, [4, 9])))
     alone = finish(population(TEN_UPDATES, 1).wave(members(TEN_UPDATES, [9])))

@@ -81,6 +81,7 @@ def test_kill_9_until_the_sweep_is_through(seed, start, undisturbed, tmp_path):
     assert_same_runs(victim.run(tmp_path, quiet=True), undisturbed)
 
 
+@pytest.mark.slow
 def test_signals_save_first_and_a_running_folder_can_be_read_but_not_taken(
     start, undisturbed, tmp_path
 ):

@@ -222,6 +222,7 @@ def test_halving_keeps_the_best_and_survivors_go_on_from_their_state(halved):
     assert_same_bits(whole.policy(0), halved.policy(halved.best_member))
 
 
+@pytest.mark.slow
 def test_halving_resumes_exactly_from_every_stage_and_keeps_no_state(halved, tmp_path):
     stages = []
     while True:
@@ -354,6 +355,7 @@ def test_a_bad_search_is_refused_by_name(space, search, message, tmp_path, count
     assert not (tmp_path / "a").exists()
 
 
+@pytest.mark.slow
 def test_a_file_gives_the_search_that_python_gives(tmp_path, capsys):
     (path := tmp_path / "a.yaml").write_text("""
 env: test_search:Hill

@@ -65,6 +65,7 @@ def test_tensorboard_has_one_curve_for_each_member_however_often_it_resumes(tmp_
         assert settings["hidden"].string_value == "[16, 16]"
 
 
+@pytest.mark.slow
 def test_each_stage_of_a_search_is_logged_and_a_tracker_can_come_late(tmp_path):
     sweep(
         Slider(), CONFIG, RATES, out=tmp_path / "a", search=HALVING, tensorboard=tmp_path / "live"
