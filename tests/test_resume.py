@@ -15,7 +15,7 @@ import victim
 from toys import TINY, Slider, assert_same_bits, assert_same_runs, sweep
 
 import ddpg_jax as dj
-from ddpg_jax.population import Wave
+from ddpg_jax.device_wave import DeviceWave
 from ddpg_jax.store.checkpoints import Checkpoints
 
 
@@ -126,15 +126,15 @@ def interrupt_after(monkeypatch):
     """Sends Ctrl-C to this process after so many chunks."""
 
     def arm(chunks):
-        count, train = iter(range(10**9)), Wave.train_chunk
+        count, train = iter(range(10**9)), DeviceWave.train_chunk
 
-        def interrupting(wave):
+        def interrupting(wave, limit):
             if next(count) == chunks:
                 signal.raise_signal(signal.SIGINT)
                 time.sleep(0.6)  # For the main thread to see it.
-            return train(wave)
+            return train(wave, limit)
 
-        monkeypatch.setattr(Wave, "train_chunk", interrupting)
+        monkeypatch.setattr(DeviceWave, "train_chunk", interrupting)
 
     return arm
 
