@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ddpg_jax import envs
-from ddpg_jax.envs import Step, closing
+from ddpg_jax.envs import Step, closing, home
 from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.pool import scalar
@@ -144,15 +144,15 @@ def _on_host(task: Task, actions: np.ndarray, _: list[str], notes: list[str]) ->
         with opened.noting_children():
             made = [task.env.simulator({}) for _ in range(2)]
             opened.envs += [simulator.env for simulator in made]
-        episodes = [play(made[0], seed) for seed in range(_EPISODES)]
-        if not play(made[1], _EPISODES - 1).is_like(episodes[-1]):
+        episodes = [home.call(play, made[0], seed) for seed in range(_EPISODES)]
+        if not home.call(play, made[1], _EPISODES - 1).is_like(episodes[-1]):
             notes.append(
                 "the same seed and actions gave different episodes. So runs will not repeat, "
                 "and a resumed run will restart its episodes."
             )
     finally:
         with warnings.catch_warnings(action="ignore"):
-            notes += [f"{x}, on the thread that closes it." for x in closing.close(opened)[:1]]
+            notes += [f"{x}." for x in closing.close(opened)[:1]]
     return episodes
 
 

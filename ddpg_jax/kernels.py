@@ -138,7 +138,10 @@ def _matmul(x: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def only_if(condition: jax.Array, function: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """A loop of no turns or one, which works in place where a branch would copy."""
+    """A loop of no turns or one, which works in place where a branch would copy.
+
+    XLA may still compute whatever does not depend on the part of `carry` that changes.
+    """
     return lax.fori_loop(0, condition.astype(jnp.int32), lambda _, x: function(x), carry)
 
 

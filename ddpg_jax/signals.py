@@ -28,7 +28,7 @@ def deferred(on_signal: Callable[[], None]) -> Iterator[None]:
             signal.raise_signal(number)
         on_signal()
 
-    with _handling(handle, signal.SIGINT, signal.SIGTERM):
+    with handling(handle, signal.SIGINT, signal.SIGTERM):
         yield
     if received:
         signal.raise_signal(received[0])
@@ -44,11 +44,11 @@ def terminating_by_exception() -> contextlib.AbstractContextManager[None]:
     def handle(*_: Any) -> None:
         raise Terminated
 
-    return _handling(handle, signal.SIGTERM)
+    return handling(handle, signal.SIGTERM)
 
 
 @contextlib.contextmanager
-def _handling(handler: Callable[[int, Any], None], *numbers: int) -> Iterator[None]:
+def handling(handler: Callable[[int, Any], None], *numbers: int) -> Iterator[None]:
     on_main_thread = threading.current_thread() is threading.main_thread()
     previous = {
         number: signal.signal(number, handler)

@@ -48,7 +48,9 @@ class Stock(struct.PyTreeNode):
         def refilled(stock: Self) -> Self:
             return stock.replace(episodes=jax.vmap(start)(jnp.arange(size)), left=jnp.int32(size))
 
-        stock = kernels.only_if(kernels.for_any_member(needed > self.left), refilled, self)
+        # Not `only_if`: XLA would move the resets out of that loop, and make them on every step.
+        is_short = kernels.for_any_member(needed > self.left)
+        stock = jax.lax.cond(is_short, refilled, lambda stock: stock, self)
 
         def restarted(episodes: Episode) -> Episode:
             index = size - stock.left + jnp.cumsum(is_over, dtype=jnp.int32) - 1

@@ -1,6 +1,9 @@
 """Environments in Python: the same learning as in JAX, and nothing lost to their faults."""
 
 import functools
+import operator
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import jax
@@ -146,12 +149,45 @@ def test_a_folder_knows_how_a_gymnasium_environment_was_made(tmp_path):
         sweep(lambda: gymnasium.make("Pendulum-v1", g=1.0), TINY, seeds=2, out=tmp_path)
 
 
+def on_another_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+class Bound(Walk):
+    """Holds what only the thread that made it may use."""
+
+    def __init__(self, pay=1.0):
+        super().__init__(pay=pay)
+        self.database = sqlite3.connect(":memory:")
+
+    def reset(self, **given):
+        self.database.execute("select 1")
+        return super().reset(**given)
+
+    def step(self, action):
+        self.database.execute("select 1")
+        return super().step(action)
+
+    def close(self):
+        self.database.close()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("where", [operator.call, on_another_thread])
+def test_a_simulator_is_made_stepped_and_closed_on_one_thread(where):
+    assert "close" not in str(where(dj.check, Bound))
+    assert_same_bits(where(dj.train, Bound, TINY, 0).state, dj.train(Walk, TINY, 0).state)
+    assert_same_runs(where(sweep, Bound, TINY), sweep(Walk, TINY))
+
+
+@pytest.mark.parametrize("where", [operator.call, on_another_thread])
 @pytest.mark.parametrize("fault", ["raise", "hang"])
-def test_a_bad_close_loses_no_work_and_leaves_no_process(fault, monkeypatch):
+def test_a_bad_close_loses_no_work_and_leaves_no_process(fault, where, monkeypatch):
     monkeypatch.setattr(closing, "PATIENCE_SECONDS", 0.1)
     lab = Lab(on_close=fault, has_child=True)
     with pytest.warns(RuntimeWarning, match="Watched.close (raised OSError|took over)"):
-        result = dj.train(lab, TINY, 0)
+        result = where(dj.train, lab, TINY, 0)
     lab.release.set()
     assert_same_bits(result.state, dj.train(Lab(), TINY, 0).state)
     assert len(lab.children) == 2 + TINY.num_envs + TINY.eval_episodes

@@ -53,20 +53,24 @@ def test_each_episode_has_its_own_parameters_and_a_fresh_start(costly):
     assert abs(np.corrcoef([mass, legs, start]) - np.eye(3)).max() < 0.1
 
 
-@pytest.mark.slow
 def test_a_costly_reset_is_made_about_once_an_episode_whatever_the_neighbours():
     made = []
 
+    def counted(obs):
+        made.append(obs.size // 4)
+        return obs
+
     class Counted(Shown):
-        def reset(self, key, params):
-            jax.debug.callback(made.append, jax.random.key_data(key))
-            return super().reset(key, params)
+        def reset(self, key, params):  # A pure call, which XLA may move as it would real physics.
+            obs, _ = super().reset(key, params)
+            obs = jax.pure_callback(counted, jax.typeof(obs), obs, vmap_method="expand_dims")
+            return obs, obs
 
     def run(seed):
         return dj.train(Counted(costly_reset=True), TINY.replace(evals=1), seed)
 
     alone = stored(run(1))
-    assert len(made) < 1.4 * np.count_nonzero(alone["outcome"]) < 0.5 * TINY.steps
+    assert sum(made) < 1.4 * np.count_nonzero(alone["outcome"]) < 0.5 * TINY.steps
     together = jax.tree.map(lambda x: x[1], jax.vmap(run)(np.arange(3)))
     np.testing.assert_array_equal(stored(together)["obs"], alone["obs"])
 

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from ddpg_jax.envs import simulators
+from ddpg_jax.envs import home, simulators
 from ddpg_jax.envs.card_game import CardGame
 from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.host import HostEnvironment
@@ -28,7 +28,7 @@ def resolve(env: Any) -> StaticEnv:
     if callable(env) and (isinstance(env, type) or not _on_device(env)):
         with Opened() as opened:
             with opened.noting_children():
-                made = simulators.made_by(env)
+                made = home.call(simulators.made_by, env)
             return _on_device(made) or probed(env, made, opened, numeric_defaults(env))
     if static := _on_device(env):
         return static

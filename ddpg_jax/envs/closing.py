@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import threading
 import time
 import warnings
@@ -10,9 +11,9 @@ from typing import Any, Self
 
 import psutil
 
+from ddpg_jax.envs import home
+
 PATIENCE_SECONDS = 5.0
-# Closes overlap only if they are slow, since a library's may not be safe to run side by side.
-_TURN_SECONDS = 0.1
 # So that no environment is taken for the parent of another's process.
 _watching = threading.RLock()
 
@@ -41,31 +42,23 @@ class Opened:
                 self.children += set(psutil.Process().children()) - before
 
 
-def close(*opened: Opened, in_place: bool = False) -> list[str]:
-    """If a `close` raises, or hangs unless `in_place`, this ends processes, warns and says why."""
-    failures: list[str] = []
-
-    def close_one(env: Any) -> None:
+def close(*opened: Opened) -> list[str]:
+    """If a `close` raises or hangs, this ends the environments' processes, warns and says why."""
+    failures, deadline = [], math.inf
+    envs = [env for each in opened for env in reversed(each.envs) if hasattr(env, "close")]
+    for each in opened:
+        each.envs.clear()
+    for env in envs:
+        if (seconds := min(PATIENCE_SECONDS, deadline - time.monotonic())) <= 0:
+            break
         try:
-            env.close()
+            home.call(env.close, seconds=seconds)
+        except home.Overdue:
+            failures.append(f"{type(env).__name__}.close took over {PATIENCE_SECONDS:g} s")
+            # The rest share one more wait, as they may all hang.
+            deadline = min(deadline, time.monotonic() + PATIENCE_SECONDS)
         except Exception as error:
             failures.append(f"{type(env).__name__}.close raised {error!r}")
-
-    threads, deadline = {}, time.monotonic() + PATIENCE_SECONDS
-    for each in opened:
-        while each.envs:
-            if hasattr(env := each.envs.pop(), "close") and in_place:
-                close_one(env)
-            elif hasattr(env, "close"):
-                # A daemon, so that one that hangs does not keep Python from exiting.
-                threads[thread := threading.Thread(target=close_one, args=[env], daemon=True)] = env
-                thread.start()
-                thread.join(_TURN_SECONDS if time.monotonic() < deadline else 0)
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    for thread, env in threads.items():
-        thread.join(max(deadline - time.monotonic(), 0))
-        if thread.is_alive():
-            failures.append(f"{type(env).__name__}.close took over {PATIENCE_SECONDS:g} s")
     if failures:
         _kill([child for each in opened for child in each.children])
         warnings.warn(f"{failures[0]}. Going on without it.", RuntimeWarning, stacklevel=2)

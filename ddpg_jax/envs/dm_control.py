@@ -4,6 +4,7 @@ from typing import Any
 
 from dm_control import suite
 
+from ddpg_jax.envs import home
 from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.envs.probe import numeric_defaults, probed
@@ -24,4 +25,5 @@ def named(name: str) -> StaticEnv:
         return suite.load(domain, task, keywords)
 
     with Opened() as opened:
-        return probed(make, make(), opened, numeric_defaults(getattr(suite, domain).SUITE[task]))
+        defaults = numeric_defaults(getattr(suite, domain).SUITE[task])
+        return probed(make, home.call(make), opened, defaults)

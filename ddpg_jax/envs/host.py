@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ddpg_jax.envs import simulators
+from ddpg_jax.envs import home, simulators
 from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.envs.simulators import Simulator
@@ -39,7 +39,8 @@ class HostEnvironment(Environment):
 
     def simulator(self, params: Mapping[str, Any], rendering: bool = False) -> Simulator:
         keywords = {k: as_plain(x) for k, x in params.items() if x is not self.default_params[k]}
-        return simulators.around(self.make(**keywords, **(self.to_render if rendering else {})))
+        keywords |= self.to_render if rendering else {}
+        return simulators.around(home.call(lambda: self.make(**keywords)))
 
     def observation_spec(self, params: Any) -> Any:
         return self.specs[0]

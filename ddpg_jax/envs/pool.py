@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ddpg_jax import keys
-from ddpg_jax.envs import closing
+from ddpg_jax.envs import closing, home
 from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.params import Variation
@@ -68,20 +68,22 @@ class Pool:
             self._discard(slot)
         try:
             if slot in self._simulators:
-                return self._observe(slot, self._simulators[slot].reset(seed))
+                return self._observe(slot, home.call(self._simulators[slot].reset, seed))
             drawn = variation.drawn(functools.partial(_uniform, np.random.default_rng(for_ranges)))
             watch = self.opened[slot].noting_children
             with watch() if self._env.starts_processes else contextlib.nullcontext():
                 made = self._env.simulator(variation.env_params | drawn, self._rendering)
                 self.opened[slot].envs.append(made.env)
                 self._simulators[slot] = made
-                self._observe(slot, made.reset(seed))
+                self._observe(slot, home.call(made.reset, seed))
         except Exception as error:
             self._fail(slot, error)
 
     def step(self, slots: Iterable[int], flat_actions: np.ndarray) -> None:
         """Steps these slots, each with its row of the actions."""
-        actions = self._task.actions.unpack(flat_actions)
+        home.call(self._step, slots, self._task.actions.unpack(flat_actions))
+
+    def _step(self, slots: Iterable[int], actions: np.ndarray) -> None:
         for slot in slots:
             self.length[slot] += 1
             outcome = _BROKEN
@@ -96,20 +98,18 @@ class Pool:
             self.truncated[slot] = truncated or self.length[slot] >= self._limit
 
     def render(self, slot: int) -> Any:
-        return self._simulators[slot].render()
+        return home.call(self._simulators[slot].render)
 
     def close(*pools: "Pool") -> None:
         """Of any number of pools, which then share one wait for simulators that hang."""
-        opened = [each for pool in pools for each in pool.opened.values()]
-        # OpenGL crashes if another thread frees its context, and a video has no work to lose.
-        closing.close(*opened, in_place=all(pool._rendering for pool in pools))
+        closing.close(*(each for pool in pools for each in pool.opened.values()))
 
     def _fail(self, slot: int, error: Exception) -> None:
         message = f"The environment raised {type(error).__name__}: {str(error).rstrip('.')}."
         if not self.is_forgiving:
             raise SimulatorError(message, slot) from error
         warnings.warn(f"{message} That episode is dropped.", RuntimeWarning, stacklevel=1)
-        self._discard(slot)
+        self._simulators.pop(slot, None)  # It is closed with its successor.
 
     def _discard(self, slot: int) -> None:
         if self._simulators.pop(slot, None):
