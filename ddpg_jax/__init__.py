@@ -5,9 +5,10 @@ from ddpg_jax.agent import TrainState
 from ddpg_jax.bijectors import AffineBijector, Chain, TanhBijector
 from ddpg_jax.buffer import Buffer
 from ddpg_jax.checkup import check
+from ddpg_jax.cluster import connect
 from ddpg_jax.config import Config
 from ddpg_jax.envs import Environment, Step
-from ddpg_jax.errors import InputError, SimulatorError, StorageError
+from ddpg_jax.errors import InputError, PeerError, SimulatorError, StorageError
 from ddpg_jax.exporting import export, load_policy
 from ddpg_jax.own_loop import prefill, specs_of
 from ddpg_jax.playing import evaluate
@@ -30,6 +31,7 @@ __all__ = [
     "DiscreteSpec",
     "Environment",
     "InputError",
+    "PeerError",
     "Policy",
     "Result",
     "Runs",
@@ -40,6 +42,7 @@ __all__ = [
     "TrainState",
     "Transition",
     "check",
+    "connect",
     "evaluate",
     "export",
     "learner",

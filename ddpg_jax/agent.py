@@ -145,6 +145,7 @@ def draws_at(task: Task, config: Config, capacity: int, root: jax.Array, step: C
     return _draw(task, config, capacity, key, with_spares=not task.env.costly_reset)
 
 
+@jax.named_scope("acting")
 def act(
     task: Task, config: Config, state: AgentState, now: Moment, draws: Draws
 ) -> tuple[Any, jax.Array]:

@@ -6,21 +6,23 @@ import dataclasses
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import tyro
 
-from ddpg_jax import flags, printing, report, signals, sweepfile
+from ddpg_jax import cluster, flags, printing, report, signals, sweepfile
 from ddpg_jax.checkup import check
 from ddpg_jax.config import Config
-from ddpg_jax.errors import FolderError, InputError, SimulatorError, StorageError
+from ddpg_jax.errors import FolderError, InputError, PeerError, SimulatorError, StorageError
 from ddpg_jax.exporting import Format, export
+from ddpg_jax.options import CHECKPOINT_SECONDS
+from ddpg_jax.placement import Device
 from ddpg_jax.presets import PRESETS
 from ddpg_jax.runs import NoWinnerError, Runs, load
-from ddpg_jax.sweep import CHECKPOINT_SECONDS, sweep
+from ddpg_jax.sweep import sweep
 
 _Switch = tyro.conf.FlagCreatePairsOff[bool]
 _Folder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DIR")]
@@ -43,19 +45,36 @@ class _Training:
     """How long members train between checkpoints."""
     memory_gb: float | None = None
     """Members may use this much of the host or of each accelerator, at most."""
+    device: Device | None = None
+    """The kind to train on, whose absence is an error. By default the best that JAX finds."""
+    coordinator: Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT")] = None
+    """Where process 0 of several is to listen. Not needed under Slurm or on a TPU pod."""
+    processes: int | None = None
+    """How many run this same command. 1 keeps this one alone, whatever job it is in."""
+    process_id: int | None = None
+    """Which of them this is, from 0."""
+    profile: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
+    """Before training, trace a few steps and an evaluation, with each part named."""
     dry_run: _Switch = False
     """Check everything, print what it would take, and train nothing."""
     quiet: _Switch = False
     """Show no progress."""
 
-    def train(self, **arguments: Any) -> Runs:
-        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(_Training)}
-        return sweep(**arguments, **options)
+    def connect(self) -> None:
+        cluster.connect(self.coordinator, self.processes, self.process_id)
 
-    def conclude(self, runs: Runs, text: str) -> int:
-        print(text)
-        if self.out:
-            print(f"\nReport: {self.out / report.NAME}")
+    def train(self, **arguments: Any) -> Runs:
+        names = {field.name for field in dataclasses.fields(_Training)}
+        names -= {"coordinator", "processes", "process_id"}
+        return sweep(**arguments, **{name: getattr(self, name) for name in names})
+
+    def conclude(self, runs: Runs, describe: Callable[[Runs], str]) -> int:
+        if self.dry_run:
+            return 0
+        if not cluster.team().rank:
+            print(describe(runs))
+            if self.out:
+                print(f"\nReport: {self.out / report.NAME}")
         return int(np.isneginf(runs.scores).all())
 
 
@@ -77,8 +96,9 @@ class Train(_Training):
         if self.seed and self.seeds is not None:
             raise InputError("Give --seeds for a count or --seed for a list, not both.")
         seeds = self.seed or (1 if self.seeds is None else self.seeds)
+        self.connect()
         runs = self.train(env=self.env, config=self.config, seeds=seeds)
-        return 0 if self.dry_run else self.conclude(runs, printing.learning(runs))
+        return self.conclude(runs, printing.learning)
 
 
 @dataclasses.dataclass
@@ -101,13 +121,14 @@ class Sweep(_Training):
         if self.steps is not None:
             arguments["config"]["steps"] = self.steps
             arguments["space"].pop("steps", None)
+        self.connect()
         try:
             runs = self.train(**arguments)
         except InputError as error:
             raise (
                 error if isinstance(error, FolderError) else InputError(f"{self.file}: {error}")
             ) from None
-        return 0 if self.dry_run else self.conclude(runs, printing.ranking(runs))
+        return self.conclude(runs, printing.ranking)
 
 
 @dataclasses.dataclass
@@ -216,9 +237,10 @@ def main(args: Sequence[str] | None = None) -> int:
     except NoWinnerError as error:
         message, code = f"{error} Choose a member with --member.", 2
     except SimulatorError as error:
-        traceback.print_exception(error.__cause__)
+        if error.__cause__:  # Otherwise another process has shown it.
+            traceback.print_exception(error.__cause__)
         message, code = " ".join([str(error), *getattr(error, "__notes__", ())]), 1
-    except StorageError as error:
+    except (StorageError, PeerError) as error:
         message, code = str(error), _TRY_AGAIN
     except KeyboardInterrupt:
         message, code = "Interrupted.", 128 + signal.SIGINT

@@ -22,6 +22,7 @@ from ddpg_jax.specs import as_array
 Architecture = Literal["layer_norm", "plain", "paper", "residual"]
 Reduction = Literal["min", "mean", "first"]
 Noise = Literal["gaussian", "pink"]
+Precision = Literal["default", "float32", "bfloat16"]
 Decay = Literal["linear", "cosine"]
 
 
@@ -132,6 +133,8 @@ class Config(struct.PyTreeNode):
     """The largest norm of the actor's gradient, and of the critics'. None: no limit."""
     weight_decay: float | None = number(None)
     """Decay of every weight per unit of learning rate, as in AdamW. None: no decay."""
+    precision: Precision = choice("default", get_args(Precision))
+    """Of the matmuls in an update. By default the device's: float32, TF32 or bfloat16."""
 
     actor: Part | None = part(parts.MODULE)
     critic: Part | None = part(parts.MODULE)

@@ -52,13 +52,13 @@ class DevicePopulation(Population):
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "DeviceWave":
         return DeviceWave(self, members, start)
 
-    def _compile(self, members: Member, state: AgentState) -> Programs:
-        env, capacity, legs = self.env, self.schedule.capacity, _legs(self.schedule, 0, [], 0)
+    def _compile(self, members: Member) -> Programs:
+        env, capacity = self.env, self.schedule.capacity
         jitted = _jitted(self.placement, env, capacity, kernels.structure(self.example))
-        with ThreadPoolExecutor(2) as pool:
-            init = pool.submit(jitted.init.lower(env, capacity, members).compile)
-            run = pool.submit(jitted.run.lower(env, members, state, legs).compile)
-        return Programs(init.result(), run.result())
+        with ThreadPoolExecutor(1) as pool:  # The longer compile first, while the other is traced.
+            traced = traced_run(env, self.schedule, self.example, self.placement)
+            run = pool.submit(traced.lower().compile)
+            return Programs(jitted.init.lower(env, capacity, members).compile(), run.result())
 
 
 class DeviceWave(Wave):
@@ -91,6 +91,13 @@ class DeviceWave(Wave):
         self.state.dropped.low.block_until_ready()
         self.step = end
         return evaluations
+
+
+def traced_run(env: StaticEnv, schedule: Schedule, example: Member, placement: Placement) -> Any:
+    """The training program, from shapes alone, so that it can be lowered for absent devices."""
+    state = agent.init.eval_shape(env, schedule.capacity, *example)
+    jitted = _jitted(placement, env, schedule.capacity, kernels.structure(example))
+    return jitted.run.trace(env, *placement.in_wave((example, state)), _legs(schedule, 0, [], 0))
 
 
 def _legs(schedule: Schedule, first: int, stops: Sequence[int], end: int) -> np.ndarray:

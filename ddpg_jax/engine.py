@@ -1,104 +1,79 @@
-"""The host loop of a sweep: compile, train waves side by side, save and stop when told to."""
+"""The host loop of one process: compile, train waves side by side, save and stop when told to."""
 
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent import futures
-from typing import Any
 
-import numpy as np
+import jax
 
-from ddpg_jax import memory, signals
+from ddpg_jax import memory, news, signals
 from ddpg_jax.agent import updates_between
-from ddpg_jax.device_wave import DevicePopulation
-from ddpg_jax.envs import is_hosted
-from ddpg_jax.errors import SimulatorError, counted
-from ddpg_jax.evaluation import Callback, score
+from ddpg_jax.errors import PeerError, SimulatorError, counted
 from ddpg_jax.groups import Roster, layout_of
-from ddpg_jax.host_wave import HostPopulation
 from ddpg_jax.kernels import MOST_PROGRAMS
-from ddpg_jax.plan import Copy
-from ddpg_jax.policy import Policy
+from ddpg_jax.news import POLL_SECONDS, Listener
 from ddpg_jax.population import Population, Wave
-from ddpg_jax.progress import Progress
-from ddpg_jax.results import Cost, Table, rows_of
 from ddpg_jax.snapshot import Snapshot
+from ddpg_jax.store import states
 from ddpg_jax.store.files import DamagedError
-from ddpg_jax.store.folder import Writer
 from ddpg_jax.work import Job, Stage, Work
 
 # Saves are at least this many of their own lengths apart, whatever else is asked for.
 SAVE_SPACING = 10
-# Finished members wait for others to share a commit: briefly at first, and never longer than this.
-_LONGEST_WAIT = 15.0
-_MOST_PENDING_BYTES = 2**25
-_POLL_SECONDS = 0.25
+
+
+class SaveClock:
+    """When some members, last saved at `step`, are to be saved again."""
+
+    def __init__(self, seconds: float, step: int) -> None:
+        self._seconds, self._step, self._due = seconds, step, time.monotonic() + seconds
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def is_behind(self, step: int) -> bool:
+        return step > self._step
+
+    @contextlib.contextmanager
+    def saving(self, step: int) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        spacing = max(self._seconds, SAVE_SPACING * (time.monotonic() - start))
+        self._step, self._due = step, time.monotonic() + spacing
 
 
 class Engine:
     """The calling thread compiles each group while workers train the one before."""
 
-    def __init__(
-        self,
-        work: Work,
-        roster: Roster,
-        progress: Progress,
-        writer: Writer | None,
-        checkpoint_seconds: float,
-        callback: Callback | None,
-        track: Callable[[Sequence[int], Table, bool], None] | None,
-    ) -> None:
-        """`track` gets members' evaluations, and whether those are their last."""
-        self._track = track or (lambda *_: None)
-        self._work, self._roster, self._progress, self._writer = work, roster, progress, writer
-        self._checkpoint_seconds = checkpoint_seconds
-        self._callback, self._callback_lock = callback, threading.Lock()
-        self._cost_before = writer.results.cost if writer else Cost()
-        self._stopping = False  # Not an Event, whose lock a signal handler could find held.
-        self._errors: list[BaseException] = []
-        self._lock = threading.Lock()
-        self._updates = self._active = 0
-        self._compile_seconds = self._train_seconds = self._active_since = 0.0
-        # Where there is no writer, finished members stay here.
-        self.tables: list[Table] = []
-        self.policies: dict[int, tuple[Policy, int]] = {}
-        self.copies: Sequence[Copy] = ()
-
-    @property
-    def cost(self) -> Cost:
-        with self._lock:
-            running = time.perf_counter() - self._active_since if self._active else 0
-            own = Cost(self._updates, self._compile_seconds, self._train_seconds + running)
-        return self._cost_before.plus(own)
+    def __init__(self, work: Work, roster: Roster, listener: Listener) -> None:
+        self._all, self._work = work, work.share(listener.team.rank)
+        self._roster, self._listener, self._tell = roster, listener, listener.hear
 
     def run(self) -> None:
         """Whatever stops it early, every wave first saves what it can."""
-        all_trained = threading.Event()
-        with signals.deferred(self._stop):
-            with futures.ThreadPoolExecutor(1) as committer:
-                if self._writer:
-                    committer.submit(self._guarded, self._keep_committing, all_trained)
+        listener, trained = self._listener, threading.Event()
+        with signals.deferred(listener.stop):
+            with futures.ThreadPoolExecutor(1) as aside:
+                aside.submit(listener.guarding()(listener.attend), trained)
                 try:
-                    with futures.ThreadPoolExecutor(self._work.workers) as pool:
-                        self._guarded(self._submit_all, pool)
+                    with (
+                        futures.ThreadPoolExecutor(self._work.workers) as pool,
+                        listener.guarding(),
+                    ):
+                        self._submit_all(pool)
                 finally:
-                    all_trained.set()
-            if self._errors:
-                raise self._errors[0]
-
-    def _stop(self) -> None:
-        self._stopping = True
-
-    def _guarded(self, function: Callable[..., None], *args: Any) -> None:
-        try:
-            function(*args)
-        except BaseException as error:
-            self._errors.append(error)
-            self._stop()
+                    trained.set()
+            # Where a signal has stopped every process, that is the cause.
+            if listener.error and not isinstance(listener.error, PeerError):
+                raise listener.error
+        if listener.error:
+            raise listener.error
 
     def _submit_all(self, pool: futures.Executor) -> None:
-        work, workers = self._work, self._work.workers
+        work, workers, listener = self._work, self._work.workers, self._listener
         submitted: dict[futures.Future[None], Stage] = {}
 
         def wait_until(most_waves: int, most_bytes: float) -> None:
@@ -108,41 +83,39 @@ class Engine:
                 or len(set(map(id, submitted.values()))) > MOST_PROGRAMS
             ):
                 # With a timeout, since a signal that reaches another thread does not wake this one.
-                for done in futures.wait(submitted, _POLL_SECONDS, futures.FIRST_COMPLETED).done:
+                for done in futures.wait(submitted, POLL_SECONDS, futures.FIRST_COMPLETED).done:
                     del submitted[done]
 
         for stage in work.stages:
-            if self._stopping:
+            if listener.stopping:
                 break
             population = self._compile(stage)
             for job in stage.jobs:
                 # A few wait in the pool's queue, so that no worker waits for this thread.
                 wait_until(2 * workers - 1, work.budget - stage.wave_bytes)
-                if self._stopping:
+                if listener.stopping:
                     break
-                submitted[pool.submit(self._guarded, self._run_job, stage, population, job)] = stage
+                submitted[pool.submit(self._run_job, stage, population, job)] = stage
         wait_until(0, 0)
 
     def _compile(self, stage: Stage) -> Population:
-        group, start = stage.group, time.perf_counter()
-        kind = HostPopulation if is_hosted(group.env) else DevicePopulation
-        population = kind(group.env, group.schedule, group.example, stage.placement)
+        start, population = time.perf_counter(), stage.group.population(stage.placement)
         memory.release()
-        self._compile_seconds += (seconds := time.perf_counter() - start)
-        where = stage.placement.describe(self._work.at_once(stage))
-        self._progress.say(
-            f"Compiled in {seconds:.1f} s. Training {counted(stage.members, 'member')} on {where}."
+        members, where = (
+            self._all.sharing(stage),
+            stage.placement.describe(self._work.at_once(stage)),
         )
+        where += f" in each of {self._all.processes} processes" * (self._all.processes > 1)
+        text = f"Training {counted(members, 'member')} on {where}."
+        self._listener.compiled(time.perf_counter() - start, text)
         return population
 
     def _run_job(self, stage: Stage, population: Population, job: Job) -> None:
-        if self._stopping:
+        if self._listener.stopping:
             return
-        with self._counted_as_training(), population.settings():
-            wave, schedule = self._start(population, job), stage.group.schedule
-            self._progress.add_steps(
-                len(job.members) * (wave.step * schedule.num_envs - job.steps_done), 0
-            )
+        with self._listener.guarding(), self._busy(), population.settings():
+            wave = self._start(population, job)
+            self._take_up(stage, job, wave)
             while (rest := self._run_wave(stage, job, wave)) is not None:
                 job, start = rest
                 wave = population.wave([self._roster[member] for member in job.members], start)
@@ -153,109 +126,82 @@ class Engine:
             try:
                 self._train(stage, job, wave)
             except SimulatorError as error:
-                steps, culprit = wave.step * stage.group.schedule.num_envs, job.members[error.index]
-                error.add_note(f"That stopped member {culprit} at step {steps:,}.")
-                self._progress.say(f"{error} {error.__notes__[-1]}")
-                self._errors += [error] * (
-                    not self._errors
-                )  # One, as each holds its wave's arrays.
-                if self._writer and steps > job.steps_done:
-                    self._writer.save(job.members, wave.snapshot(), layout_of(stage.placement))
+                culprit = self._blame(stage, job, wave, error)
+                if wave.step * stage.group.schedule.num_envs > job.steps_done:
+                    self._save(stage, job, wave)
                 others = [member for member in job.members if member != culprit]
                 return (Job(others, ()), wave.snapshot().without(error.index)) if others else None
             if wave.is_done:
                 self._finish(stage, job, wave)
         return None
 
+    def _blame(self, stage: Stage, job: Job, wave: Wave, error: SimulatorError) -> int:
+        steps, culprit = wave.step * stage.group.schedule.num_envs, job.members[error.index]
+        error.add_note(f"That stopped member {culprit} at step {steps:,}.")
+        self._tell(news.Said(f"{error} {error.__notes__[-1]}"))
+        self._listener.fail(error, stops=self._work.together)
+        return culprit
+
     def _start(self, population: Population, job: Job) -> Wave:
-        """From the newest checkpoint that is sound. Any start leads to the same end."""
-        members = [self._roster[member] for member in job.members]
-        for checkpoint in job.checkpoints:
-            try:
-                return population.wave(members, checkpoint.read(job.members))
-            except DamagedError as error:
-                self._progress.say(f"{error} Going back to an earlier state.")
-        return population.wave(members)
+        """From the newest checkpoints that are sound. Any start leads to the same end."""
+        for start in range(len(job.starts)):
+            if wave := self._resumed(population, job, start):
+                return wave
+        return population.wave([self._roster[member] for member in job.members])
+
+    def _resumed(self, population: Population, job: Job, start: int) -> Wave | None:
+        try:
+            saved = states.read_wave(job.starts[start], job.members)
+            return population.wave([self._roster[member] for member in job.members], saved)
+        except DamagedError as error:
+            self._tell(news.Said(f"{error} Going back to an earlier state."))
+            return None
+
+    def _take_up(self, stage: Stage, job: Job, wave: Wave) -> None:
+        lost = job.steps_done - wave.step * stage.group.schedule.num_envs
+        self._tell(news.Advanced(-lost * len(job.members), 0))
+        if wave.generation:
+            self._tell(news.Evaluated(job.members, wave.history(), is_new=False))
 
     def _train(self, stage: Stage, job: Job, wave: Wave) -> None:
-        schedule = stage.group.schedule
-        saved_step, due = wave.step, time.monotonic() + self._checkpoint_seconds
-        if wave.generation:
-            self._track(job.members, wave.history(), False)
-        plan, assigned = self._roster.plan, None
+        clock = SaveClock(self._work.checkpoint_seconds, wave.step)
+        plan, stops, assigned = self._roster.plan, stage.group.schedule.stops, None
         indices = plan.places[0][job.members]
         while not wave.is_done:
-            stopping, now = self._stopping, time.monotonic()
-            if self._writer and wave.step > saved_step and (stopping or now >= due):
-                self._writer.save(job.members, wave.snapshot(), layout_of(stage.placement))
-                spacing = max(self._checkpoint_seconds, SAVE_SPACING * (time.monotonic() - now))
-                saved_step, due = wave.step, time.monotonic() + spacing
+            stopping = self._listener.stopping
+            if clock.is_behind(wave.step) and (stopping or clock.is_due):
+                with clock.saving(wave.step):
+                    self._save(stage, job, wave)
             if stopping:
                 return
             if plan.is_scheduled(indices[0]) and assigned != wave.generation:
                 points = (plan.point(index, wave.generation) for index in indices)
                 wave.reassign(list(map(self._roster.changed, job.members, points)))
                 assigned = wave.generation
-            self._train_chunk(
-                stage, job, wave, None if assigned is None else schedule.stops[assigned]
-            )
+            self._train_chunk(stage, job, wave, None if assigned is None else stops[assigned])
 
     def _train_chunk(self, stage: Stage, job: Job, wave: Wave, limit: int | None) -> None:
         schedule, count, before = stage.group.schedule, len(job.members), wave.step
         if (columns := wave.train_chunk(limit)) is not None:
-            self._announce(job.members, columns)
+            self._tell(news.Evaluated(job.members, columns, is_new=True))
         updates = count * updates_between(stage.group.example.config, before, wave.step)
         updates *= before >= schedule.warmup
-        with self._lock:
-            self._updates += updates
-        self._progress.add_steps(count * (wave.step - before) * schedule.num_envs, updates)
+        self._tell(news.Advanced(count * (wave.step - before) * schedule.num_envs, updates))
 
-    def _announce(self, members: Sequence[int], columns: Table) -> None:
-        self._progress.set_scores(members, score(columns["return"], columns["diverged"])[:, -1])
-        self._track(members, columns, False)
-        if self._callback is not None:
-            with self._callback_lock:
-                for row, column in np.ndindex(columns["step"].shape):
-                    values = {name: x[row, column].item() for name, x in columns.items()}
-                    if not self._stopping and self._callback({"member": members[row], **values}):
-                        self._stop()
+    def _save(self, stage: Stage, job: Job, wave: Wave) -> None:
+        if self._work.folder and (saver := self._listener.saver):
+            saver.save(job.members, wave.snapshot(), layout_of(stage.placement), final=False)
 
     def _finish(self, stage: Stage, job: Job, wave: Wave) -> None:
         history, policy = wave.finished()
-        rows = rows_of(job.members, history, [leg.last_step for leg in stage.group.legs])
-        if self._work.keeps_state and (store := self._writer or self._work.checkpoints):
-            store.save(job.members, wave.snapshot(), layout_of(stage.placement), final=True)
-        if self._writer:
-            self._writer.add(job.members, rows, policy)
-        else:
-            is_new = rows["leg"] >= (self._work.leg if self._roster.plan.rungs else 0)
-            self.tables.append({name: x[is_new] for name, x in rows.items()})
-            self.policies.update({member: (policy, i) for i, member in enumerate(job.members)})
-        self._track(job.members, history, True)
-        self._progress.add_members(job.members)
-
-    def _keep_committing(self, all_trained: threading.Event) -> None:
-        assert self._writer is not None
-        started = due = time.monotonic()
-        while not all_trained.wait(_POLL_SECONDS):
-            now, pending = time.monotonic(), self._writer.pending_bytes
-            if pending and (now >= due or pending > _MOST_PENDING_BYTES):
-                self._writer.commit(self.cost)
-                wait = min(1 + (now - started) / 10, _LONGEST_WAIT, self._checkpoint_seconds)
-                due = time.monotonic() + max(wait, SAVE_SPACING * (time.monotonic() - now))
-        self._writer.commit(self.cost)
+        if self._work.keeps_state and (saver := self._listener.saver):
+            saver.save(job.members, wave.snapshot(), layout_of(stage.placement), final=True)
+        self._tell(news.Finished(job.members, history, jax.tree.leaves(policy)))
 
     @contextlib.contextmanager
-    def _counted_as_training(self) -> Iterator[None]:
-        """Counts the time in which any wave is running."""
-        with self._lock:
-            if not self._active:
-                self._active_since = time.perf_counter()
-            self._active += 1
+    def _busy(self) -> Iterator[None]:
+        self._tell(news.Busy(1))
         try:
             yield
         finally:
-            with self._lock:
-                self._active -= 1
-                if not self._active:
-                    self._train_seconds += time.perf_counter() - self._active_since
+            self._tell(news.Busy(-1))

@@ -17,6 +17,10 @@ class StorageError(OSError):
     """A run folder could not be written. What it held before is intact."""
 
 
+class PeerError(RuntimeError):
+    """Another process of a sweep has died or stopped. What was saved is intact."""
+
+
 class SimulatorError(RuntimeError):
     """A host environment raised or gave what it must not, and that error is this one's cause.
 

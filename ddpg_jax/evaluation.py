@@ -47,6 +47,7 @@ def score(returns: np.ndarray, diverged: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(returns) & ~diverged, returns.astype(float), -np.inf)
 
 
+@jax.named_scope("evaluation")
 def evaluate(
     env: StaticEnv,
     config: Config,

@@ -11,16 +11,19 @@ import jax
 import numpy as np
 from rich.filesize import decimal
 
-from ddpg_jax import agent, digests, kernels, keys
+from ddpg_jax import agent, digests, kernels, keys, learner
+from ddpg_jax.agent import AgentState
 from ddpg_jax.config import Config
-from ddpg_jax.envs import StaticEnv
+from ddpg_jax.device_wave import DevicePopulation
+from ddpg_jax.envs import StaticEnv, is_hosted
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
 from ddpg_jax.evaluation import evaluate
+from ddpg_jax.host_wave import HostPopulation
 from ddpg_jax.placement import Placement, should_tune, working_bytes
 from ddpg_jax.plan import Plan
-from ddpg_jax.population import Member
+from ddpg_jax.population import Member, Population
 from ddpg_jax.schedule import Schedule, Span
 from ddpg_jax.settings import identity
 
@@ -90,10 +93,24 @@ class Group:
     def name(self) -> str:
         return str(self.members[0])
 
+    def until(self, leg: int) -> "Group":
+        return dataclasses.replace(self, legs=self.legs[: leg + 1])
+
+    def population(self, placement: Placement) -> Population:
+        kind = HostPopulation if is_hosted(self.env) else DevicePopulation
+        return kind(self.env, self.schedule, self.example, placement)
+
+    @functools.cached_property
+    def policy_structure(self) -> Any:
+        return jax.tree.structure(learner.policy(self.example.config, self._shapes.learner))
+
+    @functools.cached_property
+    def _shapes(self) -> AgentState:
+        return agent.init.eval_shape(self.env, self.schedule.capacity, *self.example)
+
     @functools.cached_property
     def footprint(self) -> Footprint:
-        config = self.example.config
-        state = agent.init.eval_shape(self.env, self.schedule.capacity, *self.example)
+        config, state = self.example.config, self._shapes
         replay, row = _bytes(state.replay), 4 * state.replay.rows.shape[1]
         sampling = config.batch_size * (
             row * (config.n_step + 4) + 4 * math.ceil(config.updates_per_step)
@@ -140,8 +157,7 @@ class Group:
                 f"eval_episodes). Make one of those smaller."
             )
         if layout and layout["device"] == devices[0].device_kind:
-            tuned = layout["tuned"] and kernels.can_tune(platform)
-            kept = Placement(tuple(devices[: layout["devices"]]), layout["tile"], tuned)
+            kept = placed_as(layout, devices)
             if kept.sharing_memory * size.total <= free:
                 return kept
         fitting = max(math.floor(min(SHARE_OF_MEMORY * free / size.total, 2**40)), 1)
@@ -186,6 +202,11 @@ def layout_of(placement: Placement) -> dict[str, Any]:
     """What a run folder records of a placement."""
     kind, count = placement.devices[0].device_kind, len(placement.devices)
     return {"device": kind, "devices": count, "tile": placement.tile, "tuned": placement.tuned}
+
+
+def placed_as(layout: Mapping[str, Any], devices: Sequence[Any]) -> Placement:
+    tuned = layout["tuned"] and kernels.can_tune(devices[0].platform)
+    return Placement(tuple(devices[: layout["devices"]]), layout["tile"], tuned)
 
 
 def _bytes(tree: Any) -> int:

@@ -43,13 +43,15 @@ class HostPopulation(Population):
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "HostWave":
         return HostWave(self, members, start)
 
-    def _compile(self, members: Member, state: AgentState) -> Programs:
+    def _compile(self, members: Member) -> Programs:
         env, capacity, config = self.env, self.schedule.capacity, self.example.config
         jitted = _jitted(self.placement, env, capacity, kernels.structure(self.example))
         task, clock = Task.of(env, config), np.zeros(6, np.uint32)
         obs = np.zeros((config.eval_episodes, task.observations.size), np.float32)
         rows = Collected.blank(task, config.num_envs)
-        rows, playing, scores = self.in_wave((rows, obs[:MOST_PLAYING], Tally.start(obs).scores))
+        state = agent.init.eval_shape(env, capacity, *self.example)
+        shapes = state, rows, obs[:MOST_PLAYING], Tally.start(obs).scores
+        state, rows, playing, scores = self.placement.in_wave(shapes)
         with ThreadPoolExecutor(2) as pool:
 
             def compiling(function: Any, *args: Any) -> Any:
@@ -71,17 +73,25 @@ class HostWave(Wave):
         super().__init__(population, members, start)
         self._task = Task.of(population.env, self._config)
         self._gamma = np.array([member.config.gamma for member in population.padded(members)])
-        self._collecting = self._pool(members, self._config.num_envs)
-        self._playing = self._pool(members, min(self._config.eval_episodes, MOST_PLAYING))
+        self._owners = [Owner(root, Variation.of(config)) for config, root in members]
+        self._open()
+
+    def close(self) -> None:
+        Pool.close(self._collecting, self._playing)
+
+    def recover(self) -> None:
+        self.close()
+        self._open()
+
+    def _open(self) -> None:
+        self._collecting = self._pool(self._config.num_envs)
+        self._playing = self._pool(min(self._config.eval_episodes, MOST_PLAYING))
         self._actions: np.ndarray | None = None
         self._first_step = self.step
 
-    def __exit__(self, *_: object) -> None:
-        Pool.close(self._collecting, self._playing)
-
     def reassign(self, members: Sequence[Member]) -> None:
         super().reassign(members)
-        self._gamma = np.array([each.config.gamma for each in self._population.padded(members)])
+        self._gamma = np.array([each.config.gamma for each in self.population.padded(members)])
         self._actions = None  # They were chosen under the old numbers, or for another's episodes.
 
     def train_chunk(self, limit: int | None = None) -> dict[str, np.ndarray] | None:
@@ -132,7 +142,7 @@ class HostWave(Wave):
         state = self.state.replace(
             replay=replay, episodes=episodes.replace(obs=obs, length=length.copy())
         )
-        self.state = jax.device_put(state, self._population.placement.sharding)
+        self.state = jax.device_put(state, self.population.placement.sharding)
         return self._turn(Collected.blank(self._task, len(lengths)), 0)
 
     @contextlib.contextmanager
@@ -145,9 +155,8 @@ class HostWave(Wave):
             error.index //= len(pool.slots) // self._count
             raise
 
-    def _pool(self, members: Sequence[Member], width: int) -> Pool:
-        owners = [Owner(root, Variation.of(config)) for config, root in members]
-        slots = [owner for owner in owners for _ in range(width)]
+    def _pool(self, width: int) -> Pool:
+        slots = [owner for owner in self._owners for _ in range(width)]
         return Pool(self._task, slots, len(self._gamma) * width)
 
 
@@ -202,6 +211,7 @@ def _turn(
     return state, agent.act(task, config, state, *moment(span.length))[1]
 
 
+@jax.named_scope("evaluation")
 def _greedy(
     env: StaticEnv, config: Config, _root: Any, learned: LearnerState, obs: jax.Array, _span: None
 ) -> jax.Array:

@@ -5,6 +5,7 @@ When more than eight kernels are ready at once, XLA's CPU runtime wakes another 
 agent's working set moves to another core's cache. So most of what is here makes fewer kernels.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Hashable
@@ -47,6 +48,10 @@ def is_under_jit() -> bool:
     return isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
 
 
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
 def jit(function: Callable[..., Any], tuned: bool, **settings: Any) -> Any:
     """`jax.jit`, if `tuned` with the CPU's options and the kernels that depend on them."""
 
@@ -70,6 +75,12 @@ def structure(config: Any) -> Hashable:
     """All of a pytree of arrays that a compiled program depends on."""
     leaves, definition = jax.tree.flatten(config)
     return definition, *((leaf.dtype, leaf.shape) for leaf in leaves)
+
+
+def multiplying_in(precision: str) -> contextlib.AbstractContextManager[Any]:
+    """For every matmul that is traced inside, a user's own too. Sums are always float32."""
+    setting = {"float32": "highest", "bfloat16": "BF16_BF16_F32"}.get(precision)
+    return jax.default_matmul_precision(setting) if setting else contextlib.nullcontext()
 
 
 def one_kernel(function: Callable[..., Any], *args: Any) -> Any:

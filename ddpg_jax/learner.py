@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from ddpg_jax import descent, keys, losses, models
+from ddpg_jax import descent, kernels, keys, losses, models
 from ddpg_jax.bijectors import AffineBijector
 from ddpg_jax.categorical import ReturnRange
 from ddpg_jax.config import Config
@@ -40,19 +40,22 @@ def update(
     Returns:
         The new state, and what the critic's loss reports, such as each transition's `error`.
     """
-    batch = in_network_units(config, state.units, batch)
-    is_due = _is_due(config, step)
+    batch, is_due = in_network_units(config, state.units, batch), _is_due(config, step)
 
-    gradient, info = jax.grad(critic_loss, has_aux=True)(state.critic.weights, config, state, batch)
+    with jax.named_scope("critic"), kernels.multiplying_in(config.precision):
+        weights = state.critic.weights
+        gradient, info = jax.grad(critic_loss, has_aux=True)(weights, config, state, batch)
     tau = config.tau if is_due is True else jnp.where(is_due, config.tau, 0)
-    state = state.replace(
-        critic=descent.step(config, state.critic, gradient, config.critic_lr, tau)
-    )
+    with jax.named_scope("critic"):
+        critic = descent.step(config, state.critic, gradient, config.critic_lr, tau)
+    state = state.replace(critic=critic)
 
+    @jax.named_scope("actor")
     def improve(learned: tuple[Network, Any]) -> tuple[Network, Any]:
         actor, temperature = learned
         now = state.replace(actor=actor, temperature=temperature)
-        gradient, info = jax.grad(actor_loss, has_aux=True)(actor.weights, config, now, batch)
+        with kernels.multiplying_in(config.precision):
+            gradient, info = jax.grad(actor_loss, has_aux=True)(actor.weights, config, now, batch)
         actor = descent.step(config, actor, gradient, config.actor_lr, config.tau)
         if temperature is not None:
             given = temperature.weights, config, now, batch, info["log_prob"]
@@ -101,6 +104,7 @@ def init(
     )
 
 
+@jax.named_scope("storing")
 def observe(config: Config, state: LearnerState, transitions: Transition) -> LearnerState:
     """Adds one vector step, or a stack of them, to the statistics that scale what networks see."""
 
@@ -168,6 +172,7 @@ def actor_loss(
     return _checked("actor_loss", result, batch, needs)
 
 
+@jax.named_scope("sampling")
 def in_network_units(config: Config, units: Units, batch: Batch) -> Batch:
     return batch._replace(
         obs=units.observation(batch.obs),

@@ -87,6 +87,10 @@ class Search:
         """Whether a member's training depends on the others, so that none can be added later."""
         return self.method == "pbt" or self.halving is not None
 
+    def fresh_runs(self, finalists: int) -> int:
+        """In each environment, to choose among so many and to confirm the winner."""
+        return finalists * self.final_seeds * (finalists > 1) + self.confirm_seeds * bool(finalists)
+
     def differences(self, other: Self) -> list[str]:
         """The ways in which `other` is not this search, or more of it."""
         was, now = (each.as_json() | each.ranges for each in (self, other))

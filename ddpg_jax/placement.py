@@ -1,17 +1,21 @@
 """How a population is spread over the cores and devices at hand."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, Self, get_args
 
 import jax
 import numpy as np
 
 from ddpg_jax import kernels
 from ddpg_jax.config import Config
+from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.networks import RESIDUAL_EXPANSION
+
+Device = Literal["cpu", "gpu", "tpu"]
 
 # The second-level cache of a recent core.
 _CACHE_BYTES = 2**20
@@ -77,6 +81,13 @@ class Placement:
         """For arrays whose first axis is a wave's members."""
         return jax.NamedSharding(jax.sharding.Mesh(np.array(self.devices), _AXIS), jax.P(_AXIS))
 
+    def in_wave(self, tree: Any) -> Any:
+        """The shapes that one member's arrays have in a wave."""
+        size, sharding = self.wave_size, self.sharding
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype, sharding=sharding), tree
+        )
+
     def spread(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Maps `function(own, shared)` over the first axis of `own`, with no communication."""
 
@@ -123,9 +134,27 @@ def should_tune(config: Config, members: int, platform: str) -> bool:
 def available_devices() -> list[Any]:
     """Every local device, unless the user has chosen one, or a platform, with `default_device`."""
     chosen = jax.default_device.value
-    if chosen is None or isinstance(chosen, str):
+    if chosen is not None and not isinstance(chosen, str):
+        return [chosen]
+    try:
         return jax.local_devices(backend=chosen)
-    return [chosen]
+    except (RuntimeError, AssertionError) as error:  # The second, if JAX_PLATFORMS finds nothing.
+        asked = chosen or jax.config.values["jax_platforms"] or "device"
+        extra = "tpu" if "tpu" in asked else "cuda"
+        raise InputError(
+            f"JAX found no {asked}, and nothing was run on the CPU in its place. It needs the "
+            f"hardware, its driver and the extra '{extra}'. {error}".strip()
+        ) from None
+
+
+@contextlib.contextmanager
+def using(device: str | None) -> Iterator[None]:
+    """Makes the block run on this kind of device, or else refuses at once."""
+    if device is not None and device not in get_args(Device):
+        raise unknown_name("device", device, get_args(Device))
+    with jax.default_device(device) if device else contextlib.nullcontext():
+        available_devices()
+        yield
 
 
 def cores() -> int:

@@ -25,6 +25,8 @@ TRIAL = "trial"
 # In such a dict, settings for each stretch between evaluations.
 SCHEDULE = "schedule"
 
+Trial = dict[str, Any]
+
 
 class Copy(NamedTuple):
     """After so many evaluations, one configuration took over another's state, with these values."""
@@ -231,6 +233,11 @@ class Plan:
         point = self.point(index) | dict(changes or {})
         preset = self.presets[point.pop("preset")] if self.presets else {}
         return Config(**merged(self.config | preset, point))
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        """Of each configuration."""
+        return [Schedule.of(self.configuration(index)) for index in range(self.configurations)]
 
     def legs(self, config: Config) -> list[Schedule]:
         """The schedule as it stood for each value that `steps` has had, or up to each rung."""

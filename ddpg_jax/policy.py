@@ -9,6 +9,7 @@ from flax import struct
 
 from ddpg_jax import models
 from ddpg_jax.errors import InputError
+from ddpg_jax.kernels import multiplying_in
 from ddpg_jax.normalize import Units
 from ddpg_jax.packing import Packing
 
@@ -46,7 +47,8 @@ class Policy(_Trained):
 
     def choose(self, obs: jax.Array) -> jax.Array:
         """From flat observations to flat actions in [-1, 1]. A stochastic actor's mean."""
-        output = self.network.apply(self.weights, self._rows(obs))
+        with multiplying_in("float32"):  # So that it acts alike on every device, and exported.
+            output = self.network.apply(self.weights, self._rows(obs))
         choice = models.greedy(self.actions, self.units, output)
         return choice.reshape(*obs.shape[:-1], self.actions.size)
 

@@ -37,8 +37,7 @@ class Population(abc.ABC):
     ) -> None:
         self.env, self.schedule, self.example, self.placement = env, schedule, example, placement
         self._x64 = jax.enable_x64.value
-        state = agent.init.eval_shape(env, schedule.capacity, *example)
-        self.programs = self._compile(self.stack([example]), self.in_wave(state))
+        self.programs = self._compile(placement.in_wave(example))
 
     @abc.abstractmethod
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "Wave": ...
@@ -56,15 +55,8 @@ class Population(abc.ABC):
         with self.settings():
             return jax.device_put(stacked, self.placement.sharding)
 
-    def in_wave(self, tree: Any) -> Any:
-        """The shapes that one member's arrays have in a wave."""
-        size, sharding = self.placement.wave_size, self.placement.sharding
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype, sharding=sharding), tree
-        )
-
     @abc.abstractmethod
-    def _compile(self, members: Member, state: AgentState) -> Any:
+    def _compile(self, members: Member) -> Any:
         """The programs, among them `init`. Traces on this thread, under the user's JAX settings."""
 
 
@@ -76,7 +68,7 @@ class Wave(AbstractContextManager["Wave"]):
     ) -> None:
         self._schedule, self._programs = population.schedule, population.programs
         self._count, self._members = len(members), population.stack(members)
-        self._population, self._config = population, population.example.config
+        self.population, self._config = population, population.example.config
         self.state: AgentState = self._programs.init(self._members)
         self._history: list[dict[str, np.ndarray]] = []
         self.step = self.generation = 0  # The second counts evaluations.
@@ -88,7 +80,17 @@ class Wave(AbstractContextManager["Wave"]):
                 self._history, self.generation = [start.history], start.history["step"].shape[1]
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         """Releases whatever the wave holds on the host."""
+
+    def recover(self) -> None:
+        """After a simulator's error: goes on as a resumed wave would."""
+
+    @property
+    def owes_evaluation(self) -> bool:
+        return not self.is_done and self.step == self._schedule.stops[self.generation]
 
     @property
     def is_done(self) -> bool:
@@ -100,18 +102,30 @@ class Wave(AbstractContextManager["Wave"]):
 
     def reassign(self, members: Sequence[Member]) -> None:
         """Gives the members other traced numbers."""
-        self._members = self._population.stack(members)
+        self._members = self.population.stack(members)
 
     def copy_in(self, row: int, source: "Wave", source_row: int) -> None:
         """Gives a member the whole state of another, without leaving the devices."""
-        with self._population.settings():
-            state = _row_of(source.state, np.int32(source_row))
-            self.state = _row_setter(self._population.placement)(self.state, np.int32(row), state)
+        with self.population.settings():
+            self._set_row(row, _row_of(source.state, np.int32(source_row)))
 
     def snapshot(self) -> Snapshot:
         """Valid until the wave trains again."""
-        steps, cursor = self.step * self._schedule.num_envs, self._schedule.cursor(self.step)
-        return snapshot.take(TrainState(self.state, steps, cursor), self._count, self.history())
+        return snapshot.take(self._placed(self.state), self._count, self.history())
+
+    def snapshot_of(self, row: int) -> Snapshot:
+        return snapshot.take_one(self._placed(_row_of(self.state, np.int32(row))), {})
+
+    def restore_to(self, row: int, saved: Snapshot) -> None:
+        """Gives a member the state of one that is in another process."""
+        self._set_row(row, snapshot.restore_one(_row_of(self.state, np.int32(row)), saved))
+
+    def _set_row(self, row: int, state: AgentState) -> None:
+        self.state = _row_setter(self.population.placement)(self.state, np.int32(row), state)
+
+    def _placed(self, state: AgentState) -> TrainState:
+        steps = self.step * self._schedule.num_envs
+        return TrainState(state, steps, self._schedule.cursor(self.step))
 
     def finished(self) -> Finished:
         policy = learner.policy(self._config, self.state.learner)

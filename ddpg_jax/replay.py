@@ -66,6 +66,7 @@ class Replay(struct.PyTreeNode):
     def capacity(self) -> int:
         return self.rows.shape[-2]
 
+    @jax.named_scope("storing")
     def add(self, cursor: Cursor, transition: Transition) -> Self:
         """Writes one vector step at `cursor`, which the caller then moves."""
         columns = [field.reshape(self.num_envs, -1).astype(jnp.float32) for field in transition]

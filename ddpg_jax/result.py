@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import struct
 
-from ddpg_jax import envs, keys
+from ddpg_jax import envs, kernels, keys
 from ddpg_jax.agent import TrainState
 from ddpg_jax.config import Config
 from ddpg_jax.errors import InputError
@@ -69,7 +69,7 @@ class Result(struct.PyTreeNode):
             out: A folder that is empty or does not exist.
             keep_state: Store the replay buffer and optimisers too, for longer training.
         """
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
+        if kernels.is_traced(self):
             raise InputError("Save a result after `jit` or `vmap` has returned it, not inside.")
         self.policy.check_one_agent()
         origin, config = self._origin, Config(**dict(self._origin.settings), **self._numbers)

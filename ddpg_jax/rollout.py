@@ -10,6 +10,7 @@ from ddpg_jax.envs.task import Episode, Task
 from ddpg_jax.transitions import Transition, is_sound
 
 
+@jax.named_scope("environment")
 def collect(
     task: Task, keys: jax.Array, episodes: Episode, action: jax.Array
 ) -> tuple[Episode, Transition]:

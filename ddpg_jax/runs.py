@@ -120,8 +120,8 @@ class Runs(Tables):
         )
         if len(self.finalists) and not self.has_chosen:
             return 0
-        finals = finalists * search.final_seeds * (finalists > 1 and not self.has_chosen)
-        return to_come + len(self.plan.envs) * (finals + search.confirm_seeds * bool(finalists))
+        fresh = search.fresh_runs(1 if self.has_chosen else finalists)
+        return to_come + len(self.plan.envs) * fresh
 
     @functools.cached_property
     def confirmed(self) -> "pd.Series | None":
@@ -241,8 +241,7 @@ class Runs(Tables):
         if not (finals := [checkpoint for checkpoint in stored if checkpoint.final]):
             raise InputError(f"Member {member} has no stored state. That needs keep_state=True.")
         saved, config = finals[0].read([int(member)]), agent.prepare(resolved, config)
-        blank = jax.tree.map(lambda x: x[None], agent.init(resolved, saved.capacity, config, root))
-        state = jax.tree.map(lambda x: x[0], snapshot.restore(blank, saved))
+        state = snapshot.restore_one(agent.init(resolved, saved.capacity, config, root), saved)
         return TrainState(state, saved.steps, saved.cursor)
 
     def __repr__(self) -> str:

@@ -52,6 +52,7 @@ def draws_from(config: Config, capacity: int, actions: Packing, key: jax.Array) 
     return draws(config, capacity, *keys.words(key, *shapes(config, actions)))
 
 
+@jax.named_scope("sampling")
 def sample(
     config: Config, replay: Replay, cursor: Cursor, drawn: Draws, state: LearnerState | None
 ) -> Batch:
@@ -67,6 +68,7 @@ def sample(
     return batch._replace(rows=rows, importance=importance, noise=drawn.noise, key=drawn.key)
 
 
+@jax.named_scope("sampling")
 def reprioritized(
     config: Config, replay: Replay, batch: Batch, info: dict[str, jax.Array]
 ) -> Replay:

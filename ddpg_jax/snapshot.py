@@ -29,6 +29,14 @@ class Snapshot(NamedTuple):
     arrays: dict[str, np.ndarray]
     replay: Iterable[np.ndarray]
 
+    @classmethod
+    def from_message(cls, message: Sequence[Any]) -> "Snapshot":
+        sent = cls(*message)
+        return sent._replace(cursor=Cursor(*sent.cursor))
+
+    def as_message(self) -> Sequence[Any]:
+        return self._replace(replay=list(self.replay))
+
     def without(self, row: int) -> "Snapshot":
         dropped = functools.partial(np.delete, obj=row, axis=0)
         history, arrays = jax.tree.map(dropped, (self.history, self.arrays))
@@ -93,6 +101,10 @@ def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:
     stored = np.pad(snapshot.arrays[_PRIORITIES], ((0, 0), (0, rows.shape[1] - start)))
     tree = jax.device_put(_trees(placed(stored), placed(snapshot.arrays[_LARGEST])), rows.sharding)
     return _with_replay(state, rows, tree)
+
+
+def restore_one(blank: AgentState, snapshot: Snapshot) -> AgentState:
+    return jax.tree.map(lambda x: x[0], restore(jax.tree.map(lambda x: x[None], blank), snapshot))
 
 
 _trees = jax.jit(jax.vmap(Priorities.of))

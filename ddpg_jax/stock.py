@@ -4,6 +4,7 @@ An agent's n-th restart gets the reset of a key made from n. So each start is fr
 stock is refilled changes nothing: members under one `vmap` all refill whenever one must.
 """
 
+import functools
 from typing import Self
 
 import jax
@@ -36,8 +37,20 @@ class Stock(struct.PyTreeNode):
         """For when the environment's parameters may have changed."""
         return self.replace(left=jnp.zeros_like(self.left))
 
+    @jax.named_scope("environment")
     def restart(
         self, task: Task, root: jax.Array, is_over: jax.Array, episodes: Episode
+    ) -> tuple[Episode, Self]:
+        """Most steps end no episode, and pay only for asking.
+
+        These are branches, as XLA would move the resets out of `only_if` and make them every time.
+        """
+        restarted = functools.partial(Stock._restarted, task=task, root=root, is_over=is_over)
+        is_any = kernels.for_any_member(is_over.any())
+        return jax.lax.cond(is_any, restarted, lambda stock, x: (x, stock), self, episodes)
+
+    def _restarted(
+        self, episodes: Episode, task: Task, root: jax.Array, is_over: jax.Array
     ) -> tuple[Episode, Self]:
         size, needed = len(self.episodes.obs), is_over.sum(dtype=jnp.int32)
 
@@ -45,19 +58,11 @@ class Stock(struct.PyTreeNode):
             key = keys.derive(root, keys.Purpose.INIT, self.restarts.plus(index + 1))
             return task.reset(key)
 
-        def refilled(stock: Self) -> Self:
-            return stock.replace(episodes=jax.vmap(start)(jnp.arange(size)), left=jnp.int32(size))
+        def refilled() -> "Stock":
+            return self.replace(episodes=jax.vmap(start)(jnp.arange(size)), left=jnp.int32(size))
 
-        # Not `only_if`: XLA would move the resets out of that loop, and make them on every step.
-        is_short = kernels.for_any_member(needed > self.left)
-        stock = jax.lax.cond(is_short, refilled, lambda stock: stock, self)
-
-        def restarted(episodes: Episode) -> Episode:
-            index = size - stock.left + jnp.cumsum(is_over, dtype=jnp.int32) - 1
-            fresh = jax.tree.map(lambda x: x.at[index].get(mode="clip"), stock.episodes)
-            return rollout.where(is_over, fresh, episodes)
-
-        episodes = kernels.only_if(kernels.for_any_member(needed > 0), restarted, episodes)
-        return episodes, stock.replace(
-            left=stock.left - needed, restarts=self.restarts.plus(needed)
-        )
+        stock = jax.lax.cond(kernels.for_any_member(needed > self.left), refilled, lambda: self)
+        index = size - stock.left + jnp.cumsum(is_over, dtype=jnp.int32) - 1
+        fresh = jax.tree.map(lambda x: x.at[index].get(mode="clip"), stock.episodes)
+        stock = stock.replace(left=stock.left - needed, restarts=self.restarts.plus(needed))
+        return rollout.where(is_over, fresh, episodes), stock

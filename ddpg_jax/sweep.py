@@ -1,6 +1,7 @@
 """`sweep`: configurations times environments times seeds, on every core or device."""
 
 import contextlib
+import dataclasses
 import math
 import numbers
 import os
@@ -11,19 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from ddpg_jax import axes, envs, report, tracking
+from ddpg_jax import axes, cluster, delegation, envs, placement, report, tracking
 from ddpg_jax.config import Config
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.evaluation import Callback
 from ddpg_jax.method import Search
+from ddpg_jax.options import CHECKPOINT_SECONDS, Options
+from ddpg_jax.placement import Device
 from ddpg_jax.plan import Plan
 from ddpg_jax.ranges import Range
-from ddpg_jax.runs import Runs
+from ddpg_jax.results import Results
+from ddpg_jax.runs import Runs, load
 from ddpg_jax.search import finals, stages
 from ddpg_jax.store import folder as run_folder
-from ddpg_jax.sweeper import Options, Sweeper
-
-CHECKPOINT_SECONDS = 45.0
+from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.sweeper import Sweeper
 
 
 def sweep(
@@ -40,13 +43,15 @@ def sweep(
     keep_state: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     memory_gb: float | None = None,
+    device: Device | None = None,
+    profile: str | os.PathLike[str] | None = None,
     dry_run: bool = False,
     quiet: bool = False,
 ) -> Runs:
     """Trains every combination of the values in `space` with every seed.
 
     The member with seed `s` is the run `train(env, its_config, s)`. Members that differ only in
-    seeds and traced numbers share one compile.
+    seeds and traced numbers share one compile. After `connect`, every process makes the same call.
 
     Args:
         env: What `train` takes, or several of those in a list, or in a dict that names them.
@@ -65,31 +70,32 @@ def sweep(
         keep_state: Keep finished members' replay and optimisers, so that `steps` can be raised.
         checkpoint_seconds: How long a wave trains between checkpoints.
         memory_gb: Members may use this much of the host or of each accelerator, at most.
+        device: The kind to train on, whose absence is an error. By default the best that JAX finds.
+        profile: A folder for a trace of a few steps and an evaluation, made before training.
         dry_run: Check everything, print what it would take, and train nothing.
         quiet: Show no progress.
     """
-    space = {} if space is None else space
-    if not isinstance(space, Mapping) or not all(isinstance(name, str) for name in space):
-        raise InputError(f"space must be a dict such as {{'tau': [0.01, 0.02]}}, got {space!r}.")
-    if keep_state and out is None:
-        raise InputError("keep_state needs `out`, a folder to keep the state in.")
-    _check_positive("checkpoint_seconds", checkpoint_seconds)
-    _check_positive("memory_gb", memory_gb := math.inf if memory_gb is None else memory_gb)
-    given = envs.by_name(space.get("env", env))
-    ranges = {
-        name: Range.of(name, x)
-        for name, x in space.items()
-        if name != "env" and isinstance(x, Mapping)
-    }
-    grid = {name: x for name, x in space.items() if name != "env" and name not in ranges}
-    method = Search.of(search, ranges) if ranges or search is not None else None
-    plan = Plan.of(list(given), config, grid, seeds)
-    folder = None if out is None else run_folder.path_of(out)
-    feeds = _feeds(tensorboard, wandb, folder)
-    resolved = {name: envs.resolve(each) for name, each in given.items()}
-    limits = checkpoint_seconds, memory_gb * 1e9
-    options = Options(given, resolved, callback, keep_state, *limits, dry_run, quiet, feeds)
-    return _run(options, folder, plan, method, search and search.get("method"))
+    with cluster.team().next_topic() as team, placement.using(device):
+        if keep_state and out is None:
+            raise InputError("keep_state needs `out`, a folder to keep the state in.")
+        _check_positive("checkpoint_seconds", checkpoint_seconds)
+        _check_positive("memory_gb", memory_gb := math.inf if memory_gb is None else memory_gb)
+        given, plan, method = _asked(env, config, space, seeds, search)
+        folder = None if out is None else run_folder.path_of(out)
+        options = Options(
+            given=given,
+            feeds=_feeds(tensorboard, wandb, folder),
+            envs={name: envs.resolve(each) for name, each in given.items()},
+            team=team,
+            callback=callback,
+            keep_state=keep_state,
+            checkpoint_seconds=float(checkpoint_seconds),
+            memory_bytes=memory_gb * 1e9,
+            profile=None if profile is None else run_folder.path_of(profile),
+            dry_run=dry_run,
+            quiet=quiet,
+        )
+        return _run(options, folder, plan, method, search and search.get("method"))
 
 
 def replay(
@@ -109,18 +115,47 @@ def replay(
         env: Needed where `sweep` was not given it by name.
         quiet: Show no progress.
     """
-    listed = axes.seed_list(seeds)
-    if np.ndim(seeds) == 0:
-        listed = finals.fresh_seeds(runs.plan, 3, len(listed))
-    resolved = {name: runs.environment(name, env) for name in runs.plan.envs}
-    names = {name: runs.manifest.environments[name]["registered_as"] for name in resolved}
-    given = names if env is None else resolved
-    options = Options(given, resolved, None, False, CHECKPOINT_SECONDS, math.inf, False, quiet)
-    folder = None if out is None else run_folder.path_of(out)
-    return _run(options, folder, finals.plan_for(runs, [runs.winner], listed), None, None)
+    with cluster.team().next_topic() as team:
+        listed = axes.seed_list(seeds)
+        if np.ndim(seeds) == 0:
+            listed = finals.fresh_seeds(runs.plan, 3, len(listed))
+        resolved = {name: runs.environment(name, env) for name in runs.plan.envs}
+        names = {name: runs.manifest.environments[name]["registered_as"] for name in resolved}
+        given = names if env is None else resolved
+        options = Options(given=given, envs=resolved, team=team, quiet=quiet)
+        folder = None if out is None else run_folder.path_of(out)
+        return _run(options, folder, finals.plan_for(runs, [runs.winner], listed), None, None)
+
+
+def _asked(
+    env: Any, config: Any, space: Any, seeds: Any, search: Any
+) -> tuple[dict[str, Any], Plan, Search | None]:
+    """The environments by name, the grid, and how its ranges are to be searched."""
+    space = {} if space is None else space
+    if not isinstance(space, Mapping) or not all(isinstance(name, str) for name in space):
+        raise InputError(f"space must be a dict such as {{'tau': [0.01, 0.02]}}, got {space!r}.")
+    given = envs.by_name(space.get("env", env))
+    space = {name: x for name, x in space.items() if name != "env"}
+    ranges = {name: Range.of(name, x) for name, x in space.items() if isinstance(x, Mapping)}
+    grid = {name: x for name, x in space.items() if name not in ranges}
+    method = Search.of(search, ranges) if ranges or search is not None else None
+    return given, Plan.of(list(given), config, grid, seeds), method
 
 
 def _run(
+    options: Options, folder: Path | None, plan: Plan, search: Search | None, method: Any
+) -> Runs:
+    options = dataclasses.replace(options, offers=delegation.offers(options, folder, plan, search))
+    if not options.team.rank:
+        return _lead(options, folder, plan, search, method)
+    delegation.follow(options, plan)
+    if folder is None or options.dry_run:
+        return Runs(Manifest(plan), Results(), None)
+    runs = load(folder)
+    return dataclasses.replace(runs, manifest=runs.manifest.with_parts(plan.parts()))
+
+
+def _lead(
     options: Options, folder: Path | None, plan: Plan, search: Search | None, method: Any
 ) -> Runs:
     with contextlib.ExitStack() as held:
@@ -141,7 +176,7 @@ def _run(
 def _grid(sweeper: Sweeper, plan: Plan) -> Runs:
     sweeper.aim(plan)
     if sweeper.options.dry_run:
-        print(sweeper.work().describe(sweeper.folder))
+        print(sweeper.work().describe())
     else:
         sweeper.train(sweeper.work())
     return sweeper.runs

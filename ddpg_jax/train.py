@@ -94,7 +94,7 @@ def _on_device(
     run = functools.partial(program, env, schedule.capacity, *member)
     if callback is None:
         return run(state and state.agent, _stacked(legs))
-    if _is_traced(member, state):
+    if kernels.is_traced(member, state):
         raise InputError(
             "A callback runs on the host, so `train` cannot take one under jit or vmap."
         )
@@ -116,7 +116,7 @@ def _on_host(
     callback: Callback | None,
 ) -> _Outcome:
     """As a wave of one."""
-    if _is_traced(member, state) or kernels.is_under_jit():
+    if kernels.is_traced(member, state) or kernels.is_under_jit():
         raise InputError(
             f"{envs.class_name(env)} is a host environment, so `train` cannot run it under jit or "
             f"vmap. Use `sweep` for several seeds or settings."
@@ -138,17 +138,13 @@ def _on_host(
             error.policy = learner.policy(member.config, error.state.agent.learner)
             error.add_note(f"This error's `state` and `policy` are those at step {place[0]:,}.")
             raise
-    final, columns = _alone(wave.state), _alone(wave.finished().history)
+    final, columns = _alone(wave.state), _alone(wave.history())
     returns, diverged, _ = (columns.pop(name) for name in ("return", "diverged", "step"))
     return final, Evaluation(returns, columns, diverged.any()), _trained(member.config, final)
 
 
 def _alone(batch: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x[0]), batch)
-
-
-def _is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def _stacked(legs: Sequence[tuple[Span, Span]]) -> tuple[Span, Span]:

@@ -11,9 +11,7 @@ import jax
 import numpy as np
 
 from ddpg_jax import envs, memory, placement
-from ddpg_jax.device_wave import DevicePopulation
 from ddpg_jax.groups import Roster, grouped
-from ddpg_jax.host_wave import HostPopulation
 from ddpg_jax.plan import Plan
 
 ENV = "Pendulum-v1"
@@ -58,9 +56,7 @@ def compiled(config, count, env=ENV):
     placed = group.place(count, count, devices, memory.free_bytes(devices), None)
     members, size = [roster[member] for member in range(count)], placed.wave_size
     groups = [members[first : first + size] for first in range(0, count, size)]
-    kind = HostPopulation if envs.is_hosted(group.env) else DevicePopulation
-    population = kind(group.env, group.schedule, group.example, placed)
-    return population, groups, placement.workers(len(groups), placed.lanes)
+    return group.population(placed), groups, placement.workers(len(groups), placed.lanes)
 
 
 @contextlib.contextmanager

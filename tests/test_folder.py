@@ -15,6 +15,7 @@ import safetensors.numpy
 from toys import TINY, Bandit, Slider, assert_same_bits, assert_same_runs, contents, slow, sweep
 
 import ddpg_jax as dj
+from ddpg_jax.store.states import Checkpoint
 
 ENV, SPACE = Slider(), {"tau": [0.01, 0.1]}
 
@@ -44,7 +45,7 @@ def test_a_moved_folder_gives_what_a_sweep_in_memory_gives(folder, monkeypatch):
 
 def test_other_tools_can_read_the_files_as_the_docs_describe(folder):
     about = json.loads((folder / "run.json").read_text())
-    assert (about["format_version"], about["plan"]["space"]) == (2, SPACE)
+    assert (about["format_version"], about["plan"]["space"]) == (3, SPACE)
     assert about["machines"][0]["versions"]["jax"] == jax.__version__
     number = pd.read_parquet(folder / "results.parquet").query("member == 3").policy_file.iloc[-1]
     path = folder / f"policies/{number:06}.safetensors"
@@ -186,7 +187,8 @@ def test_kept_state_lets_steps_be_raised_to_the_same_end_as_one_run(buffer_size,
     )
     assert_same_runs(runs, whole)
     assert (runs.best, runs.cost.updates) == (long, whole.cost.updates)
-    assert len(list(tmp_path.glob("checkpoints/*"))) == 3
+    stored = map(Checkpoint.at, tmp_path.glob("checkpoints/*"))
+    assert sorted((m, x.steps) for x in stored for m in x.members) == [(m, 800) for m in range(3)]
     assert first.policy(1)([0.5, 0]) != runs.policy(1)([0.5, 0])
     with pytest.raises(dj.InputError, match="steps was 800 and is now 400"):
         sweep(ENV, short, seeds=3, out=tmp_path)
@@ -197,7 +199,7 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path, capsys):
     sweep(ENV, TINY, seeds=3, out=tmp_path, keep_state=True)
     first, second, _ = sorted(tmp_path.glob("checkpoints/*"))
     (first / "checkpoint.json").write_text("{")
-    data = max(contents(second / "replay-0"), key=lambda path: path.stat().st_size)
+    data = second / "replay-0.safetensors"
     content = bytearray(data.read_bytes())
     content[len(content) // 2] ^= 1
     data.write_bytes(content)
@@ -260,8 +262,9 @@ def test_one_agent_of_a_vmap_saves_with_its_own_numbers(tmp_path):
     assert sweep(ENV, TINY.replace(tau=0.3), seeds=[7, 8], out=tmp_path).cost.updates == 90
 
 
-def test_a_folder_of_format_1_opens_and_trains_on(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "folders" / "format-1", tmp_path / "a")
+@pytest.mark.parametrize("name", ["format-1", "format-3"])
+def test_a_stored_folder_opens_and_trains_on(name, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "folders" / name, tmp_path / "a")
     expected, runs = json.loads((folder / "expected.json").read_text()), dj.load(folder)
     assert runs.members.final_return.tolist() == expected["final_return"]
     np.testing.assert_allclose(runs.policy(1)([0.6, 0.8, -1]), expected["action"], atol=1e-5)

@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
-from host_toys import Walk
+from host_toys import Lab, Walk
 from test_search import assert_same_search, stop_after
-from toys import TINY, Slider, assert_close, assert_same_bits, sweep
+from toys import TINY, Slider, assert_close, assert_same_bits, assert_same_runs, sweep
 
 import ddpg_jax as dj
 from ddpg_jax.placement import Placement
@@ -100,6 +100,19 @@ def test_a_population_that_exceeds_memory_is_refused():
 @pytest.mark.slow
 def test_host_environments_are_copied_too():
     assert_replays(sweep(Walk, CONFIG, SPACE, search=PBT | {"finalists": 0}), Walk)
+
+
+@pytest.mark.parametrize("at", [500, 560, 1100])
+@pytest.mark.slow
+def test_a_simulators_error_loses_the_population_nothing(at, tmp_path):
+    search = PBT | {"trials": 4, "finalists": 0}
+    whole = sweep(Lab(), CONFIG, SPACE, search=search)
+    with pytest.raises(dj.SimulatorError, match="the solver blew up"):
+        sweep(lab := Lab(raise_at_step=at), CONFIG, SPACE, out=tmp_path, search=search)
+    assert lab.alive == 0
+    resumed = sweep(Lab(), CONFIG, SPACE, out=tmp_path, search=search)
+    assert_same_runs(resumed, whole)
+    assert resumed.cost.updates <= whole.cost.updates
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def kill_repeatedly(start, out, rng, times):
                 wait_for(lambda: glob.glob(f"{out}/checkpoints/*[0-9]"), process)
             time.sleep(rng.uniform(0, 0.9))
             if attempt % 2:  # In mid-save, which a random moment would seldom hit.
-                while process.poll() is None and not glob.glob(f"{out}/checkpoints/*.partial/*/*"):
+                while process.poll() is None and not glob.glob(f"{out}/checkpoints/*.partial/*"):
                     time.sleep(0.001)
         saved.append(steps_saved(out))
     assert saved == sorted(saved)

@@ -12,6 +12,7 @@ from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.envs.simulators import Simulator
 from ddpg_jax.errors import InputError
+from ddpg_jax.kernels import is_traced
 from ddpg_jax.settings import as_plain, identity
 from ddpg_jax.specs import BoundedArraySpec
 
@@ -47,8 +48,8 @@ class HostEnvironment(Environment):
 
     def action_spec(self, params: Any) -> BoundedArraySpec:
         """Also makes an environment with any new `params`, to see that its specs are the same."""
-        is_traced = any(isinstance(x, jax.core.Tracer) for x in params.values())
-        if not is_traced and identity(params) not in {identity(self.default_params)} | self._tried:
+        known = {identity(self.default_params)} | self._tried
+        if not is_traced(params) and identity(params) not in known:
             self._try(params)
         return self.specs[1]
 

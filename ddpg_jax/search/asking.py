@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from ddpg_jax.errors import InputError, missing_extra
 from ddpg_jax.method import Search
+from ddpg_jax.plan import Trial
 from ddpg_jax.ranges import Range
-from ddpg_jax.search.drawing import Trial
 from ddpg_jax.settings import identity, shown
 
 

@@ -15,7 +15,7 @@ def rungs(plan: Plan) -> list[tuple[int, int]]:
     assert plan.search
     assert plan.search.halving
     rate, fewest = plan.search.halving, max(plan.search.finalists, 1)
-    schedules = [Schedule.of(plan.configuration(index)) for index in range(plan.configurations)]
+    schedules = plan.schedules
     if len({len(schedule.stops) for schedule in schedules}) > 1:
         raise InputError("Under halving, every configuration needs the same number of evals.")
     if plan.configurations <= fewest:

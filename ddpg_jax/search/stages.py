@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ddpg_jax import stats
+from ddpg_jax import breeding, stats
 from ddpg_jax.errors import counted
 from ddpg_jax.method import Search
-from ddpg_jax.plan import TRIAL, Plan
+from ddpg_jax.plan import TRIAL, Plan, Trial
 from ddpg_jax.runs import STAGES, Runs
-from ddpg_jax.search import asking, breeding, drawing, finals, halving
-from ddpg_jax.search.drawing import Trial
-from ddpg_jax.search.evolution import Evolution
+from ddpg_jax.search import asking, drawing, finals, halving
 from ddpg_jax.settings import identity
 from ddpg_jax.sweeper import Sweeper
 
@@ -37,16 +35,14 @@ def run(sweeper: Sweeper, grid: Plan, search: Search, method: Any) -> Runs:
         breeding.check(plan)
     sweeper.aim(plan)
     if sweeper.options.dry_run:
-        work = sweeper.work(sweeper.runs.rung[0], together=search.method == "pbt")
-        print(work.describe(sweeper.folder), _outline(sweeper.runs.plan, search), sep="\n")
+        work = sweeper.work(sweeper.runs.rung[0])
+        print(work.describe(), _outline(sweeper.runs.plan, search), sep="\n")
         return sweeper.runs
 
     if optimizer:
         is_done = _ask_and_tell(sweeper, plan, search, optimizer, stored)
     elif search.halving:
         is_done = _halve(sweeper)
-    elif search.method == "pbt":
-        is_done = sweeper.train(sweeper.work(together=True), Evolution)
     else:
         is_done = sweeper.train(sweeper.work())
     return _confirmed(sweeper, search) if is_done else sweeper.runs
@@ -134,9 +130,6 @@ def _outline(plan: Plan, search: Search) -> str:
         lines.append(f"The winner is scored on {counted(search.confirm_seeds, 'further seed')}.")
     ends = [leg.last_step for leg in plan.legs(plan.configuration(0))][-1 - len(plan.rungs) :]
     going = np.array([plan.configurations, *(kept for _, kept in plan.rungs)]) * len(plan.seeds)
-    finalists = min(search.finalists, plan.configurations)
-    fresh = finalists * search.final_seeds * (finalists > 1) + search.confirm_seeds * bool(
-        finalists
-    )
+    fresh = search.fresh_runs(min(search.finalists, plan.configurations))
     steps = len(plan.envs) * int(going @ np.diff(ends, prepend=0) + fresh * ends[-1])
     return " ".join([*lines, f"From start to end, the search takes about {steps:,} steps."])

@@ -3,14 +3,13 @@
 import contextlib
 import json
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ddpg_jax.errors import FolderError, InputError, StorageError
 
-VERSION = 2
+VERSION = 3
 PARTIAL = ".partial"
 
 
@@ -64,10 +63,14 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return read_versioned(path)[1]
+
+
+def read_versioned(path: Path) -> tuple[int, dict[str, Any]]:
     with reading(path):
         content = json.loads(path.read_bytes())
-        check_version(path, content.pop("format_version"))
-    return content
+        check_version(path, version := content.pop("format_version"))
+    return version, content
 
 
 class NewerFormatError(FolderError):
@@ -101,15 +104,11 @@ def reading(path: Path) -> Iterator[None]:
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except (StorageError, InputError):
+    except StorageError:
         raise
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+    except OSError as error:
         raise StorageError(f"Cannot write {path}: {_cause(error)}.") from error
 
 
 def _cause(error: Exception) -> str:
-    # TensorStore buries the system's error in paths and source locations.
-    if code := re.search(r"os_error_code='(\d+)'", str(error)):
-        return os.strerror(int(code[1]))
-    text = getattr(error, "strerror", None) or str(error).partition(" [source locations")[0]
-    return text.rstrip(".")
+    return (getattr(error, "strerror", None) or str(error)).partition("\n")[0].rstrip(".")

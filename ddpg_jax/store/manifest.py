@@ -50,10 +50,18 @@ class Manifest:
             raise FolderError(f"{folder} is not a run folder: {cause}.")
         content = files.read_json(folder / NAME)
         with files.reading(folder / NAME):
-            return cls(Plan.from_json(content.pop("plan")), **content)
+            return cls.from_json(content)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        others = {name: value for name, value in content.items() if name != "plan"}
+        return cls(Plan.from_json(content["plan"]), **others)
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"plan": self.plan.as_json()}
 
     def write(self, folder: Path) -> None:
-        files.write_json(folder / NAME, vars(self) | {"plan": self.plan.as_json()})
+        files.write_json(folder / NAME, self.as_json())
 
     def with_parts(self, parts: Iterable[tuple[str, Any]]) -> Self:
         return dataclasses.replace(self, plan=self.plan.with_parts(parts))
@@ -96,11 +104,14 @@ class Manifest:
             merged[name] = stored | {"programs": stored["programs"] | now[name]["programs"]}
         return dataclasses.replace(self, environments=merged)
 
-    def with_machine(self, devices: Sequence[Any]) -> Self:
+    def last_ran_on(self, device: str) -> bool:
+        return not self.machines or self.machines[-1]["device"] == device
+
+    def with_machine(self, device: str) -> Self:
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         machine = {
             "versions": {"python": platform.python_version(), **versions},
-            "device": f"{len(devices)} x {devices[0].device_kind} ({platform.machine()})",
+            "device": device,
         }
         if self.machines and machine.items() <= self.machines[-1].items():
             return self

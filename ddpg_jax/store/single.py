@@ -1,6 +1,7 @@
 """A result of `train`, as a run folder with one member."""
 
 import dataclasses
+import math
 from typing import Any
 
 from ddpg_jax import envs, snapshot
@@ -11,12 +12,14 @@ from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import FolderError
 from ddpg_jax.evaluation import Finished
+from ddpg_jax.machines import Machines
 from ddpg_jax.placement import available_devices
 from ddpg_jax.plan import Plan
 from ddpg_jax.results import Cost, Results, rows_of
 from ddpg_jax.store import folder
-from ddpg_jax.store.checkpoints import Checkpoints
+from ddpg_jax.store.checkpoints import Checkpoints, Saver
 from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.store.writer import Writer
 
 
 def save_one(
@@ -32,7 +35,7 @@ def save_one(
     plan = dataclasses.replace(Plan.of([name], config, {}, 1), seeds=(seed,))
     described = describe(env, resolved, Task.checked(resolved, Variation.of(config)).variation)
     about = Manifest(plan, {name: described}, keep_state=state is not None, sealed=sealed)
-    about = about.with_machine(available_devices()[:1])
+    about = about.with_machine(Machines(available_devices()[:1], math.inf).name)
 
     folder.is_used(path)  # Refuses another's folder before a lock is put in it.
     with folder.locked(path):
@@ -45,9 +48,10 @@ def save_one(
             or checkpoints.of(0)
         ):
             raise FolderError(f"{path} already holds a run. Choose a new or empty folder.")
-        writer = folder.Writer(path, about, results, checkpoints, 0)
+        writer = Writer(path, about, results, checkpoints, 0)
         if state is not None:
-            writer.save([0], snapshot.take_one(state, outcome.history), None, final=True)
+            saver = Saver(checkpoints.root, checkpoints.next_number, 1, checkpoints.add)
+            saver.save([0], snapshot.take_one(state, outcome.history), None, final=True)
         writer.add(
             [0], rows_of([0], outcome.history, [outcome.history["step"].max()]), outcome.policy
         )

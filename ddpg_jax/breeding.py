@@ -6,9 +6,7 @@ import numpy as np
 
 from ddpg_jax import stats
 from ddpg_jax.errors import InputError
-from ddpg_jax.plan import TRIAL, Copy, Plan
-from ddpg_jax.schedule import Schedule
-from ddpg_jax.search.drawing import Trial
+from ddpg_jax.plan import TRIAL, Copy, Plan, Trial
 
 # Of a range, on its own scale.
 _NUDGE = 0.1
@@ -16,7 +14,7 @@ _CHANCE_OF_NEW_CHOICE = 0.25
 
 
 def check(plan: Plan) -> None:
-    schedules = [Schedule.of(plan.configuration(index)) for index in range(plan.configurations)]
+    schedules = plan.schedules
     if len({(each.num_envs, each.stops, each.warmup) for each in schedules}) > 1:
         raise InputError(
             "Under population-based training all members move in step, so no axis or preset may "

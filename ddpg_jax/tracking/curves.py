@@ -1,0 +1,49 @@
+"""From a sweep's evaluations to the curves that trackers take."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ddpg_jax.axes import DICTS
+from ddpg_jax.results import Table
+from ddpg_jax.settings import as_plain, shown
+from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.tracking import Curve, Feed
+
+
+@dataclasses.dataclass(frozen=True)
+class Curves:
+    feeds: Sequence[Feed]
+    about: Manifest
+    prefix: str
+
+    def put(self, members: Sequence[int], columns: Table, is_whole: bool) -> None:
+        for row, member in enumerate(members if self.feeds else ()):
+            own = {name: column[row] for name, column in columns.items()}
+            name = f"{self.prefix}-{member}-{self.about.tag}"
+            curve = Curve(name, functools.partial(self._settings, member), own, is_whole)
+            for feed in self.feeds:
+                feed.put(curve)
+
+    def put_finished(self, table: Table) -> None:
+        """For a tracker that is new, or that failed."""
+        if self.feeds and len(table["member"]):
+            order = np.argsort(table["member"], kind="stable")
+            members, firsts = np.unique(table["member"][order], return_index=True)
+            names = table.keys() - {"member", "leg", "policy_file"}
+            for member, rows in zip(members.tolist(), np.split(order, firsts[1:]), strict=True):
+                self.put([member], {name: table[name][rows][None] for name in names}, True)
+
+    def _settings(self, member: int) -> dict[str, Any]:
+        """Those that it starts with, as scalars."""
+        plan = self.about.plan
+        index, env, seed = plan.place(member)
+        point = plan.point(index, 0)
+        settings = plan.configuration(index, point).settings()
+        entries = {f"{field}.{k}": x for field in DICTS for k, x in settings.pop(field).items()}
+        who = {"env": env, "seed": seed, "member": member}
+        settings = as_plain(settings | entries | point) | who
+        return {k: x if isinstance(x, int | float) else shown(x) for k, x in settings.items()}
