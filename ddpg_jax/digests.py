@@ -12,11 +12,13 @@ from typing import Any
 
 import jax
 
+from ddpg_jax import kernels
+
 
 def of(function: Callable[..., Any], *args: Any) -> dict[str, str]:
     """The digest, under a name for everything but the user's code that could change it."""
     text = jax.jit(function).lower(*args).as_text()
-    return {f"{_libraries()} on {jax.default_backend()}": hashlib.sha256(text.encode()).hexdigest()}
+    return {f"{_libraries()} on {kernels.platform()}": hashlib.sha256(text.encode()).hexdigest()}
 
 
 def differ(stored: Mapping[str, str], now: Mapping[str, str]) -> bool:

@@ -1,14 +1,15 @@
-"""Forms of ordinary computations that XLA runs faster. None changes what is computed.
+"""Forms of ordinary computations that XLA runs faster. Only a precision changes the result.
 
 An update of a small agent is about a hundred kernels of under a microsecond, around ten matmuls.
 When more than eight kernels are ready at once, XLA's CPU runtime wakes another thread, and the
 agent's working set moves to another core's cache. So most of what is here makes fewer kernels.
+On a GPU the same forms make more, and move more bytes, so accelerators get plainer ones.
 """
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -30,6 +31,9 @@ _CPU_OPTIONS = {
 _RIVAL_FLAGS = ("vector_width", "hlo_pass", "fusion_type", "onednn")
 # Part of every `jit`'s cache key, so a tuned trace is never reused in an untuned program.
 _tuned = jax.make_user_context(default_value=False)
+_in_bfloat16 = jax.make_user_context(default_value=False)
+# Inside `shaped_for("gpu")`, programs take a GPU's form even where there is none.
+shaped_for = jax.make_user_context(default_value=None)
 
 # Up to this many inputs, a layer takes less time than calling the matmul library does.
 _THIN = 8
@@ -42,6 +46,12 @@ def can_tune(platform: str) -> bool:
     """Whether a program compiled from here can be tuned: only an outermost `jit` takes options."""
     has_rival = any(name in os.environ.get("XLA_FLAGS", "") for name in _RIVAL_FLAGS)
     return platform == "cpu" and not is_under_jit() and not has_rival
+
+
+def platform() -> str:
+    """That a program which is traced here is for."""
+    chosen = shaped_for.value or jax.default_device.value or jax.default_backend()
+    return getattr(chosen, "platform", chosen)
 
 
 def is_under_jit() -> bool:
@@ -77,10 +87,18 @@ def structure(config: Any) -> Hashable:
     return definition, *((leaf.dtype, leaf.shape) for leaf in leaves)
 
 
-def multiplying_in(precision: str) -> contextlib.AbstractContextManager[Any]:
-    """For every matmul that is traced inside, a user's own too. Sums are always float32."""
+@contextlib.contextmanager
+def multiplying_in(precision: str) -> Iterator[None]:
+    """For the networks that are traced inside. A CPU heeds only `compute_dtype`."""
     setting = {"float32": "highest", "bfloat16": "BF16_BF16_F32"}.get(precision)
-    return jax.default_matmul_precision(setting) if setting else contextlib.nullcontext()
+    users = jax.default_matmul_precision(setting) if setting else contextlib.nullcontext()
+    with users, _in_bfloat16(precision == "bfloat16"):
+        yield
+
+
+def compute_dtype() -> Any:
+    """Of the built-in networks' hidden layers."""
+    return jnp.bfloat16 if _in_bfloat16.value else jnp.float32
 
 
 def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
@@ -97,10 +115,20 @@ def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def dense(x: jax.Array, weights: jax.Array, bias: jax.Array, relu: bool) -> jax.Array:
     """`x @ weights + bias` for `x` with any leading axes, then a ReLU if asked."""
+    if platform() == "cpu":
+        return _dense_on_cpu(x, weights, bias, relu)
+    if len(weights) <= _THIN or len(bias) == 1:  # Unlike a matmul, this fuses with its neighbours.
+        y = (x[..., None] * jnp.broadcast_to(weights, (*x.shape, len(bias)))).sum(-2)
+    else:
+        y = x @ weights
+    y += jnp.broadcast_to(bias, y.shape)
+    return jax.nn.relu(y) if relu else y
 
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _dense_on_cpu(x: jax.Array, weights: jax.Array, bias: jax.Array, relu: bool) -> jax.Array:
     def finish(product: jax.Array, bias: jax.Array) -> jax.Array:
         y = product + jnp.broadcast_to(bias, product.shape)
         return jnp.maximum(y, 0) if relu else y
@@ -114,10 +142,10 @@ def dense(x: jax.Array, weights: jax.Array, bias: jax.Array, relu: bool) -> jax.
     return finish(_matmul(x, weights), bias)
 
 
-@dense.defjvp
+@_dense_on_cpu.defjvp
 def _dense_jvp(relu: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (x, weights, bias), (dx, dweights, dbias) = primals, tangents
-    y = dense(x, weights, bias, relu)
+    y = _dense_on_cpu(x, weights, bias, relu)
     if x.ndim != 2 or weights.shape[1] == 1:
         own = _matmul(x, dweights) + jnp.broadcast_to(dbias, y.shape)
     elif x.size <= _LARGEST_WITH_ONES:
@@ -133,8 +161,7 @@ def _transposed_matmul(transpose: Callable[..., Any], x: jax.Array, dweights: An
 
     XLA's fast CPU matmul takes no transposed left operand.
     """
-    rows = one_kernel(transpose, x)
-    rows = lax.platform_dependent(rows, cpu=lax.optimization_barrier, default=jnp.asarray)
+    rows = lax.optimization_barrier(one_kernel(transpose, x))
     return lax.dot_general(rows, dweights, (((0,), (0,)), ((), ())))
 
 
@@ -172,9 +199,11 @@ def packed_loop(
 ) -> Carry:
     """`fori_loop(0, count, body, carry)`, with its small arrays carried as one for each dtype.
 
-    Each array in a carry costs a kernel to write, and often another to copy. `leave_alone` is a
-    pytree of those in `carry` that the body already updates in place.
+    On a CPU, each array in a carry costs a kernel to write, and often another to copy.
+    `leave_alone` is a pytree of those in `carry` that the body already updates in place.
     """
+    if platform() != "cpu":
+        return lax.fori_loop(0, count, body, carry)
     leaves, structure = jax.tree.flatten(carry)
     alone = {id(leaf) for leaf in jax.tree.leaves(leave_alone)}
     by_kind: dict[Any, list[int]] = {}

@@ -6,6 +6,7 @@ An actor maps `[..., obs]` to `[..., action]` before tanh. A critic maps `[..., 
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
 from ddpg_jax.errors import InputError
-from ddpg_jax.kernels import dense
+from ddpg_jax.kernels import compute_dtype, dense
 
 # The paper's range for output layers: actions start central and values near zero.
 _OUTPUT_LIMIT = 3e-3
@@ -30,7 +31,7 @@ class Actor(nn.Module):
     @nn.compact
     def __call__(self, obs: jax.Array) -> jax.Array:
         x, layer = _residual(self, obs) if self.residual else _layers(self, obs, False)
-        return _dense(self, layer, x, self.action_size, _OUTPUT_LIMIT)
+        return _output(self, layer, x, self.action_size)
 
 
 class Critic(nn.Module):
@@ -62,7 +63,7 @@ class PaperCritic(nn.Module):
         limit = 1 / math.sqrt(first + action.shape[-1])
         h1 = _dense(self, 1, obs, first, relu=True)
         from_action = action @ self.param("W2a", _uniform(limit), (action.shape[-1], second))
-        h2 = nn.relu(_dense(self, 2, h1, second, limit) + from_action)
+        h2 = nn.relu(_dense(self, 2, h1, second, limit).astype(from_action.dtype) + from_action)
         return _value(self, 3, h2)
 
 
@@ -94,12 +95,17 @@ def _residual(module: Actor | Critic, x: jax.Array) -> tuple[jax.Array, int]:
 
 def _normalized(x: jax.Array) -> jax.Array:
     """LayerNorm with no learned scale or shift, which cost time and did not help learning."""
-    return jax.nn.standardize(x, epsilon=1e-6)
+    return jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-6)
 
 
 def _value(module: Critic | PaperCritic, layer: int, x: jax.Array) -> jax.Array:
-    output = _dense(module, layer, x, module.atoms or 1, _OUTPUT_LIMIT)
+    output = _output(module, layer, x, module.atoms or 1)
     return output if module.atoms else output[..., 0]
+
+
+def _output(module: nn.Module, layer: int, x: jax.Array, width: int) -> jax.Array:
+    """Always float32, as bfloat16 could not tell a value from the next state's."""
+    return _dense(module, layer, x, width, _OUTPUT_LIMIT, dtype=jnp.float32)
 
 
 def _dense(
@@ -109,11 +115,13 @@ def _dense(
     width: int,
     limit: float | None = None,
     relu: bool = False,
+    dtype: Any = None,
 ) -> jax.Array:
     """`x W + b`, both starting uniform within `limit`, by default 1 / sqrt(inputs)."""
     init = _uniform(limit or 1 / math.sqrt(x.shape[-1]))
     weights = module.param(f"W{layer}", init, (x.shape[-1], width))
-    return dense(x, weights, module.param(f"b{layer}", init, (width,)), relu)
+    bias, dtype = module.param(f"b{layer}", init, (width,)), dtype or compute_dtype()
+    return dense(x.astype(dtype), weights.astype(dtype), bias.astype(dtype), relu)
 
 
 def _uniform(limit: float) -> Initializer:

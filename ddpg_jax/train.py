@@ -89,7 +89,7 @@ def _on_device(
 ) -> _Outcome:
     bounds = itertools.pairwise([schedule.first, *schedule.stops])
     legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
-    tuned = should_tune(member.config, 1, jax.default_backend())
+    tuned = should_tune(member.config, 1, kernels.platform())
     program = _program(tuned, env, schedule.capacity, kernels.structure(member.config), len(legs))
     run = functools.partial(program, env, schedule.capacity, *member)
     if callback is None:

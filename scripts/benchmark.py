@@ -17,78 +17,33 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 from unittest import mock
 
+import accelerators
 import environments
 import jax
 import jax.numpy as jnp
 import numpy as np
 import searching
-from baselines import textbook
-from timing import ENV, PACKAGES, TURNS, compiled, header, output, row, seconds, serving, take_turns
+from timing import (
+    COMMAND,
+    ENV,
+    PACKAGES,
+    TURNS,
+    compiled,
+    header,
+    output,
+    row,
+    seconds,
+    serving,
+    take_turns,
+)
+from workloads import BETWEEN, MANY, SINGLE, SMALL, WIDE, engine
 
 import ddpg_jax as dj
 from ddpg_jax import placement, report, stats
 
-COMMAND = [sys.executable, "-m", "ddpg_jax"]
 LARGE_SWEEP = Path(__file__).parent / "large_sweep.yaml"
-
-
-class Workload(NamedTuple):
-    name: str
-    members: int
-    hidden: int
-    batch: int
-    buffer: int
-    updates: int  # Of each member in each turn.
-    target: str = ""
-
-    def config(self, preset="plain", **changes):
-        sizes = {"hidden": (self.hidden,) * 2, "batch_size": self.batch, "buffer_size": self.buffer}
-        return dj.Config.preset(preset, **{**sizes, "warmup_steps": 0, **changes})
-
-    def baseline(self):
-        return self.rate(textbook.build(*self[1:6]))
-
-    def rate(self, job):
-        return lambda: self.members * self.updates / seconds(job)
-
-    @property
-    def flops(self):
-        """Of the matmuls in one update: four passes over the actor and six over the critic."""
-        actor, critic = (self.hidden * (inputs + self.hidden + 1) for inputs in (3, 4))
-        return 2 * self.batch * (4 * actor + 6 * critic)
-
-
-SINGLE = Workload("single", 1, 64, 128, 100_000, 10_000, "1.5x")
-SMALL = Workload("small", 64, 64, 128, 100_000, 400, "1.5x")
-MANY = Workload("many", 512, 64, 128, 20_000, 50, "2x")
-WIDE = Workload("wide", 8, 256, 256, 1_000_000, 200, "1.15x")
-BETWEEN = [
-    Workload("3 members", 3, 64, 128, 100_000, 5000),
-    Workload("13 members", 13, 64, 128, 100_000, 2000),
-    Workload("200 members", 200, 64, 128, 50_000, 120),
-    Workload("hidden 32, batch 32", 101, 32, 32, 100_000, 1500),
-    Workload("hidden 128", 24, 128, 128, 100_000, 300),
-    Workload("one wide", 1, 256, 256, 1_000_000, 800),
-]
-ON_ACCELERATOR = [
-    SMALL._replace(name="small, 1,024", members=1024, target="2x"),
-    WIDE._replace(name="wide, 1,024", members=1024, buffer=100_000, target="2x"),
-]
-
-
-def engine(workload, config):
-    """The calls that `sweep` makes, with every member kept so that turns can go on from it."""
-    population, groups, workers = compiled(config, workload.members)
-    waves = [population.wave(members) for members in groups]
-
-    def advance(steps=workload.updates):
-        with ThreadPoolExecutor(workers) as pool:
-            list(pool.map(lambda wave: wave.advance(steps), waves))
-
-    return advance
 
 
 def matmul_peak():
@@ -125,8 +80,7 @@ def compare(workloads):
 
 
 def throughput():
-    on_cpu = jax.default_backend() == "cpu"
-    compare([SINGLE, SMALL, MANY, WIDE, *([] if on_cpu else ON_ACCELERATOR)])
+    compare([SINGLE, SMALL, MANY, WIDE])
 
 
 def between():
@@ -402,6 +356,9 @@ SECTIONS = {
         packages,
         rejax,
         cold,
+        accelerators.card,
+        accelerators.processes,
+        accelerators.bfloat16,
         environments.hopper,
         environments.collecting,
         environments.hosted,

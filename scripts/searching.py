@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from timing import ENV, header, output, row, seconds, take_turns
+from timing import COMMAND, ENV, header, output, row, seconds, take_turns
 
 import ddpg_jax as dj
 from ddpg_jax import placement, stats, sweepfile
@@ -69,9 +69,7 @@ def search_time():
 
     def ours():
         with tempfile.TemporaryDirectory() as out:
-            taken = seconds(
-                lambda: output(sys.executable, "-m", "ddpg_jax", "sweep", FILE, "--out", out)
-            )
+            taken = seconds(lambda: output(*COMMAND, "sweep", FILE, "--out", out))
             every = (runs := dj.load(out)), *runs.stages.values()
             steps.append(sum(each.curves.groupby("member").step.max().sum() for each in every))
         return taken

@@ -1,6 +1,7 @@
 """What the benchmarks share: taking turns, printing tables, and a sweep's own calls."""
 
 import contextlib
+import dataclasses
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from ddpg_jax.plan import Plan
 
 ENV = "Pendulum-v1"
 TURNS = 5
+COMMAND = [sys.executable, "-m", "ddpg_jax"]
 PACKAGES = [sys.executable, Path(__file__).parent / "baselines" / "stable_baselines.py"]
 
 
@@ -49,11 +51,12 @@ def header(*names):
     row(*["---"] * len(names))
 
 
-def compiled(config, count, env=ENV):
+def compiled(config, count, env=ENV, tile=None):
     """A population placed as `sweep` would, the members of each wave, and the worker count."""
     roster = Roster(Plan.of([env], config, {}, count), {env: envs.resolve(env)})
     (group,), devices = grouped(roster), placement.available_devices()
     placed = group.place(count, count, devices, memory.free_bytes(devices), None)
+    placed = dataclasses.replace(placed, tile=tile or placed.tile)
     members, size = [roster[member] for member in range(count)], placed.wave_size
     groups = [members[first : first + size] for first in range(0, count, size)]
     return group.population(placed), groups, placement.workers(len(groups), placed.lanes)

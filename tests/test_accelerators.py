@@ -13,7 +13,7 @@ from host_toys import Walk
 from toys import TINY, Slider, assert_close, assert_same_runs, slow, sweep
 
 import ddpg_jax as dj
-from ddpg_jax import agent, device_wave, envs, keys
+from ddpg_jax import agent, device_wave, envs, kernels, keys
 from ddpg_jax.placement import Placement
 from ddpg_jax.population import Member
 from ddpg_jax.presets import PRESETS
@@ -26,7 +26,8 @@ PARTS = {"acting", "sampling", "critic", "actor", "evaluation"}
 def test_a_sweeps_program_lowers_with_no_callback_and_replay_in_place(preset):
     env, config = envs.resolve(Slider()), dj.Config.preset(preset, steps=7776, precision="bfloat16")
     member, placement = Member(agent.prepare(env, config), keys.root(0)), placed(3)
-    traced = device_wave.traced_run(env, Schedule.of(config), member, placement)
+    with kernels.shaped_for("gpu"):
+        traced = device_wave.traced_run(env, Schedule.of(config), member, placement)
     for platform in ("cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert not re.search("callback|infeed|outfeed|all_reduce|all_gather|collective", text)
@@ -34,11 +35,20 @@ def test_a_sweeps_program_lowers_with_no_callback_and_replay_in_place(preset):
         assert re.search(rf"{replay} {{[^%]*(tf.aliasing_output|jax.buffer_donor)", text)
         making = re.findall(rf"= \"?stablehlo\.(\w+).*-> {replay}\s*$", text, re.M)
         assert set(making) <= {"dynamic_update_slice", "scatter"}, making
-        assert "lhs_precision_type = bf16" in text
+        assert re.search(r"dot_general.*xbf16>", text)
+        assert "optimization_barrier" not in text
 
 
 def placed(tile):
     return Placement((jax.devices()[0],), tile, tuned=False)
+
+
+def test_an_accelerators_form_of_the_program_makes_the_same_updates():
+    config = TINY.replace(steps=80, critics=2, policy_delay=2)
+    with kernels.shaped_for("gpu"):
+        plain = dj.train(Slider(), config, 0)
+    with kernels.shaped_for("cpu"):
+        assert_close(plain.state, dj.train(Slider(), config, 0).state, 1e-3)
 
 
 def first_update(precision):

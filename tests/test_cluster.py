@@ -231,3 +231,25 @@ def test_processes_plan_for_the_least_that_any_has():
     assert Machines.of(offers, 1000)[1:] == (40, 3)
     with pytest.raises(InputError, match="process 0 has cpu and process 1 has H100"):
         Machines.of([offers[0], Offer("b", "H100", 8, 1.0)], 1000)
+
+
+@pytest.mark.parametrize(
+    ("srun", "restarts", "requeues"),
+    [
+        ("exit 143", 0, True),
+        ("exit 75", 3, True),
+        ("exit 75", 50, False),
+        ("exit 0", 0, False),
+        ("exit 2", 0, False),
+        ("kill $PPID; exit 143", 0, False),
+    ],
+)
+def test_the_slurm_script_requeues_only_when_it_should(srun, restarts, requeues, tmp_path):
+    for name, body in {"srun": f'echo "$3"; {srun}', "scontrol": 'echo "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    own = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_RESTART_COUNT": str(restarts)}
+    command = ["bash", Path(__file__).parent.parent / "examples" / "slurm.sh", "a b.yaml", "out"]
+    ended = subprocess.run(command, env=SLURM | own, capture_output=True, text=True)
+    assert ended.stdout == "a b.yaml\n" + "requeue 4097\n" * requeues
+    assert ended.returncode == int(srun.split()[-1])

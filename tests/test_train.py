@@ -54,7 +54,6 @@ def test_a_vmapped_run_has_no_host_callback_and_lowers_for_accelerators(result):
     for platform in ("cpu", "cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert "callback" not in text
-        assert ("optimization_barrier" in text) == (platform == "cpu")
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, jax.vmap])

@@ -11,6 +11,7 @@ from jax.extend.core import Literal
 from onnx import helper, numpy_helper
 
 from ddpg_jax.errors import InputError
+from ddpg_jax.kernels import shaped_for
 from ddpg_jax.packing import Part
 from ddpg_jax.policy import Policy
 from ddpg_jax.specs import is_float
@@ -47,9 +48,9 @@ def model_of(policy: Policy) -> onnx.ModelProto:
     def act(*arrays: jax.Array) -> jax.Array:
         return policy.act(policy.observations.join(arrays, (_BATCH,)))
 
-    traced = jax.make_jaxpr(act)(
-        *(jax.ShapeDtypeStruct((_BATCH, *p.shape), p.read_as) for p in parts)
-    )
+    shapes = [jax.ShapeDtypeStruct((_BATCH, *part.shape), part.read_as) for part in parts]
+    with shaped_for("cpu"):  # So that the file is the same wherever it is written.
+        traced = jax.make_jaxpr(act)(*shapes)
     graph, (action,) = _Graph(parts[0].path), policy.actions.parts
     inputs = [graph.cast(part.path, part.read_as) for part in parts]
     (output,) = graph.translate(traced.jaxpr, [*traced.consts, *inputs])

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 
 
-def build(members, hidden, batch, capacity, updates):
-    """Returns a function that makes `updates` more updates of every member, and waits for them."""
+def programs(hidden, batch, capacity, updates):
+    """One from keys to the members' state, and one that makes `updates` more updates of each."""
     env, params = gymnax.make("Pendulum-v1")
     net = nn.Sequential([nn.Dense(hidden), nn.relu, nn.Dense(hidden), nn.relu, nn.Dense(1)])
     replay = flashbax.make_item_buffer(capacity, 1, batch)
@@ -50,8 +50,13 @@ def build(members, hidden, batch, capacity, updates):
         return carry, None
 
     scan = jax.vmap(lambda carry: jax.lax.scan(step, carry, length=updates)[0])
-    run = jax.jit(scan, donate_argnums=0)
-    state = jax.jit(jax.vmap(init))(jax.random.split(jax.random.key(0), members))
+    return jax.jit(jax.vmap(init)), jax.jit(scan, donate_argnums=0)
+
+
+def build(members, *sizes):
+    """Returns a function that runs the second of those, and waits for it."""
+    init, run = programs(*sizes)
+    state = init(jax.random.split(jax.random.key(0), members))
     run = run.lower(state).compile()
 
     def advance():
