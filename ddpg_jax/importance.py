@@ -18,6 +18,8 @@ _AS_GOOD = 0.1
 _NEGLIGIBLE = 0.05
 # How often a field that does nothing may be taken to matter.
 _CHANCE = 0.01
+# The fit gives way to the best runs, if there are so many and fewer than this share agree with it.
+_FEWEST_LEADERS, _AGREEMENT = 5, 0.25
 
 
 class Effect(NamedTuple):
@@ -39,17 +41,14 @@ class Effect(NamedTuple):
     good: Sequence[Any]
     is_ordered: bool
     edge: str | None
-
-    @property
-    def best(self) -> Any:
-        return self.values[int(self.standing.argmax())]
+    best: Any
 
 
 class _Field(NamedTuple):
     """A basis at each of `values`, and at each configuration.
 
     Attributes:
-        lead: Where its value lies in the best tenth of those, from 0 for low to 1 for high.
+        leaders: For the best tenth of those, the index of the nearest of `values`.
     """
 
     name: str
@@ -57,7 +56,7 @@ class _Field(NamedTuple):
     is_ordered: bool
     ladder: np.ndarray
     rows: np.ndarray
-    lead: float
+    leaders: np.ndarray
 
 
 def effects(plan: Plan, ranked: np.ndarray, standing: np.ndarray) -> list[Effect]:
@@ -80,14 +79,26 @@ def effects(plan: Plan, ranked: np.ndarray, standing: np.ndarray) -> list[Effect
         variance = noise * ((from_peak @ whole.covariance[own, own]) * from_peak).sum(1)
         is_good = curve >= curve.max() - np.maximum(_AS_GOOD, 2 * np.sqrt(abs(variance)))
         is_good |= not is_real
+        best, leaders = int(curve.argmax()), field.leaders
+        if len(leaders) >= _FEWEST_LEADERS and is_good[leaders].mean() < _AGREEMENT:
+            best, is_good = _by_leaders(field)
         is_clear = importance > _NEGLIGIBLE and field.is_ordered and not is_good.all()
-        edges = {"low": is_good[0] and field.lead < 0.2, "high": is_good[-1] and field.lead > 0.8}
+        lead = np.median(leaders) / max(len(curve) - 1, 1)
+        edges = {"low": is_good[0] and lead < 0.2, "high": is_good[-1] and lead > 0.8}
         edge = next((end for end, is_at in edges.items() if is_at and is_clear), None)
         good = [value for value, keep in zip(field.values, is_good, strict=True) if keep]
-        found.append(
-            Effect(field.name, importance, field.values, curve, good, field.is_ordered, edge)
-        )
+        fitted = field.name, importance, field.values, curve
+        found.append(Effect(*fitted, good, field.is_ordered, edge, field.values[best]))
     return sorted(found, key=lambda effect: -effect.importance)
+
+
+def _by_leaders(field: _Field) -> tuple[int, np.ndarray]:
+    """Where the fit favours values that the best runs lack: safe ones, that are never the best."""
+    places = np.arange(len(field.values))
+    if not field.is_ordered:
+        return int(np.bincount(field.leaders).argmax()), np.isin(places, field.leaders)
+    low, middle, high = np.quantile(field.leaders, [0.1, 0.5, 0.9], method="nearest")
+    return int(middle), (low <= places) & (places <= high)
 
 
 class _Fit(NamedTuple):
@@ -145,7 +156,8 @@ def _fields(plan: Plan, ranked: np.ndarray) -> Iterator[_Field]:
             basis, places = (by_level, by_level[places]), steps[places]
             indices = np.arange(len(ranked))
         leaders = places[indices][: -(-len(ranked) // 10)]
-        yield _Field(name, ladder, is_ordered, *basis, float(np.median(leaders)))
+        nearest = abs(leaders[:, None] - steps[None]).argmin(1)
+        yield _Field(name, ladder, is_ordered, *basis, nearest)
 
 
 def _splines(shares: np.ndarray, pieces: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What can be known of accelerators without one: lowering, precision, devices and profiles."""
 
+import dataclasses
 import json
 import os
 import re
@@ -14,10 +15,15 @@ from toys import TINY, Slider, assert_close, assert_same_runs, slow, sweep
 
 import ddpg_jax as dj
 from ddpg_jax import agent, device_wave, envs, kernels, keys
+from ddpg_jax.groups import Roster, grouped
+from ddpg_jax.machines import Machines
 from ddpg_jax.placement import Placement
+from ddpg_jax.plan import Plan
 from ddpg_jax.population import Member
 from ddpg_jax.presets import PRESETS
 from ddpg_jax.schedule import Schedule
+from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.work import Work
 
 PARTS = {"acting", "sampling", "critic", "actor", "evaluation"}
 
@@ -116,3 +122,28 @@ def test_a_sweep_goes_on_in_waves_of_another_size(before, after, tmp_path, monke
     resumed, whole = run(after, tmp_path), run(after, None)
     assert resumed.cost.updates == whole.cost.updates
     assert_close(*([runs.policy(member) for member in range(5)] for runs in (resumed, whole)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    id: int
+    platform = "gpu"
+    device_kind = "H100"
+
+
+def test_every_card_of_every_process_gets_members_and_a_resume_uses_new_cards():
+    plan, env = Plan.of(["a"], TINY, {}, 1001), envs.resolve(Slider())
+    groups = grouped(Roster(plan, {"a": env}))
+
+    def planned(about, left, cards, processes):
+        machines = Machines([*map(Card, range(cards))], 1e12, processes)
+        idle = Work(about, (), machines.free, 0, None, 45)
+        work = idle.planned(groups, np.arange(1001) < left, None, machines)
+        (stage,), shares = work.stages, map(work.share, range(processes))
+        found = len(stage.placement.devices), stage.placement.tile, [len(x.members) for x in shares]
+        return work.manifest.with_machine(machines.name), found
+
+    about, found = planned(Manifest(plan), 1001, 4, 2)
+    assert found == (4, 126, [504, 497])
+    assert planned(about, 497, 4, 2)[1] == (4, 126, [497, 0])  # So that it rounds as it did.
+    assert planned(about, 1001, 8, 3)[1] == (8, 42, [336, 336, 329])

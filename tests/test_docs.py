@@ -4,16 +4,26 @@ import shlex
 from pathlib import Path
 
 import pytest
-from toys import slow
+from toys import Wide, slow
 
 import ddpg_jax as dj
+from ddpg_jax import envs
 from ddpg_jax.cli import main
+from ddpg_jax.groups import SHARE_OF_MEMORY, Roster, grouped
+from ddpg_jax.plan import Plan
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
     page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
-MANY_COMPILES = ["environments.md", "own-parts.md", "research-code.md", "search.md", "sweeps.md"]
+MANY_COMPILES = [
+    "accelerators.md",
+    "environments.md",
+    "own-parts.md",
+    "research-code.md",
+    "search.md",
+    "sweeps.md",
+]
 COMMAND = re.compile(r"^(?:python3 scripts/run.py )?ddpg-jax (.*)", re.M)
 
 
@@ -37,7 +47,7 @@ def test_a_pages_examples_run(name):
     exec("\n".join(blocks("python", name)), {"__name__": name})
 
 
-@pytest.mark.parametrize("name", pages_with(COMMAND, ["environments.md"]))
+@pytest.mark.parametrize("name", pages_with(COMMAND, ["accelerators.md", "environments.md"]))
 def test_a_pages_commands_run(name):
     for words in map(shlex.split, COMMAND.findall(PAGES[name])):
         shorter = ["--steps", "200"] if words[0] in ("train", "sweep") else []
@@ -55,3 +65,15 @@ def test_every_field_is_documented_with_its_default():
     for name, default in dataclasses.asdict(dj.Config()).items():
         has_row = f"| `{name}` | `{default!r}` |" in PAGES["configuration.md"]
         assert has_row or (default is None and f"`{name}`" in PAGES["own-parts.md"].split("```")[0])
+
+
+def test_the_sizing_table_is_the_sweeps_own_estimate():
+    rows = re.findall(r"^\|((?: [\d,.]+ \|){9})$", PAGES["accelerators.md"], re.M)
+    assert len(rows) == 6
+    for row in rows:
+        *sizes, megabytes, small, _, _ = map(float, row.replace(",", "").split("|")[:-1])
+        observation, action, hidden, batch, steps = map(int, sizes)
+        plan = Plan.of(["a"], dj.Config(steps, hidden=(hidden, hidden), batch_size=batch), {}, 1)
+        (group,) = grouped(Roster(plan, {"a": envs.resolve(Wide(observation, action))}))
+        assert round(group.footprint.total / 1e6, 1) == megabytes
+        assert int(0.75 * SHARE_OF_MEMORY * 16e9 / group.footprint.total) == small

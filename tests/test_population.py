@@ -172,8 +172,14 @@ three = run(TEN_UPDATES, {str(tmp_path / "a")!r})
 with jax.default_device(jax.devices()[2]):
     one = run(TEN_UPDATES, {str(tmp_path / "b")!r})
 assert [runs.manifest.layouts["0"]["devices"] for runs in (three, one)] == [3, 1]
+with jax.default_device(jax.devices()[1]):
+    run(TEN_UPDATES.replace(steps=60), {str(tmp_path / "c")!r})
+moved = run(TEN_UPDATES, {str(tmp_path / "c")!r})
 for member in range(7):
     assert_close(three.policy(member), one.policy(member))
+    assert_close(moved.policy(member), one.policy(member))
+pbt = {{"method": "pbt", "trials": 7, "finalists": 0}}
+assert sweep(Slider(), TINY, {{"tau": {{"uniform": [0, 1]}}}}, search=pbt).plan.copies
 """
     settings = os.environ | {"JAX_NUM_CPU_DEVICES": "3", "JAX_PLATFORMS": "cpu"}
     subprocess.run(

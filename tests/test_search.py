@@ -385,3 +385,14 @@ def test_a_dry_run_counts_every_stage(halved, capsys):
         each.curves.groupby("member").step.max().sum() for each in (halved, *halved.stages.values())
     )
     assert f"takes about {sum(every):,} steps" in capsys.readouterr().out
+
+
+def test_good_values_are_those_of_the_best_runs_and_not_merely_safe_ones():
+    """Below 0.5 every run is middling. Above, a fifth are the best and the rest the worst."""
+    x, rng = np.linspace(0, 1, 200), np.random.default_rng(0)
+    search = Search.of({"trials": 200}, {"tau": Range("uniform", (0.0, 1.0))})
+    plan = dataclasses.replace(Plan.of(["a"], TINY, {}, 1), search=search)
+    plan = plan.with_trials([{"tau": each} for each in x.tolist()])
+    scores = np.where(x < 0.5, 0, np.where(np.arange(200) % 5, -9, 9)) + rng.normal(size=200)
+    (effect,) = effects(plan, np.argsort(-scores), np.linspace(1, 0, 200))
+    assert effect.values[effect.standing.argmax()] < 0.5 < effect.good[0] < effect.best

@@ -105,6 +105,26 @@ class Slider(dj.Environment):
         return jnp.stack([x * params["obs_scale"] + params["obs_offset"], params["constant"]])
 
 
+@dataclasses.dataclass
+class Wide(dj.Environment):
+    """Has only its sizes."""
+
+    observations: int
+    actions: int
+
+    def observation_spec(self, params):
+        return dj.BoundedArraySpec((self.observations,), np.float32)
+
+    def action_spec(self, params):
+        return dj.BoundedArraySpec((self.actions,), np.float32, -1, 1)
+
+    def reset(self, key, params):
+        return jnp.zeros(self.observations), ()
+
+    def step(self, key, state, action, params):
+        return dj.Step(*self.reset(key, params), 0.0, True)
+
+
 def slow(*values):
     """Parameters that only the slow tier runs."""
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
