@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import os
 import signal
 import sys
 import traceback
@@ -10,7 +11,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+import jax
 import numpy as np
+import platformdirs
 import tyro
 
 from ddpg_jax import cluster, flags, printing, report, signals, sweepfile
@@ -29,6 +32,7 @@ _Folder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DIR")]
 _Env = Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="ENV")]
 # EX_TEMPFAIL, by which a command says that trying again later may work.
 _TRY_AGAIN = 75
+_MOST_CACHED_BYTES = 2**30
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -60,7 +64,8 @@ class _Training:
     quiet: _Switch = False
     """Show no progress."""
 
-    def connect(self) -> None:
+    def set_up(self) -> None:
+        _remember_compiles()
         cluster.connect(self.coordinator, self.processes, self.process_id)
 
     def train(self, **arguments: Any) -> Runs:
@@ -96,7 +101,7 @@ class Train(_Training):
         if self.seed and self.seeds is not None:
             raise InputError("Give --seeds for a count or --seed for a list, not both.")
         seeds = self.seed or (1 if self.seeds is None else self.seeds)
-        self.connect()
+        self.set_up()
         runs = self.train(env=self.env, config=self.config, seeds=seeds)
         return self.conclude(runs, printing.learning)
 
@@ -121,7 +126,7 @@ class Sweep(_Training):
         if self.steps is not None:
             arguments["config"]["steps"] = self.steps
             arguments["space"].pop("steps", None)
-        self.connect()
+        self.set_up()
         try:
             runs = self.train(**arguments)
         except InputError as error:
@@ -251,6 +256,17 @@ def main(args: Sequence[str] | None = None) -> int:
     with contextlib.suppress(OSError):  # The log may be on the disk that has filled.
         print(f"ddpg-jax: {message}", file=sys.stderr)
     return code
+
+
+def _remember_compiles() -> None:
+    """In the user's cache folder, unless they have set JAX's own or that cannot be written."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        with contextlib.suppress(OSError):
+            folder = platformdirs.user_cache_path("ddpg-jax", ensure_exists=True)
+            if os.access(folder, os.W_OK):
+                jax.config.update("jax_compilation_cache_dir", str(folder))
+                jax.config.update("jax_compilation_cache_max_size", _MOST_CACHED_BYTES)
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def _parse(args: Sequence[str] | None) -> Any:

@@ -15,7 +15,7 @@ from ddpg_jax import agent, envs, keys, snapshot, stats
 from ddpg_jax.agent import TrainState
 from ddpg_jax.config import Config
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.errors import FolderError, InputError, unknown_name
 from ddpg_jax.fields import whole_number
 from ddpg_jax.plan import TRIAL
 from ddpg_jax.playing import evaluate
@@ -237,8 +237,10 @@ class Runs(Tables):
     def state(self, member: int, env: Any = None) -> TrainState:
         """What `train` needs to go on with a member, if its state was kept."""
         resolved, config, root = self._setting_of(member, env)
-        stored = Checkpoints(self.folder).of(int(member)) if self.folder else ()
-        if not (finals := [checkpoint for checkpoint in stored if checkpoint.final]):
+        stored = Checkpoints(self.folder) if self.folder else None
+        if not (finals := [x for x in (stored.of(int(member)) if stored else ()) if x.final]):
+            if stored and stored.damage:
+                raise FolderError(stored.damage[0])
             raise InputError(f"Member {member} has no stored state. That needs keep_state=True.")
         saved, config = finals[0].read([int(member)]), agent.prepare(resolved, config)
         state = snapshot.restore_one(agent.init(resolved, saved.capacity, config, root), saved)

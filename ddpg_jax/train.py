@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from rich.filesize import decimal
 
-from ddpg_jax import agent, envs, kernels, keys, learner, snapshot
+from ddpg_jax import agent, envs, kernels, keys, learner, memory, snapshot
 from ddpg_jax.agent import AgentState, TrainState
 from ddpg_jax.config import TRACED_FIELDS, Config, or_default
 from ddpg_jax.errors import InputError, SimulatorError
@@ -25,6 +26,8 @@ from ddpg_jax.result import Origin, Result
 from ddpg_jax.schedule import Schedule, Span
 
 _Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
+# Asking the system would be a noticeable part of a shorter run.
+_ROWS_WORTH_CHECKING = 10_000
 
 
 def train(
@@ -60,6 +63,7 @@ def train(
         roomy = Schedule.capacity_for(config, 1 << (prefilled + schedule.last - 1).bit_length())
         state = _resized(state, roomy)
         schedule = dataclasses.replace(schedule, capacity=roomy, first_cursor=state.cursor)
+    _check_memory(env, schedule, Member(prepared, root))
     run = _on_host if envs.is_hosted(env) else _on_device
     with config.naming_missing_extras():
         final, evaluations, (policy, q) = run(
@@ -167,6 +171,18 @@ def _check_can_continue(config: Config, seed: Any, state: TrainState) -> None:
         raise InputError(
             f"num_envs cannot change in a run: it was {replay.num_envs}, got {config.num_envs}."
         )
+
+
+def _check_memory(env: envs.StaticEnv, schedule: Schedule, member: Member) -> None:
+    """Linux would grant the buffer, and end the process hours later as it fills."""
+    if schedule.capacity >= _ROWS_WORTH_CHECKING:
+        rows = agent.init.eval_shape(env, schedule.capacity, *member).replay.rows
+        needed, free = rows.size * rows.dtype.itemsize, memory.free_bytes(available_devices()[:1])
+        if needed > free:
+            raise InputError(
+                f"Replay needs {decimal(needed)} for {schedule.capacity:,} transitions, and only "
+                f"{decimal(int(free))} is free. Lower buffer_size."
+            )
 
 
 def _resized(state: TrainState, capacity: int) -> TrainState:

@@ -9,7 +9,7 @@ from pathlib import Path
 import h100_counts
 import jax
 import jax.numpy as jnp
-from timing import COMMAND, ENV, TURNS, compiled, header, row, seconds, serving, take_turns
+from timing import COLD, COMMAND, ENV, TURNS, compiled, header, row, seconds, serving, take_turns
 from workloads import SMALL, WIDE, engine
 
 import ddpg_jax as dj
@@ -96,6 +96,7 @@ def processes():
                         ["taskset", "-c", str(cores[rank]), *train, "--process-id", str(rank)],
                         stdout=subprocess.DEVNULL,
                         stderr=subprocess.DEVNULL,
+                        env=COLD,
                     )
                     for rank in range(count)
                 ]

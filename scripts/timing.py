@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from ddpg_jax.plan import Plan
 
 ENV = "Pendulum-v1"
 TURNS = 5
+COLD = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 COMMAND = [sys.executable, "-m", "ddpg_jax"]
 PACKAGES = [sys.executable, Path(__file__).parent / "baselines" / "stable_baselines.py"]
 
@@ -27,9 +29,10 @@ def seconds(job):
     return time.perf_counter() - start
 
 
-def output(*command):
-    words = [str(word) for word in command]
-    return subprocess.run(words, check=True, capture_output=True, text=True).stdout
+def output(*command, **variables):
+    """Cold, unless the variables ask for a cache of compiles."""
+    words, env = [str(word) for word in command], COLD | variables
+    return subprocess.run(words, check=True, capture_output=True, text=True, env=env).stdout
 
 
 def take_turns(ours, theirs, discard=1):

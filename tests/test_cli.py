@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import re
 import signal
 import subprocess
@@ -139,3 +140,15 @@ def test_a_curve_is_printed_for_finished_members_that_have_gaps(tmp_path, capsys
     dj.sweep("Pendulum-v1", config, seeds=50, out=tmp_path, quiet=True, callback=lambda _: True)
     assert run(f"{SMALL} --seed 0 49 --out {tmp_path}") == 0
     assert "Final return" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It moves the cache by Linux's variable.")
+def test_a_second_command_takes_its_programs_from_the_cache(tmp_path):
+    own = {k: x for k, x in os.environ.items() if not k.startswith("JAX_")}
+    own |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}
+    command = [sys.executable, "-m", "ddpg_jax", "train", "Pendulum-v1", "--steps", "400"]
+    first, second = (subprocess.run(command, env=own, capture_output=True, text=True) for _ in "12")
+    hits = [re.findall(r"cache hit for 'jit_(init|run)'", each.stderr) for each in (first, second)]
+    assert (hits[0], sorted(hits[1])) == ([], ["init", "run"])
+    assert first.stdout.split("updates in")[0] == second.stdout.split("updates in")[0] != ""

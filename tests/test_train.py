@@ -1,10 +1,12 @@
 """`train` as a function: purity, transformations, continuing, compiling."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import TINY, Slider, assert_close, assert_same_bits, stored
+from toys import TINY, Slider, Wide, assert_close, assert_same_bits, stored
 
 import ddpg_jax as dj
 from ddpg_jax.counter import Counter
@@ -192,3 +194,23 @@ def test_training_holds_under_64_bit_mode_and_strict_rank_promotion():
         assert_close(dj.sweep("Pendulum-v1", config, quiet=True).policy(0), run.policy)
     assert run.returns.dtype == np.float32
     assert not run.diverged
+
+
+def test_a_buffer_that_exceeds_memory_is_refused(count_compiles):
+    with count_compiles() as compiles, pytest.raises(dj.InputError, match=r"Replay needs 8.6 TB"):
+        dj.train(Wide(1000, 1), TINY.replace(steps=2**30, buffer_size=2**30), 0)
+    assert "jit(_run)" not in compiles
+
+
+def test_two_hundred_calls_neither_compile_nor_grow(count_compiles):
+    def memory_after(seeds):
+        for seed in seeds:
+            jax.block_until_ready(dj.train(Slider(), TINY.replace(tau=1 / (1 + seed)), seed))
+        gc.collect()
+        return np.array([len(jax.live_arrays()), len(gc.get_objects())])
+
+    before = memory_after(range(10))
+    with count_compiles() as compiles:
+        growth = memory_after(range(10, 210)) - before
+    assert not compiles
+    assert (growth < [1, 200]).all(), growth

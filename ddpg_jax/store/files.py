@@ -1,15 +1,20 @@
 """Writes that are all or nothing, and errors that name their file."""
 
 import contextlib
+import itertools
 import json
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ddpg_jax.errors import FolderError, InputError, StorageError
 
 VERSION = 3
+_FIRST_WITH_CHECKSUMS = 3
 PARTIAL = ".partial"
 
 
@@ -59,7 +64,8 @@ def sync(path: Path) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    write(path, json.dumps({"format_version": VERSION, **content}, indent=1).encode())
+    whole = {"format_version": VERSION, **content, "crc32": _checksum(content)}
+    write(path, json.dumps(whole, indent=1).encode())
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -70,7 +76,28 @@ def read_versioned(path: Path) -> tuple[int, dict[str, Any]]:
     with reading(path):
         content = json.loads(path.read_bytes())
         check_version(path, version := content.pop("format_version"))
+        is_checked = version >= _FIRST_WITH_CHECKSUMS or "crc32" in content
+        if is_checked and content.pop("crc32") != _checksum(content):
+            raise ValueError("it has been edited or damaged, as its checksum shows")
     return version, content
+
+
+def checksums(arrays: Iterable[np.ndarray]) -> list[int]:
+    """For each member, the CRC-32 of its rows of them all."""
+    sums: Iterable[int] = itertools.repeat(0)
+    for array in arrays:
+        sums = list(map(zlib.crc32, as_bytes(array), sums))
+    return list(sums)
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """With a row for each member."""
+    return np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
+
+
+def _checksum(content: Any) -> int:
+    """Of the values, so that other line ends or indents do no harm."""
+    return zlib.crc32(json.dumps(content).encode())
 
 
 class NewerFormatError(FolderError):

@@ -26,8 +26,9 @@ NAME = "policies"
 
 def write(folder: Path, number: int, members: Sequence[int], stacked: Policy) -> None:
     path, about = _path(folder, number), _about(jax.tree.map(lambda x: x[0], stacked))
-    files.write(path, _with_metadata(stacked))
-    files.write_json(path.with_suffix(".json"), about | {"members": list(members)})
+    files.write(path, _with_metadata(tensors := _tensors(stacked)))
+    own = {"members": list(members), "checksums": _checksums(tensors)}
+    files.write_json(path.with_suffix(".json"), about | own)
 
 
 def read(folder: Path, number: int, member: int, own_actor: Any) -> Policy:
@@ -40,13 +41,16 @@ def read(folder: Path, number: int, member: int, own_actor: Any) -> Policy:
         row, static = about["members"].index(member), _static(about, own_actor)
     with files.reading(path), safetensors.safe_open(path, "numpy") as file:
         names = file.keys()
-        policy = Policy(*static, *_arrays({n: file.get_slice(n)[row : row + 1][0] for n in names}))
+        rows = {name: file.get_slice(name)[row : row + 1] for name in names}
+        if "checksums" in about and _checksums(rows) != [about["checksums"][row]]:
+            raise ValueError("it fails its checksum")
+        policy = Policy(*static, *_arrays({name: x[0] for name, x in rows.items()}))
     return _verified(policy, about["network"])
 
 
 def serialized(policy: Policy) -> bytes:
     """One policy as one file, with no axis for members and its JSON inside."""
-    return _with_metadata(policy, policy=json.dumps(_about(policy)))
+    return _with_metadata(_tensors(policy), policy=json.dumps(_about(policy)))
 
 
 def read_one(path: Path, own_actor: Any) -> Policy:
@@ -71,9 +75,16 @@ def _path(folder: Path, number: int) -> Path:
     return folder / NAME / f"{number:06}.safetensors"
 
 
-def _with_metadata(policy: Policy, /, **metadata: str) -> bytes:
+def _tensors(policy: Policy) -> dict[str, np.ndarray]:
     tensors = traverse_util.flatten_dict(serialization.to_state_dict(policy), sep="/")
-    tensors = {name: np.array(x, order="C") for name, x in tensors.items() if x is not None}
+    return {name: np.array(x, order="C") for name, x in tensors.items() if x is not None}
+
+
+def _checksums(tensors: dict[str, np.ndarray]) -> list[int]:
+    return files.checksums(tensors[name] for name in sorted(tensors))
+
+
+def _with_metadata(tensors: dict[str, np.ndarray], **metadata: str) -> bytes:
     return safetensors.numpy.save(tensors, {"format_version": str(files.VERSION), **metadata})
 
 

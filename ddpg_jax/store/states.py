@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import shutil
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -102,8 +101,8 @@ def read_wave(checkpoints: Sequence[Checkpoint], members: Sequence[int]) -> Snap
 
 def _write_part(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     """Returns what the index holds of each array. As bytes, so that any dtype will do."""
-    rows = [np.ascontiguousarray(x).reshape(len(x), -1).view(np.uint8) for x in arrays.values()]
-    tensors = {str(i): x for i, x in enumerate(rows) if x.size} | {_CHECKSUMS: _checksums(rows)}
+    tensors = {str(i): files.as_bytes(x) for i, x in enumerate(arrays.values()) if x.size}
+    tensors[_CHECKSUMS] = np.array(files.checksums(tensors.values()), np.uint32)
     path.with_suffix(".safetensors").write_bytes(safetensors.numpy.save(tensors))
     return {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()}
 
@@ -116,17 +115,9 @@ def _read_part(path: Path, index: dict[str, Any], rows: Sequence[int]) -> dict[s
 
         empty = np.zeros((len(rows), 0), np.uint8)
         stored = [read(str(i)) if all(x["shape"]) else empty for i, x in enumerate(index.values())]
-        if (_checksums(stored) != read(_CHECKSUMS)).any():
+        if files.checksums(stored) != read(_CHECKSUMS).tolist():
             raise ValueError("it fails its checksum")
     return {
         name: x.view(about["dtype"]).reshape(len(rows), *about["shape"][1:])
         for (name, about), x in zip(index.items(), stored, strict=True)
     }
-
-
-def _checksums(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """For each member, of its rows of them all."""
-    sums = [0] * len(arrays[0])
-    for array in arrays:
-        sums = list(map(zlib.crc32, array, sums))
-    return np.array(sums, np.uint32)
