@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ddpg_jax import envs
-from ddpg_jax.envs import Step, closing, home
+from ddpg_jax.envs import Step, closing
 from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.pool import scalar
@@ -142,10 +142,10 @@ def _on_host(task: Task, actions: np.ndarray, _: list[str], notes: list[str]) ->
     opened = closing.Opened()
     try:
         with opened.noting_children():
-            made = [task.env.simulator({}) for _ in range(2)]
+            made = [opened.home.call(task.env.simulator, {}) for _ in range(2)]
             opened.envs += [simulator.env for simulator in made]
-        episodes = [home.call(play, made[0], seed) for seed in range(_EPISODES)]
-        if not home.call(play, made[1], _EPISODES - 1).is_like(episodes[-1]):
+        episodes = [opened.home.call(play, made[0], seed) for seed in range(_EPISODES)]
+        if not opened.home.call(play, made[1], _EPISODES - 1).is_like(episodes[-1]):
             notes.append(
                 "the same seed and actions gave different episodes. So runs will not repeat, "
                 "and a resumed run will restart its episodes."

@@ -69,9 +69,8 @@ class Choices:
         """Each element's value with the highest score: the inverse of `one_hot`."""
         xp = scores.__array_namespace__()
         places = xp.concatenate([group.argmax(-1) for group in self._groups(scores)], -1)
-        return (places + np.array(self.minimums, np.int32).reshape(_along_last(places))).astype(
-            dtype
-        )
+        minimums = np.array(self.minimums, places.dtype).reshape(_along_last(places))
+        return (places + minimums).astype(dtype)
 
     def best(self, scores: jax.Array) -> jax.Array:
         """One-hot, at each element's highest score."""

@@ -19,7 +19,14 @@ import tyro
 from ddpg_jax import cluster, flags, printing, report, signals, sweepfile
 from ddpg_jax.checkup import check
 from ddpg_jax.config import Config
-from ddpg_jax.errors import FolderError, InputError, PeerError, SimulatorError, StorageError
+from ddpg_jax.errors import (
+    FolderError,
+    InputError,
+    PeerError,
+    PeerRaisedError,
+    SimulatorError,
+    StorageError,
+)
 from ddpg_jax.exporting import Format, export
 from ddpg_jax.options import CHECKPOINT_SECONDS
 from ddpg_jax.placement import Device
@@ -241,7 +248,7 @@ def main(args: Sequence[str] | None = None) -> int:
         message, code = str(error), 2
     except NoWinnerError as error:
         message, code = f"{error} Choose a member with --member.", 2
-    except SimulatorError as error:
+    except (SimulatorError, PeerRaisedError) as error:
         if error.__cause__:  # Otherwise another process has shown it.
             traceback.print_exception(error.__cause__)
         message, code = " ".join([str(error), *getattr(error, "__notes__", ())]), 1

@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import json
+import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,9 @@ from ddpg_jax.store.manifest import Manifest
 from ddpg_jax.store.writer import Writer
 from ddpg_jax.work import Work
 
+# For how long NFS may remember that a name was absent.
+_STALE_SECONDS = 65
+
 
 def engine_for(work: Work) -> type[Engine]:
     return Evolution if work.together else Engine
@@ -34,7 +39,8 @@ def offers(options: Options, folder: Path | None, plan: Plan, search: Search | N
         return []
     if folder is None and not options.dry_run:
         raise InputError("Several processes need `out` (--out), a folder that they can all reach.")
-    asked = json.dumps([plan.as_json(), search and search.as_json(), str(folder)], sort_keys=True)
+    same = [plan.as_json(), search and search.as_json(), str(folder), bool(options.dry_run)]
+    asked = json.dumps(same, sort_keys=True)
     pooled = options.team.pooled((hashlib.sha256(asked.encode()).hexdigest(), Offer.now()))
     for rank, (digest, _) in enumerate(pooled):
         if digest != pooled[0][0]:
@@ -72,8 +78,7 @@ def follow(options: Options, plan: Plan) -> None:
 def _train(
     options: Options, team: Team, plan: Plan, about: str, place: str, first: int, message: Any
 ) -> None:
-    if not ((folder := Path(place)) / manifest.NAME).exists():
-        raise InputError(f"It cannot see {folder}, which must be on a shared file system.")
+    _wait_to_see(folder := Path(place))
     stored = Manifest.from_json(json.loads(about)).with_parts(plan.parts())
     stored, roster, groups = options.grouped(stored, folder)
     work = Work.from_message(message, stored, folder, groups, available_devices())
@@ -84,3 +89,14 @@ def _train(
     saver = Saver(folder / checkpoints.NAME, first + team.rank, team.size, on_saved)
     relay = news.Relay(team, saver)
     engine_for(work)(work, roster, relay).run()
+
+
+def _wait_to_see(folder: Path) -> None:
+    deadline = time.monotonic() + _STALE_SECONDS
+    while not (folder / manifest.NAME).exists():
+        if time.monotonic() > deadline:
+            raise InputError(f"It cannot see {folder}, which must be on a shared file system.")
+        for parent in filter(Path.is_dir, (folder, *folder.parents)):
+            with contextlib.suppress(OSError):
+                os.scandir(parent).close()  # Opening a folder makes NFS ask its server again.
+        time.sleep(0.2)

@@ -9,7 +9,7 @@ import optax
 from flax import struct
 
 from ddpg_jax.config import Config
-from ddpg_jax.kernels import one_kernel
+from ddpg_jax.kernels import as_libraries_expect, one_kernel
 
 
 class Network(struct.PyTreeNode):
@@ -54,7 +54,8 @@ def _is_number(_: Any, value: Any) -> bool:
 def _step(
     optimizer: Any, network: Network, gradient: Any, rate: Any, tau: Any, decay: Any
 ) -> Network:
-    change, state = optimizer(rate).update(gradient, network.optimizer, network.weights)
+    with as_libraries_expect():
+        change, state = optimizer(rate).update(gradient, network.optimizer, network.weights)
     if decay is not None:
         change = jax.tree.map(lambda x, weight: x - rate * decay * weight, change, network.weights)
     weights = optax.apply_updates(network.weights, change)

@@ -66,11 +66,11 @@ class Engine:
                         self._submit_all(pool)
                 finally:
                     trained.set()
-            # Where a signal has stopped every process, that is the cause.
-            if listener.error and not isinstance(listener.error, PeerError):
+            # Otherwise a signal comes first: it says that running again will get further.
+            if listener.error and not isinstance(listener.error, PeerError | SimulatorError):
                 raise listener.error
-        if listener.error:
-            raise listener.error
+        if error := listener.error or listener.members_error:
+            raise error
 
     def _submit_all(self, pool: futures.Executor) -> None:
         work, workers, listener = self._work, self._work.workers, self._listener

@@ -21,6 +21,10 @@ class PeerError(RuntimeError):
     """Another process of a sweep has died or stopped. What was saved is intact."""
 
 
+class PeerRaisedError(PeerError):
+    """It stopped for an error of its own, which it would probably meet again."""
+
+
 class SimulatorError(RuntimeError):
     """A host environment raised or gave what it must not, and that error is this one's cause.
 

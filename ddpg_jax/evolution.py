@@ -34,18 +34,14 @@ class Evolution(Engine):
     Every process takes the same decisions, from scores that they pool.
     """
 
-    def _submit_all(self, _pool: futures.Executor) -> None:
-        plan = self._roster.plan
+    def _submit_all(self, pool: futures.Executor) -> None:
+        plan, self._pool = self._roster.plan, pool
         self._current = [plan.in_ranges(index, 0) for index in range(plan.configurations)]
         self._copies: list[Copy] = []
         with contextlib.ExitStack() as held:
             self._team = held.enter_context(self._listener.team.next_topic())
             populations = [self._compile(stage) for stage in self._work.stages]
             held.enter_context(self._busy())
-            # A wave keeps to one thread, as a host simulator may need to.
-            self._lanes = [
-                held.enter_context(futures.ThreadPoolExecutor(1)) for _ in range(self._work.workers)
-            ]
             self._live = self._start_all(populations)
             held.callback(self._each, lambda live: live.wave.close())
             for live in self._live:
@@ -165,12 +161,11 @@ class Evolution(Engine):
             self._tell(news.AllSaved())
 
     def _each(self, function: Callable[[_Live], Any]) -> None:
-        def on_its_lane(live: _Live) -> None:
+        def with_settings(live: _Live) -> None:
             with live.wave.population.settings():
                 function(live)
 
-        lanes = self._lanes
-        tasks = [lanes[i % len(lanes)].submit(on_its_lane, x) for i, x in enumerate(self._live)]
+        tasks = [self._pool.submit(with_settings, live) for live in self._live]
         while futures.wait(tasks, POLL_SECONDS).not_done:  # A signal would not wake a wait.
             pass
         for task in tasks:

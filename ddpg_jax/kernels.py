@@ -96,6 +96,13 @@ def multiplying_in(precision: str) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def as_libraries_expect() -> Iterator[None]:
+    """optax, gymnax and MJX promote freely, which must not stop a user who has made JAX strict."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def compute_dtype() -> Any:
     """Of the built-in networks' hidden layers."""
     return jnp.bfloat16 if _in_bfloat16.value else jnp.float32

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from ddpg_jax.cluster import HungUp, Team, links
-from ddpg_jax.errors import PeerError
 from ddpg_jax.results import Table
 from ddpg_jax.store.checkpoints import Saver
 
@@ -78,7 +77,9 @@ class Listener(abc.ABC):
     def __init__(self, team: Team, saver: Saver | None) -> None:
         self.team, self.saver = team, saver
         self.stopping = False  # Not an Event, whose lock a signal handler could find held.
-        self.error: BaseException | None = None  # Only the first, as each holds its wave's arrays.
+        # Only the first of each, as an error holds its wave's arrays.
+        self.error: BaseException | None = None
+        self.members_error: BaseException | None = None
 
     @abc.abstractmethod
     def hear(self, news: News) -> None: ...
@@ -94,8 +95,10 @@ class Listener(abc.ABC):
         self.stopping = True
 
     def fail(self, error: BaseException, stops: bool = True) -> None:
-        self.error = self.error or error
-        self.stopping |= stops
+        if stops:
+            self.error, self.stopping = self.error or error, True
+        else:
+            self.members_error = self.members_error or error
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
@@ -143,7 +146,6 @@ class Relay(Listener):
         with self._lock:
             batch, self._waiting = self._waiting, []
         if self._was_told_to_stop:
-            told = PeerError.__name__, f"Process {self.team.rank} was told to stop."
-            batch.append(Failed(told, stops=True))
+            batch.append(Failed(links.described(KeyboardInterrupt(), self.team.rank), stops=True))
         if batch or is_last:
             self.team.send(0, [[[type(news).__name__, news] for news in batch], is_last])

@@ -23,7 +23,7 @@ _CACHE_BYTES = 2**20
 _CPU_TILES = range(8, 17)
 # Multiply-adds in one pass from which a member gains by spreading over idle cores.
 _LARGE_PASS = 2**23
-_AXIS = "members"
+AXIS = "members"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Placement:
     @property
     def sharding(self) -> jax.NamedSharding:
         """For arrays whose first axis is a wave's members."""
-        return jax.NamedSharding(jax.sharding.Mesh(np.array(self.devices), _AXIS), jax.P(_AXIS))
+        return jax.NamedSharding(jax.sharding.Mesh(np.array(self.devices), AXIS), jax.P(AXIS))
 
     def in_wave(self, tree: Any) -> Any:
         """The shapes that one member's arrays have in a wave."""
@@ -96,13 +96,12 @@ class Placement:
             result = function(jax.tree.map(lambda x: x[0], own), shared)
             return jax.tree.map(lambda x: x[None], result)
 
-        return jax.shard_map(
-            alone if self.tile == 1 else jax.vmap(function, (0, None)),
-            mesh=self.sharding.mesh,
-            in_specs=(jax.P(_AXIS), jax.P()),
-            out_specs=jax.P(_AXIS),
-            check_vma=False,
-        )
+        return self.on_each_device(alone if self.tile == 1 else jax.vmap(function, (0, None)))
+
+    def on_each_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For `function(tile, shared)`."""
+        specs: Any = {"in_specs": (jax.P(AXIS), jax.P()), "out_specs": jax.P(AXIS)}
+        return jax.shard_map(function, mesh=self.sharding.mesh, check_vma=False, **specs)
 
     def describe(self, workers: int) -> str:
         if self.on_cpu:

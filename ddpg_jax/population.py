@@ -1,7 +1,6 @@
 """Members that train in the same calls, and what they have in common wherever they are stepped."""
 
 import abc
-import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ddpg_jax import agent, kernels, learner, snapshot
+from ddpg_jax import agent, kernels, learner, rows, snapshot
 from ddpg_jax.agent import AgentState, TrainState
 from ddpg_jax.config import Config
 from ddpg_jax.envs import StaticEnv
@@ -107,21 +106,24 @@ class Wave(AbstractContextManager["Wave"]):
     def copy_in(self, row: int, source: "Wave", source_row: int) -> None:
         """Gives a member the whole state of another, without leaving the devices."""
         with self.population.settings():
-            self._set_row(row, _row_of(source.state, np.int32(source_row)))
+            self._set_row(row, source._row(source_row))
 
     def snapshot(self) -> Snapshot:
         """Valid until the wave trains again."""
         return snapshot.take(self._placed(self.state), self._count, self.history())
 
     def snapshot_of(self, row: int) -> Snapshot:
-        return snapshot.take_one(self._placed(_row_of(self.state, np.int32(row))), {})
+        return snapshot.take(self._placed(self._row(row)), 1, {})
 
     def restore_to(self, row: int, saved: Snapshot) -> None:
         """Gives a member the state of one that is in another process."""
-        self._set_row(row, snapshot.restore_one(_row_of(self.state, np.int32(row)), saved))
+        self._set_row(row, snapshot.restore(self._row(row), saved))
+
+    def _row(self, row: int) -> AgentState:
+        return rows.read(self.population.placement, self.state, row)
 
     def _set_row(self, row: int, state: AgentState) -> None:
-        self.state = _row_setter(self.population.placement)(self.state, np.int32(row), state)
+        self.state = rows.written(self.population.placement, self.state, row, state)
 
     def _placed(self, state: AgentState) -> TrainState:
         steps = self.step * self._schedule.num_envs
@@ -153,16 +155,3 @@ def jit_init(placement: Placement) -> Any:
         return placement.spread(lambda own, _: agent.init(env, capacity, *own))(members, None)
 
     return kernels.jit(init, placement.tuned, static_argnums=(0, 1))
-
-
-@jax.jit
-def _row_of(state: AgentState, row: jax.Array) -> AgentState:
-    return jax.tree.map(lambda x: x[row], state)
-
-
-@functools.cache
-def _row_setter(placement: Placement) -> Any:
-    def with_row(state: AgentState, row: jax.Array, new: AgentState) -> AgentState:
-        return jax.tree.map(lambda x, y: x.at[row].set(y), state, new)
-
-    return jax.jit(with_row, donate_argnums=0, out_shardings=placement.sharding)

@@ -243,7 +243,8 @@ class Runs(Tables):
                 raise FolderError(stored.damage[0])
             raise InputError(f"Member {member} has no stored state. That needs keep_state=True.")
         saved, config = finals[0].read([int(member)]), agent.prepare(resolved, config)
-        state = snapshot.restore_one(agent.init(resolved, saved.capacity, config, root), saved)
+        blank = jax.tree.map(lambda x: x[None], agent.init(resolved, saved.capacity, config, root))
+        state = jax.tree.map(lambda x: x[0], snapshot.restore(blank, saved))
         return TrainState(state, saved.steps, saved.cursor)
 
     def __repr__(self) -> str:

@@ -48,7 +48,7 @@ def terminating_by_exception() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def handling(handler: Callable[[int, Any], None], *numbers: int) -> Iterator[None]:
+def handling(handler: Any, *numbers: int) -> Iterator[None]:
     on_main_thread = threading.current_thread() is threading.main_thread()
     previous = {
         number: signal.signal(number, handler)

@@ -103,10 +103,6 @@ def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:
     return _with_replay(state, rows, tree)
 
 
-def restore_one(blank: AgentState, snapshot: Snapshot) -> AgentState:
-    return jax.tree.map(lambda x: x[0], restore(jax.tree.map(lambda x: x[None], blank), snapshot))
-
-
 _trees = jax.jit(jax.vmap(Priorities.of))
 
 

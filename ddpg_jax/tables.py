@@ -135,8 +135,7 @@ class Tables:
     @functools.cached_property
     def effects(self) -> list[Effect]:
         """What `importance` is made of. Population-based training keeps no field fixed for one."""
-        is_pbt = self.plan.search and self.plan.search.method == "pbt"
-        return [] if is_pbt else effects(self.plan, *self.standing)
+        return [] if self.plan.evolves else effects(self.plan, *self.standing)
 
     @functools.cached_property
     def importance(self) -> "pd.DataFrame":

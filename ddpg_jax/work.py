@@ -106,7 +106,7 @@ class Work:
     ) -> Iterator[tuple[Sequence[Checkpoint], Sequence[int], Sequence[int]]]:
         """Members that paused in the same checkpoints, and the steps at which they join anew."""
         if self.together and members:
-            yield (), self._common_steps(stored), members
+            yield (), stored.shared_steps(range(len(self.manifest.plan))) if stored else (), members
             return
         repacks, by_start = bool(self.manifest.plan.rungs), collections.defaultdict(list)
         for member in members:
@@ -118,16 +118,10 @@ class Work:
         for (paused, rung), together in sorted(by_start.items(), key=lambda item: not item[0][0]):
             yield paused, [rung] * bool(rung), together
 
-    def _common_steps(self, stored: Checkpoints | None) -> list[int]:
-        members = range(len(self.manifest.plan))
-        steps = [{each.steps for each in stored.of(m)} if stored else set() for m in members]
-        return sorted(set.intersection(*steps), reverse=True)
-
     @property
     def together(self) -> bool:
         """Whether its members must all be in memory at once, and all go on or none."""
-        search = self.manifest.plan.search
-        return search is not None and search.method == "pbt"
+        return self.manifest.plan.evolves
 
     @functools.cached_property
     def jobs(self) -> list[Job]:

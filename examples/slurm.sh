@@ -15,7 +15,8 @@
 
 # Pre-emption and scancel signal this shell too. It waits for the save, and leaves the rest to Slurm.
 trap 'is_ended=1' TERM
-srun ddpg-jax sweep "$1" --out "$2" --device gpu
+# Some sites would kill the other tasks, in mid-save, as soon as one has ended.
+srun --kill-on-bad-exit=0 --wait=0 ddpg-jax sweep "$1" --out "$2" --device gpu
 code=$?
 
 # Work remains. The count ends a job that can never finish, as on a full disk.

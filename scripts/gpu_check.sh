@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Checks and times ddpg_jax on one NVIDIA GPU. It needs: pip install ".[bench,cuda,dev]"
+# To time rejax too, set REJAX_PYTHON to an interpreter that has it and jax[cuda13].
 set -uo pipefail
 cd "$(dirname "$0")/.."
 # No falling back to the CPU, and room for rejax's process beside ours.

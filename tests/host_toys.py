@@ -1,6 +1,7 @@
 """Small host environments in each style, which check what they are given."""
 
 import collections
+import ctypes
 import dataclasses
 import subprocess
 import sys
@@ -146,6 +147,10 @@ class Watched(Walk):
             raise OSError("no connection")
         if self.lab.on_close == "hang":
             self.lab.release.wait()
+        if self.lab.on_close == "deadlock":  # In native code, which no signal gets out of.
+            mutex = ctypes.create_string_buffer(128)
+            for _ in range(2):
+                ctypes.CDLL(None).pthread_mutex_lock(mutex)
 
 
 def changed(**attributes):

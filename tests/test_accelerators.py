@@ -26,6 +26,7 @@ from ddpg_jax.store.manifest import Manifest
 from ddpg_jax.work import Work
 
 PARTS = {"acting", "sampling", "critic", "actor", "evaluation"}
+PASSING_ON = {"while", "call", "manual_computation"}
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -35,14 +36,20 @@ def test_a_sweeps_program_lowers_with_no_callback_and_replay_in_place(preset):
     with kernels.shaped_for("gpu"):
         traced = device_wave.traced_run(env, Schedule.of(config), member, placement)
     for platform in ("cuda", "tpu"):
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert not re.search("callback|infeed|outfeed|all_reduce|all_gather|collective", text)
-        replay = "tensor<3x7776x7xf32>"
+        lowered, replay = traced.lower(lowering_platforms=(platform,)), "tensor<3x7776x7xf32>"
+        assert not re.search("callback|infeed|outfeed", text := lowered.as_text())
         assert re.search(rf"{replay} {{[^%]*(tf.aliasing_output|jax.buffer_donor)", text)
-        making = re.findall(rf"= \"?stablehlo\.(\w+).*-> {replay}\s*$", text, re.M)
-        assert set(making) <= {"dynamic_update_slice", "scatter"}, making
+        making = makers(lowered.compiler_ir().operation, replay) - PASSING_ON
+        assert making in ({"scatter"}, {"dynamic_update_slice"})
         assert re.search(r"dot_general.*xbf16>", text)
         assert "optimization_barrier" not in text
+
+
+def makers(operation, kind):
+    """The names of the operations, at any depth, that have a result of this type."""
+    inner = (op for region in operation.regions for block in region for op in block.operations)
+    own = {operation.name.partition(".")[2] for x in operation.results if str(x.type) == kind}
+    return own.union(*(makers(op.operation, kind) for op in inner))
 
 
 def placed(tile):

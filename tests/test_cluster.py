@@ -194,11 +194,13 @@ def test_every_process_is_told_of_bad_input_to_any(words, message, tmp_path):
         ({"SLURM_STEP_NUM_NODES": "1"}, ("127.0.0.1:61441", 8, 6, 2)),
         ({"SLURM_STEP_NUM_NODES": "8"}, ("node07:61441", 8, 6, None)),
         ({"SLURM_GPUS_PER_TASK": "2"}, ("node07:61441", 8, 6, None)),
+        ({"CUDA_VISIBLE_DEVICES": "0"}, ("node07:61441", 8, 6, None)),
         ({"SLURM_STEP_NUM_TASKS": "1"}, None),
         ({"SLURM_NTASKS": "1"}, None),
     ],
 )
 def test_a_slurm_step_is_found_and_no_gpu_is_left_out(changes, expected, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for name, value in (SLURM | changes).items():
         monkeypatch.setenv(name, value)
     found = joining._found()
@@ -245,7 +247,7 @@ def test_processes_plan_for_the_least_that_any_has():
     ],
 )
 def test_the_slurm_script_requeues_only_when_it_should(srun, restarts, requeues, tmp_path):
-    for name, body in {"srun": f'echo "$3"; {srun}', "scontrol": 'echo "$@"'}.items():
+    for name, body in {"srun": f'echo "$5"; {srun}', "scontrol": 'echo "$@"'}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     own = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_RESTART_COUNT": str(restarts)}

@@ -1,8 +1,11 @@
 """Environments in Python: the same learning as in JAX, and nothing lost to their faults."""
 
 import functools
+import gc
 import operator
 import sqlite3
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
@@ -116,6 +119,15 @@ def test_a_member_that_crashes_is_named_and_holds_up_no_other(tmp_path, monkeypa
     assert (tmp_path / "report.html").exists()
 
 
+def test_a_members_error_does_not_hide_what_stops_the_sweep_later(tmp_path, monkeypatch):
+    def full(*_):
+        raise dj.StorageError("full")
+
+    monkeypatch.setattr("ddpg_jax.placement.cores", lambda: 1)
+    with pytest.raises(dj.StorageError):
+        sweep(Lab(raise_at_step=9), TINY, seeds=2, out=tmp_path, callback=full)
+
+
 class Fragile(Walk):
     """Shows nothing at one time of any episode, or of the episode with one seed."""
 
@@ -181,13 +193,31 @@ def test_a_simulator_is_made_stepped_and_closed_on_one_thread(where):
     assert_same_runs(where(sweep, Bound, TINY), sweep(Walk, TINY))
 
 
-@pytest.mark.parametrize("where", [operator.call, on_another_thread])
-@pytest.mark.parametrize("fault", ["raise", "hang"])
-def test_a_bad_close_loses_no_work_and_leaves_no_process(fault, where, monkeypatch):
+def test_no_simulators_thread_outlives_its_run():
+    before = set(threading.enumerate())
+    dj.train(Walk, TINY, 0), sweep(Walk, TINY)
+    gc.collect()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(5)
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_close_that_hangs_after_an_episode_holds_up_no_other_simulator(monkeypatch):
+    monkeypatch.setattr(closing, "PATIENCE_SECONDS", 0.01)
+    config, lab = SHORT.replace(env_ranges={"pay": (1, 2)}), Lab(on_close="hang")
+    with pytest.warns(RuntimeWarning, match="took over"):
+        result = dj.train(lab, config, 0)
+    lab.release.set()
+    assert_same_bits(result.state, dj.train(Lab(), config, 0).state)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The deadlock is of glibc's mutex.")
+@pytest.mark.parametrize("fault", ["raise", "hang", "deadlock"])
+def test_a_bad_close_loses_no_work_and_leaves_no_process(fault, monkeypatch):
     monkeypatch.setattr(closing, "PATIENCE_SECONDS", 0.1)
     lab = Lab(on_close=fault, has_child=True)
     with pytest.warns(RuntimeWarning, match="Watched.close (raised OSError|took over)"):
-        result = where(dj.train, lab, TINY, 0)
+        result = dj.train(lab, TINY, 0)
     lab.release.set()
     assert_same_bits(result.state, dj.train(Lab(), TINY, 0).state)
     assert len(lab.children) == 2 + TINY.num_envs + TINY.eval_episodes

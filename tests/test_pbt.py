@@ -9,6 +9,7 @@ from toys import TINY, Slider, assert_close, assert_same_bits, assert_same_runs,
 
 import ddpg_jax as dj
 from ddpg_jax.placement import Placement
+from ddpg_jax.store.states import Checkpoint
 
 CONFIG = TINY.replace(evals=10)
 SPACE = {"actor_lr": {"log_uniform": [1e-6, 1e-2]}, "gamma": {"choice": [0.5, 0.9]}}
@@ -66,9 +67,32 @@ def test_it_resumes_exactly_and_compiles_nothing_more(runs, tmp_path, count_comp
         # As if it was killed while saving: one member lacks its newest checkpoint.
         (max((tmp_path / "checkpoints").iterdir()) / "checkpoint.json").unlink()
         resumed = sweep(Slider(), CONFIG, SPACE, out=tmp_path, search=PBT)
-    assert not {"jit(run)", "jit(with_row)", "jit(_row_of)"} & set(compiles)
+    assert not {"jit(run)", "jit(own_row)", "jit(<lambda>)"} & set(compiles)
     assert_same_search(resumed, runs)
     assert resumed.cost.updates < 1.5 * runs.cost.updates
+
+
+def test_saves_that_are_cut_short_never_cost_the_last_whole_one(runs, tmp_path, monkeypatch):
+    def run(until, seen):
+        def callback(row):
+            seen.append(row["step"])
+            return row["step"] == until
+
+        return sweep(Slider(), CONFIG, SPACE, out=tmp_path, search=PBT, callback=callback)
+
+    def full_for_the_last(checkpoint, state, write=Checkpoint.write):
+        if 7 in checkpoint.members:
+            raise dj.StorageError("full")
+        write(checkpoint, state)
+
+    run(240, [])
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "write", full_for_the_last)
+        for _ in range(2):
+            with pytest.raises(dj.StorageError):
+                run(280, [])
+    assert_same_search(run(None, steps := []), runs)
+    assert steps[0] == 280
 
 
 @pytest.mark.slow

@@ -163,8 +163,16 @@ def test_a_containers_or_jobs_limit_is_found(files, headroom, tmp_path):
 def test_the_users_own_devices_are_all_used_with_no_communication(tmp_path):
     script = f"""
 from test_population import *
-spread = population(TEN_UPDATES, 1, devices=3)
-assert not any(op in spread.programs.run.as_text() for op in ("all-", "collective"))
+from ddpg_jax import rows
+spread = population(TEN_UPDATES, 2, devices=3)
+wave, placed = spread.wave(members(TEN_UPDATES, range(6))).state, spread.placement
+one = jax.device_get(rows.read(placed, wave, 0))
+copying = rows.reader(placed).lower(wave, 0), rows.writer(placed).lower(wave, 0, one)
+for program in [*spread.programs, *(each.compile() for each in copying)]:
+    assert not any(op in program.as_text() for op in ("all-", "collective"))
+before = jax.tree.map(lambda x: x.copy(), jax.device_get(wave))
+after = rows.written(placed, wave, 2, rows.read(placed, wave, 5))
+assert_same_bits(after, jax.tree.map(lambda x: x[[0, 1, 5, 3, 4, 5]], before))
 def run(config, out):
     return sweep(Slider(), config, seeds=7, out=out, keep_state=True)
 run(TEN_UPDATES.replace(steps=60), {str(tmp_path / "a")!r})

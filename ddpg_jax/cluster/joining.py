@@ -7,6 +7,7 @@ aborts every process when one dies, with no chance to save, so the sweep talks o
 import ipaddress
 import os
 import secrets
+import signal
 import socket
 import sys
 from multiprocessing import connection
@@ -15,9 +16,11 @@ from typing import Any
 import jax
 from jax._src import clusters, distributed
 
+from ddpg_jax import signals
 from ddpg_jax.cluster.links import Link, Team
 from ddpg_jax.errors import InputError
 from ddpg_jax.fields import whole_number
+from ddpg_jax.placement import available_devices
 
 _KEY = "ddpg_jax/leader"
 _WAIT_SECONDS = 300
@@ -53,22 +56,28 @@ def connect(
     host, _, port = (address := settings["coordinator_address"]).rpartition(":")
     if not settings["process_id"]:
         _check_is_free(host, int(port))
-        print(f"Waiting for {settings['num_processes']} processes at {address}.", file=sys.stderr)
+        waiting = f"Waiting up to {_WAIT_SECONDS} s for {settings['num_processes']} processes"
+        print(f"{waiting} at {address}.", file=sys.stderr)
     # The first would take over SIGTERM, and the second would listen on every interface.
     jax.config.update("jax_enable_preemption_service", False)
     jax.config.update("jax_cpu_collectives_implementation", None)
     try:
-        jax.distributed.initialize(
-            **settings,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=address if _is_loopback(host) else None,
-            initialization_timeout=_WAIT_SECONDS,
-        )
+        # Python's handlers would not run until JAX had finished waiting.
+        with signals.handling(signal.SIG_DFL, signal.SIGINT, signal.SIGTERM):
+            jax.distributed.initialize(
+                **settings,
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=address if _is_loopback(host) else None,
+                initialization_timeout=_WAIT_SECONDS,
+            )
     except RuntimeError as error:
-        raise InputError(f"Cannot join the other processes: {error}") from None
+        hint = "Call `connect` first of all: even `import gymnax` starts JAX."
+        raise InputError(f"Cannot join the other processes: {error} {hint}") from None
     _team = _linked()
-    jax.local_devices()  # Back ends tell each other of their devices as they start.
-    jax.distributed.shutdown()
+    try:
+        available_devices()  # Back ends tell each other of their devices as they start.
+    finally:
+        jax.distributed.shutdown()
     return _team.rank
 
 
@@ -106,8 +115,10 @@ def _found() -> dict[str, Any] | None:
     if nodes == "1":
         address = f"{_LOOPBACK}:{address.rpartition(':')[2]}"
     # JAX would give each task one GPU. A task that is alone on its node, or bound, takes all.
-    is_bound = "SLURM_GPUS_PER_TASK" in variables or "gpu" in variables.get(
-        "SLURM_TRES_PER_TASK", ""
+    is_bound = (
+        "SLURM_GPUS_PER_TASK" in variables
+        or "gpu" in variables.get("SLURM_TRES_PER_TASK", "")
+        or "," not in variables.get("CUDA_VISIBLE_DEVICES", ",")
     )
     takes_all = is_bound or nodes == str(count) or "JAX_LOCAL_DEVICE_IDS" in variables
     return {
@@ -124,7 +135,13 @@ def _linked() -> Team:
     host = state.coordinator_address.rpartition(":")[0]
     if rank:
         port, secret = state.client.blocking_key_value_get(_KEY, 1000 * _WAIT_SECONDS).split()
-        leader = connection.Client((host, int(port)), authkey=secret.encode())
+        try:
+            leader = connection.Client((host, int(port)), authkey=secret.encode())
+        except OSError as error:
+            raise InputError(
+                f"Cannot reach process 0 at {host}:{port}, a port that its system chose: "
+                f"{error.strerror}. No firewall may stand between the machines."
+            ) from None
         leader.send_bytes(str(rank).encode())
         return Team(rank, size, {0: _link(leader, 0)})
     links, secret = dict[int, Link](), secrets.token_hex()

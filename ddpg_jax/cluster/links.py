@@ -13,12 +13,13 @@ from typing import Any
 
 from flax import serialization
 
-from ddpg_jax.errors import InputError, PeerError, SimulatorError, StorageError
+from ddpg_jax.errors import InputError, PeerError, PeerRaisedError, SimulatorError, StorageError
 
 # A signal that reaches another thread does not wake one that waits.
 _WAKE_SECONDS = 0.25
 _PASSED_ON: dict[str, type[Exception]] = {
-    kind.__name__: kind for kind in (InputError, StorageError, SimulatorError, PeerError)
+    kind.__name__: kind
+    for kind in (InputError, StorageError, SimulatorError, PeerRaisedError, PeerError)
 }
 
 
@@ -33,9 +34,10 @@ def described(error: BaseException, rank: int) -> tuple[str, str]:
     text = " ".join([str(error), *getattr(error, "__notes__", ())])
     for name, kind in _PASSED_ON.items():
         if isinstance(error, kind):
-            return name, text if kind is PeerError else f"Process {rank}: {text}"
-    cause = f"raised {type(error).__name__}: {text}" if isinstance(error, Exception) else ""
-    return PeerError.__name__, f"Process {rank} {cause.rstrip('.') or 'was told to stop'}."
+            return name, text if issubclass(kind, PeerError) else f"Process {rank}: {text}"
+    if isinstance(error, Exception):
+        return PeerRaisedError.__name__, f"Process {rank} raised {type(error).__name__}: {text}"
+    return PeerError.__name__, f"Process {rank} was told to stop."
 
 
 def revived(name: str, text: str) -> Exception:

@@ -4,9 +4,12 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from ddpg_jax.envs import home, simulators
+from jax._src.core import trace_state_clean
+
+from ddpg_jax.envs import simulators
 from ddpg_jax.envs.card_game import CardGame
 from ddpg_jax.envs.closing import Opened
+from ddpg_jax.envs.home import Home
 from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES
@@ -26,9 +29,10 @@ def resolve(env: Any) -> StaticEnv:
     if isinstance(env, str):
         return _named(env)
     if callable(env) and (isinstance(env, type) or not _on_device(env)):
-        with Opened() as opened:
+        # A function may as well make a JAX environment, from tracers that are this thread's.
+        with Opened(Home(in_place=not trace_state_clean())) as opened:
             with opened.noting_children():
-                made = home.call(simulators.made_by, env)
+                made = opened.home.call(simulators.made_by, env)
             return _on_device(made) or probed(env, made, opened, numeric_defaults(env))
     if static := _on_device(env):
         return static

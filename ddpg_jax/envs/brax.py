@@ -9,6 +9,7 @@ from brax import envs
 from ddpg_jax.envs import physics
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.kernels import as_libraries_expect
 
 # What `brax.envs.create` gives every environment.
 _EPISODE_LENGTH = 1000
@@ -20,6 +21,7 @@ def names() -> list[str]:
 
 
 @functools.cache
+@as_libraries_expect()
 def named(name: str) -> StaticEnv:
     if name not in names():
         raise unknown_name("Brax environment", name, names())

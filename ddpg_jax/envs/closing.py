@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import psutil
 
-from ddpg_jax.envs import home
+from ddpg_jax.envs.home import Home, Overdue
 
 PATIENCE_SECONDS = 5.0
 # So that no environment is taken for the parent of another's process.
@@ -22,6 +22,7 @@ _watching = threading.RLock()
 class Opened:
     """Environments that are to be closed, and the processes that they have started."""
 
+    home: Home = dataclasses.field(default_factory=Home)
     envs: list[Any] = dataclasses.field(default_factory=list)
     children: list[psutil.Process] = dataclasses.field(default_factory=list)
 
@@ -45,15 +46,15 @@ class Opened:
 def close(*opened: Opened) -> list[str]:
     """If a `close` raises or hangs, this ends the environments' processes, warns and says why."""
     failures, deadline = [], math.inf
-    envs = [env for each in opened for env in reversed(each.envs) if hasattr(env, "close")]
+    envs = [(each.home, env) for each in opened for env in each.envs if hasattr(env, "close")]
     for each in opened:
         each.envs.clear()
-    for env in envs:
+    for home, env in envs:
         if (seconds := min(PATIENCE_SECONDS, deadline - time.monotonic())) <= 0:
             break
         try:
             home.call(env.close, seconds=seconds)
-        except home.Overdue:
+        except Overdue:
             failures.append(f"{type(env).__name__}.close took over {PATIENCE_SECONDS:g} s")
             # The rest share one more wait, as they may all hang.
             deadline = min(deadline, time.monotonic() + PATIENCE_SECONDS)

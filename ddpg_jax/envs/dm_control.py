@@ -4,7 +4,6 @@ from typing import Any
 
 from dm_control import suite
 
-from ddpg_jax.envs import home
 from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.envs.probe import numeric_defaults, probed
@@ -26,4 +25,4 @@ def named(name: str) -> StaticEnv:
 
     with Opened() as opened:
         defaults = numeric_defaults(getattr(suite, domain).SUITE[task])
-        return probed(make, home.call(make), opened, defaults)
+        return probed(make, opened.home.call(make), opened, defaults)

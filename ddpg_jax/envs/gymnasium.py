@@ -7,7 +7,6 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from ddpg_jax.envs import home
 from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.envs.probe import numeric_defaults, probed
@@ -33,7 +32,7 @@ def named(name: str) -> StaticEnv:
     with Opened() as opened:
         try:
             with opened.noting_children():
-                env = home.call(make)
+                env = opened.home.call(make)
         except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
             raise unknown_name("Gymnasium environment", name, names()) from None
         except (gymnasium.error.Error, ImportError) as error:

@@ -14,6 +14,7 @@ from gymnax.environments.environment import Environment as BaseEnvironment
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.errors import InputError
+from ddpg_jax.kernels import as_libraries_expect
 from ddpg_jax.specs import BoundedArraySpec
 
 
@@ -36,9 +37,11 @@ class GymnaxEnvironment(Environment):
     def action_spec(self, params: Any) -> BoundedArraySpec:
         return _spec(self.env.action_space(params), "action")
 
+    @as_libraries_expect()
     def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
         return (self.env.reset_env if self.is_bare else self.env.reset)(key, params)
 
+    @as_libraries_expect()
     def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> Step:
         if self.is_bare:
             obs, state, reward, terminated, _ = self.env.step_env(key, state, action, params)
@@ -80,6 +83,7 @@ def adapt(env: Any) -> StaticEnv:
 
 
 @functools.lru_cache(maxsize=64)
+@as_libraries_expect()
 def _check_final_observation(static: Any) -> None:
     """Under a wrapper that changes `obs` alone, replay would mix two kinds of observation."""
     env, params = static.env.env, static.env.default_params

@@ -1,70 +1,60 @@
-"""Calls into simulators. Each is made, stepped and closed on one thread, which can be given up on.
+"""The one thread on which some simulators are made, stepped and closed.
 
-OpenGL, SQLite and others belong to the thread that made them. The main thread makes such calls
-itself, as windows and signal handlers need, and a signal gets it out of one that hangs. Nothing
-can do that for another thread, so each of those has a companion that makes its calls.
+OpenGL, SQLite and others belong to the thread that made them, and a `close` that hangs in native
+code never gives its thread back. So that thread is not the caller's.
 """
 
 import contextvars
 import queue
-import signal
+import sys
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any
 
-from ddpg_jax import signals
-
-_local = threading.local()
-
-
-class Overdue(BaseException):
-    """A call took too long. Not an `Exception`, which the simulator might catch."""
+# A signal that reaches another thread does not wake one that waits.
+_WAKE_SECONDS = 0.25
 
 
-def call(function: Callable[..., Any], *args: Any, seconds: float | None = None) -> Any:
-    if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGURG"):
-        return function(*args) if seconds is None else _interruptibly(function, args, seconds)
-    if (companion := getattr(_local, "companion", None)) is None:
-        companion = _Companion()
-    _local.companion = None  # Until it has answered.
-    companion.calls.put((contextvars.copy_context().run, function, *args))
-    try:
-        result, error = companion.answers.get(timeout=seconds)
-    except queue.Empty:
-        raise Overdue from None
-    _local.companion = companion
-    if error:
-        raise error
-    return result
+class Overdue(Exception):
+    """A call took too long, and still has the thread."""
 
 
-def _interruptibly(function: Callable[..., Any], args: Any, seconds: float) -> Any:
-    def give_up(*_: Any) -> None:
-        raise Overdue
+class Home:
+    """Where calls are `in_place`, they are made on the caller's thread and have no time limit."""
 
-    # This signal is ignored by default, so one that comes late does no harm.
-    timer = threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGURG])
-    with signals.handling(give_up, signal.SIGURG):
-        timer.start()
-        try:
+    def __init__(self, in_place: bool = False) -> None:
+        self._calls, self._is_stuck = queue.SimpleQueue[Any](), False
+        # macOS lets only the main thread open a window, even one that is never shown.
+        is_main = threading.current_thread() is threading.main_thread()
+        self._in_place = in_place or (is_main and sys.platform == "darwin")
+        # A daemon, so that one that hangs does not keep Python from exiting.
+        self._thread = threading.Thread(target=_serve, args=[self._calls], daemon=True)
+        weakref.finalize(self, self._calls.put, None)
+
+    def call(self, function: Callable[..., Any], *args: Any, seconds: float | None = None) -> Any:
+        if self._in_place or threading.current_thread() is self._thread:
             return function(*args)
-        finally:
-            timer.cancel()
+        if self._is_stuck:
+            raise Overdue
+        if self._thread.ident is None:
+            self._thread.start()
+        self._calls.put((answer := Future[Any](), contextvars.copy_context().run, function, *args))
+        while not wait([answer], seconds or _WAKE_SECONDS).done:
+            if seconds:
+                self._is_stuck = True
+                raise Overdue
+        return answer.result()
 
 
-class _Companion:
-    """A daemon, so that one that hangs does not keep Python from exiting."""
-
-    def __init__(self) -> None:
-        self.calls, self.answers = queue.SimpleQueue[Any](), queue.SimpleQueue[Any]()
-        threading.Thread(target=_serve, args=(self.calls, self.answers), daemon=True).start()
-        weakref.finalize(self, self.calls.put, None)
-
-
-def _serve(calls: "queue.SimpleQueue[Any]", answers: "queue.SimpleQueue[Any]") -> None:
-    for function, *args in iter(calls.get, None):
+def _serve(calls: "queue.SimpleQueue[Any]") -> None:
+    def answer(future: Future[Any], function: Callable[..., Any], *args: Any) -> None:
         try:
-            answers.put((function(*args), None))
+            future.set_result(function(*args))
         except BaseException as error:
-            answers.put((None, error))
+            future.set_exception(error)
+
+    while call := calls.get():
+        answer(*call)
+        del call  # It would keep its pool, and so this thread, alive.

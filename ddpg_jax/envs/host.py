@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ddpg_jax.envs import home, simulators
+from ddpg_jax.envs import simulators
 from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.envs.simulators import Simulator
@@ -41,7 +41,7 @@ class HostEnvironment(Environment):
     def simulator(self, params: Mapping[str, Any], rendering: bool = False) -> Simulator:
         keywords = {k: as_plain(x) for k, x in params.items() if x is not self.default_params[k]}
         keywords |= self.to_render if rendering else {}
-        return simulators.around(home.call(lambda: self.make(**keywords)))
+        return simulators.around(self.make(**keywords))
 
     def observation_spec(self, params: Any) -> Any:
         return self.specs[0]
@@ -65,7 +65,7 @@ class HostEnvironment(Environment):
 
     def _try(self, params: Mapping[str, Any]) -> None:
         with Opened() as opened, opened.noting_children():
-            opened.envs.append((simulator := self.simulator(params)).env)
+            opened.envs.append((simulator := opened.home.call(self.simulator, params)).env)
             observation, action = simulator.specs()
         shapes = (jax.tree.map(lambda x: x.shape, each) for each in (observation, self.specs[0]))
         if action != self.specs[1] or next(shapes) != next(shapes):

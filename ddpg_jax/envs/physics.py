@@ -19,6 +19,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.errors import InputError
+from ddpg_jax.kernels import as_libraries_expect
 from ddpg_jax.specs import BoundedArraySpec
 
 # Each parameter is a factor on these fields of the MJX model, to this power.
@@ -45,6 +46,7 @@ class PhysicsEnvironment(Environment):
 
     costly_reset = True
 
+    @as_libraries_expect()
     def __init__(self, env: Any, mj_model: Any, model: str | None, limit: int, repeat: int) -> None:
         self.env, self.adapted_class = env, type(env.unwrapped).__name__
         self.default_params = dict.fromkeys(_SCALED, 1.0) if model else {}
@@ -68,10 +70,12 @@ class PhysicsEnvironment(Environment):
     def time_limit(self, params: Any) -> int:
         return -(-self._limit // self._repeat)
 
+    @as_libraries_expect()
     def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
         state = self._reset(self._factors(params), jax.random.key_data(key))
         return state.obs, self._slim(state)
 
+    @as_libraries_expect()
     def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> Step:
         def once(_: Any, so_far: Step) -> Step:
             after = self._step(self._factors(params), self._whole(so_far.state), action)

@@ -9,6 +9,7 @@ from mujoco_playground import registry
 from ddpg_jax.envs import physics
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.kernels import as_libraries_expect
 
 
 def names() -> list[str]:
@@ -16,6 +17,7 @@ def names() -> list[str]:
 
 
 @functools.cache
+@as_libraries_expect()
 def named(name: str) -> StaticEnv:
     if name not in names():
         raise unknown_name("Playground environment", name, names())

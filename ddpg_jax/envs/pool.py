@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -12,8 +13,9 @@ import jax
 import numpy as np
 
 from ddpg_jax import keys
-from ddpg_jax.envs import closing, home
+from ddpg_jax.envs import closing
 from ddpg_jax.envs.closing import Opened
+from ddpg_jax.envs.home import Home
 from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.simulators import Simulator
@@ -46,7 +48,9 @@ class Pool:
         assert isinstance(task.env, HostEnvironment)
         self._task, self._env, self._owners, self._rendering = task, task.env, owners, rendering
         self._simulators: dict[int, Simulator] = {}
-        self.opened = collections.defaultdict[int, Opened](Opened)
+        # Those that are closed after each episode need a thread each, which a hang can then keep.
+        shared = () if any(owner.variation.env_ranges for owner in owners) else (Home(),)
+        self.opened = collections.defaultdict[int, Opened](functools.partial(Opened, *shared))
         self._parts = task.observations.parts
         self._paths = [_keys(path) for path, _ in jax.tree.leaves_with_path(task.observation_spec)]
         self._columns = [np.zeros((rows, *part.shape), part.read_as) for part in self._parts]
@@ -66,13 +70,14 @@ class Pool:
         self.length[slot] = 0
         if variation.env_ranges:  # Parameters are arguments to a constructor.
             self._discard(slot)
+        home = self.opened[slot].home
         try:
             if slot in self._simulators:
                 return self._observe(slot, home.call(self._simulators[slot].reset, seed))
             drawn = variation.drawn(functools.partial(_uniform, np.random.default_rng(for_ranges)))
             watch = self.opened[slot].noting_children
             with watch() if self._env.starts_processes else contextlib.nullcontext():
-                made = self._env.simulator(variation.env_params | drawn, self._rendering)
+                made = home.call(self._env.simulator, variation.env_params | drawn, self._rendering)
                 self.opened[slot].envs.append(made.env)
                 self._simulators[slot] = made
                 self._observe(slot, home.call(made.reset, seed))
@@ -81,7 +86,9 @@ class Pool:
 
     def step(self, slots: Iterable[int], flat_actions: np.ndarray) -> None:
         """Steps these slots, each with its row of the actions."""
-        home.call(self._step, slots, self._task.actions.unpack(flat_actions))
+        actions = self._task.actions.unpack(flat_actions)
+        for home, own in itertools.groupby(slots, lambda slot: self.opened[slot].home):
+            home.call(self._step, list(own), actions)
 
     def _step(self, slots: Iterable[int], actions: np.ndarray) -> None:
         for slot in slots:
@@ -98,7 +105,7 @@ class Pool:
             self.truncated[slot] = truncated or self.length[slot] >= self._limit
 
     def render(self, slot: int) -> Any:
-        return home.call(self._simulators[slot].render)
+        return self.opened[slot].home.call(self._simulators[slot].render)
 
     def close(*pools: "Pool") -> None:
         """Of any number of pools, which then share one wait for simulators that hang."""

@@ -42,6 +42,18 @@ class Checkpoints:
         own = (next(each for each in self.of(member) if each.steps == steps) for member in members)
         return list(dict.fromkeys(own))
 
+    def shared_steps(self, members: Iterable[int]) -> list[int]:
+        """At which all of these have one, newest first."""
+        steps = [{each.steps for each in self.of(member)} for member in members]
+        return sorted(set.intersection(*steps), reverse=True)
+
+    def discard_unshared(self, members: Sequence[int]) -> None:
+        """Saves of them all that were cut short, which would crowd out the last whole one."""
+        shared = self.shared_steps(members)
+        for checkpoint in {each for member in members for each in self.of(member)}:
+            if checkpoint.steps not in shared:
+                self._delete(checkpoint)
+
     def add(self, checkpoint: Checkpoint) -> None:
         with self._lock:
             self.next_number = max(self.next_number, int(checkpoint.path.name) + 1)

@@ -42,6 +42,8 @@ class Writer:
             about.write(folder)
             with files.writing(folder):
                 checkpoints.clear_leftovers()
+            if about.plan.evolves:
+                checkpoints.discard_unshared(range(len(about.plan)))
         self.prune(range(len(about.plan)))
 
     def prune(self, members: Iterable[int]) -> None:
