@@ -7,20 +7,22 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from ddpg_jax import descent, kernels, keys, losses, models
-from ddpg_jax.bijectors import AffineBijector
-from ddpg_jax.categorical import ReturnRange
-from ddpg_jax.config import Config
-from ddpg_jax.descent import Network
+from ddpg_jax import losses
+from ddpg_jax.algorithm import descent, models
+from ddpg_jax.algorithm.categorical import ReturnRange
+from ddpg_jax.algorithm.descent import Network
+from ddpg_jax.algorithm.models import Critics, LearnerState
+from ddpg_jax.algorithm.normalize import Moments, Units
+from ddpg_jax.algorithm.policy import Policy, QFunction
+from ddpg_jax.configuration.config import Config
 from ddpg_jax.errors import InputError
-from ddpg_jax.kernels import only_if
+from ddpg_jax.experience.transitions import Batch, Outcome, Transition
 from ddpg_jax.losses import Info
-from ddpg_jax.models import Critics, LearnerState
-from ddpg_jax.normalize import Moments, Units
-from ddpg_jax.packing import Packing
-from ddpg_jax.policy import Policy, QFunction
-from ddpg_jax.specs import BoundedArraySpec, flat_bounds
-from ddpg_jax.transitions import Batch, Outcome, Transition
+from ddpg_jax.spaces.bijectors import AffineBijector
+from ddpg_jax.spaces.packing import Packing
+from ddpg_jax.spaces.specs import BoundedArraySpec, flat_bounds
+from ddpg_jax.support import kernels, keys
+from ddpg_jax.support.kernels import only_if
 
 # Adam moves a weight by about the learning rate per update, so sound training stays far below.
 _LARGEST_WEIGHT = 1e4

@@ -10,11 +10,11 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from ddpg_jax import categorical, models
-from ddpg_jax.config import Config
+from ddpg_jax.algorithm import categorical, models
+from ddpg_jax.algorithm.models import LearnerState, choose, outputs, temperature, value
+from ddpg_jax.configuration.config import Config
 from ddpg_jax.errors import InputError
-from ddpg_jax.models import LearnerState, choose, outputs, temperature, value
-from ddpg_jax.transitions import Batch
+from ddpg_jax.experience.transitions import Batch
 
 __all__ = [
     "actor_loss",

@@ -8,14 +8,15 @@ import jax
 import numpy as np
 from flax import struct
 
-from ddpg_jax import envs, kernels, keys
-from ddpg_jax.agent import TrainState
-from ddpg_jax.config import Config
+from ddpg_jax import envs
+from ddpg_jax.algorithm.policy import Policy, QFunction
+from ddpg_jax.configuration.config import Config
 from ddpg_jax.errors import InputError
-from ddpg_jax.evaluation import Evaluation, Finished
-from ddpg_jax.policy import Policy, QFunction
+from ddpg_jax.experience.transitions import Transition
+from ddpg_jax.one_agent.agent import TrainState
+from ddpg_jax.one_agent.evaluation import Evaluation, Finished
 from ddpg_jax.store.single import save_one
-from ddpg_jax.transitions import Transition
+from ddpg_jax.support import kernels, keys
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,21 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from ddpg_jax import axes, cluster, delegation, envs, placement, report, tracking
-from ddpg_jax.config import Config
+from ddpg_jax import cluster, envs, report, tracking
+from ddpg_jax.analysis.runs import Runs, load
+from ddpg_jax.configuration.config import Config
 from ddpg_jax.errors import InputError, SimulatorError
-from ddpg_jax.evaluation import Callback
-from ddpg_jax.method import Search
-from ddpg_jax.options import CHECKPOINT_SECONDS, Options
-from ddpg_jax.placement import Device
-from ddpg_jax.plan import Plan
-from ddpg_jax.ranges import Range
-from ddpg_jax.results import Results
-from ddpg_jax.runs import Runs, load
+from ddpg_jax.one_agent.evaluation import Callback
+from ddpg_jax.plans import axes
+from ddpg_jax.plans.method import Search
+from ddpg_jax.plans.plan import Plan
+from ddpg_jax.plans.ranges import Range
+from ddpg_jax.populations import placement
+from ddpg_jax.populations.placement import Device
 from ddpg_jax.search import finals, stages
 from ddpg_jax.store import folder as run_folder
 from ddpg_jax.store.manifest import Manifest
-from ddpg_jax.sweeper import Sweeper
+from ddpg_jax.store.results import Results
+from ddpg_jax.sweeping import delegation
+from ddpg_jax.sweeping.options import CHECKPOINT_SECONDS, Options
+from ddpg_jax.sweeping.sweeper import Sweeper
 
 
 def sweep(

@@ -11,19 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from rich.filesize import decimal
 
-from ddpg_jax import agent, envs, kernels, keys, learner, memory, snapshot
-from ddpg_jax.agent import AgentState, TrainState
-from ddpg_jax.config import TRACED_FIELDS, Config, or_default
+from ddpg_jax import envs, learner
+from ddpg_jax.algorithm.policy import Policy, QFunction
+from ddpg_jax.configuration.config import TRACED_FIELDS, Config, or_default
+from ddpg_jax.configuration.parts import name_of
 from ddpg_jax.errors import InputError, SimulatorError
-from ddpg_jax.evaluation import Callback, Evaluation, evaluate
-from ddpg_jax.host_wave import HostPopulation
-from ddpg_jax.parts import name_of
-from ddpg_jax.placement import Placement, available_devices, should_tune
-from ddpg_jax.policy import Policy, QFunction
-from ddpg_jax.population import Member
-from ddpg_jax.replay import Cursor
+from ddpg_jax.experience.replay import Cursor
+from ddpg_jax.one_agent import agent
+from ddpg_jax.one_agent.agent import AgentState, TrainState
+from ddpg_jax.one_agent.evaluation import Callback, Evaluation, evaluate
+from ddpg_jax.one_agent.schedule import Schedule, Span
+from ddpg_jax.populations import memory, snapshot
+from ddpg_jax.populations.host_wave import HostPopulation
+from ddpg_jax.populations.placement import Placement, available_devices, should_tune
+from ddpg_jax.populations.population import Member
 from ddpg_jax.result import Origin, Result
-from ddpg_jax.schedule import Schedule, Span
+from ddpg_jax.support import kernels, keys
 
 _Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
 # Asking the system would be a noticeable part of a shorter run.

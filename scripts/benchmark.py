@@ -41,7 +41,9 @@ from timing import (
 from workloads import BETWEEN, MANY, SINGLE, SMALL, WIDE, engine
 
 import ddpg_jax as dj
-from ddpg_jax import placement, report, stats
+from ddpg_jax import report
+from ddpg_jax.analysis import stats
+from ddpg_jax.populations import placement
 
 LARGE_SWEEP = Path(__file__).parent / "large_sweep.yaml"
 

@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from timing import PACKAGES, compiled, header, row, seconds, serving, take_turns
 
 import ddpg_jax as dj
-from ddpg_jax import envs, sweepfile
+from ddpg_jax import envs
+from ddpg_jax.cli import sweepfile
 
 ROOT = Path(__file__).parent.parent
 # About what DDPG reaches in 1M steps in the TD3 paper, on HalfCheetah, Hopper and Walker2d.

@@ -19,11 +19,14 @@ from jax.experimental import topologies
 from timing import ENV, header, row
 
 import ddpg_jax as dj
-from ddpg_jax import agent, device_wave, envs, keys
-from ddpg_jax.kernels import shaped_for
-from ddpg_jax.placement import Placement
-from ddpg_jax.population import Member
-from ddpg_jax.schedule import Schedule
+from ddpg_jax import envs
+from ddpg_jax.one_agent import agent
+from ddpg_jax.one_agent.schedule import Schedule
+from ddpg_jax.populations import device_wave
+from ddpg_jax.populations.placement import Placement
+from ddpg_jax.populations.population import Member
+from ddpg_jax.support import keys
+from ddpg_jax.support.kernels import shaped_for
 
 MEMBERS, CAPACITY = 1024, 100_000
 # The published figures of an H100 SXM, in the form that XLA takes.

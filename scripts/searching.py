@@ -9,8 +9,10 @@ import numpy as np
 from timing import COMMAND, ENV, header, output, row, seconds, take_turns
 
 import ddpg_jax as dj
-from ddpg_jax import placement, stats, sweepfile
-from ddpg_jax.method import Search
+from ddpg_jax.analysis import stats
+from ddpg_jax.cli import sweepfile
+from ddpg_jax.plans.method import Search
+from ddpg_jax.populations import placement
 
 FILE = Path(__file__).parent / "search.yaml"
 TASKS = {ENV: 10_000, "Reacher-misc": 10_000, "MountainCarContinuous-v0": 10_000}

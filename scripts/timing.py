@@ -12,9 +12,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ddpg_jax import envs, memory, placement
-from ddpg_jax.groups import Roster, grouped
-from ddpg_jax.plan import Plan
+from ddpg_jax import envs
+from ddpg_jax.plans.plan import Plan
+from ddpg_jax.populations import memory, placement
+from ddpg_jax.sweeping.groups import Roster, grouped
 
 ENV = "Pendulum-v1"
 TURNS = 5

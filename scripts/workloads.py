@@ -7,7 +7,7 @@ from baselines import textbook
 from timing import compiled, seconds
 
 import ddpg_jax as dj
-from ddpg_jax.device_wave import traced_run
+from ddpg_jax.populations.device_wave import traced_run
 
 
 class Workload(NamedTuple):

@@ -14,16 +14,19 @@ from host_toys import Walk
 from toys import TINY, Slider, assert_close, assert_same_runs, slow, sweep
 
 import ddpg_jax as dj
-from ddpg_jax import agent, device_wave, envs, kernels, keys
-from ddpg_jax.groups import Roster, grouped
-from ddpg_jax.machines import Machines
-from ddpg_jax.placement import Placement
-from ddpg_jax.plan import Plan
-from ddpg_jax.population import Member
-from ddpg_jax.presets import PRESETS
-from ddpg_jax.schedule import Schedule
+from ddpg_jax import envs
+from ddpg_jax.configuration.presets import PRESETS
+from ddpg_jax.one_agent import agent
+from ddpg_jax.one_agent.schedule import Schedule
+from ddpg_jax.plans.plan import Plan
+from ddpg_jax.populations import device_wave
+from ddpg_jax.populations.machines import Machines
+from ddpg_jax.populations.placement import Placement
+from ddpg_jax.populations.population import Member
 from ddpg_jax.store.manifest import Manifest
-from ddpg_jax.work import Work
+from ddpg_jax.support import kernels, keys
+from ddpg_jax.sweeping.groups import Roster, grouped
+from ddpg_jax.sweeping.work import Work
 
 PARTS = {"acting", "sampling", "critic", "actor", "evaluation"}
 PASSING_ON = {"while", "call", "manual_computation"}
@@ -121,7 +124,7 @@ def test_a_sweep_goes_on_in_waves_of_another_size(before, after, tmp_path, monke
     config = TINY.replace(steps=80, evals=4)
 
     def run(tile, out, **options):
-        monkeypatch.setattr("ddpg_jax.groups.Group.place", lambda *_: placed(tile))
+        monkeypatch.setattr("ddpg_jax.sweeping.groups.Group.place", lambda *_: placed(tile))
         return sweep(Slider(), config, seeds=5, out=out, **options)
 
     monkeypatch.setattr(device_wave.Pace, "learn", lambda *_: None)  # One evaluation to a chunk.

@@ -22,7 +22,7 @@ import ddpg_jax as dj
 from ddpg_jax.cli import main
 from ddpg_jax.cluster import joining
 from ddpg_jax.errors import InputError
-from ddpg_jax.machines import Machines, Offer
+from ddpg_jax.populations.machines import Machines, Offer
 
 TRAIN = "train toys:Slider --seeds 6 --hidden 16 16 --batch-size 16 --num-envs 4 --steps 300000"
 TRAIN += " --buffer-size 20000 --checkpoint-seconds 0.2"

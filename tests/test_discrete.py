@@ -12,9 +12,9 @@ from scipy import special
 from toys import TINY, assert_close, slow, sweep
 
 import ddpg_jax as dj
-from ddpg_jax.choices import Choices
 from ddpg_jax.envs.card_game import CardGame
-from ddpg_jax.replay import Cursor, Replay
+from ddpg_jax.experience.replay import Cursor, Replay
+from ddpg_jax.spaces.choices import Choices
 
 SUMS = np.arange(21)[:, None]
 

@@ -18,9 +18,10 @@ from PIL import Image
 from toys import TINY, Constant, Slider, assert_same_bits, sweep
 
 import ddpg_jax as dj
+from ddpg_jax.algorithm.normalize import Moments
 from ddpg_jax.cli import main
-from ddpg_jax.normalize import Moments
-from ddpg_jax.presets import PRESETS
+from ddpg_jax.configuration.presets import PRESETS
+from ddpg_jax.spaces.specs import flat_bounds
 
 Spec = dj.BoundedArraySpec
 BOX = Spec((3,), np.float32, [0, -5, 2], [1, 20, 2])
@@ -36,7 +37,7 @@ def policy_for(config, observation, action):
     moments = Moments(
         np.float32(9), *np.float32(rng.uniform(0.1, 2, (2, policy.observations.size)))
     )
-    bounds = dj.AffineBijector(*dj.specs.flat_bounds(action, policy.actions.size))
+    bounds = dj.AffineBijector(*flat_bounds(action, policy.actions.size))
     units = policy.units.replace(bounds=bounds, rewards=None)
     weights = jax.tree.map(lambda x: x / 9 if x.ndim == 1 else x, weights)
     return policy.replace(

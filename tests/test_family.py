@@ -10,13 +10,15 @@ import pytest
 from toys import TINY, Bandit, Constant, Slider, assert_same_bits, stored, sweep
 
 import ddpg_jax as dj
-from ddpg_jax import agent, envs, keys
-from ddpg_jax.counter import Counter
-from ddpg_jax.device_wave import DevicePopulation
-from ddpg_jax.placement import Placement
-from ddpg_jax.population import Member
-from ddpg_jax.presets import PRESETS
-from ddpg_jax.schedule import Schedule
+from ddpg_jax import envs
+from ddpg_jax.configuration.presets import PRESETS
+from ddpg_jax.one_agent import agent
+from ddpg_jax.one_agent.schedule import Schedule
+from ddpg_jax.populations.device_wave import DevicePopulation
+from ddpg_jax.populations.placement import Placement
+from ddpg_jax.populations.population import Member
+from ddpg_jax.support import keys
+from ddpg_jax.support.counter import Counter
 
 QUICK = {
     "steps": 8000,

@@ -96,7 +96,7 @@ def test_a_mistyped_addition_can_be_left_out_again_and_nothing_of_it_is_lost(fol
 
 
 def test_kept_members_stay_in_their_own_layout_when_the_sweep_grows(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("ddpg_jax.placement.cores", lambda: 2)
+    monkeypatch.setattr("ddpg_jax.populations.placement.cores", lambda: 2)
     sweep(ENV, TINY, seeds=2, out=tmp_path, keep_state=True)
     sweep(ENV, TINY.replace(steps=800), seeds=66, out=tmp_path, dry_run=True)
     assert "2 compiles, 6 waves" in capsys.readouterr().out  # Two alone, and 64 in sixteens.

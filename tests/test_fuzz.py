@@ -13,9 +13,10 @@ import pytest
 from toys import TINY, Slider, Wide, assert_same_bits, assert_same_runs, contents, slow, sweep
 
 import ddpg_jax as dj
-from ddpg_jax import kernels, sweepfile
-from ddpg_jax.plan import Plan
+from ddpg_jax.cli import sweepfile
+from ddpg_jax.plans.plan import Plan
 from ddpg_jax.search import drawing
+from ddpg_jax.support import kernels
 from ddpg_jax.sweep import _asked as asked
 
 TESTS = Path(__file__).parent
@@ -118,7 +119,7 @@ def test_a_damaged_folder_gives_what_it_held_or_names_the_file_and_is_left_alone
 
 
 def test_a_damaged_last_checkpoint_falls_back_to_the_one_before(tmp_path, monkeypatch):
-    monkeypatch.setattr("ddpg_jax.device_wave.Pace.learn", lambda *_: None)
+    monkeypatch.setattr("ddpg_jax.populations.device_wave.Pace.learn", lambda *_: None)
     config = TINY.replace(evals=10)
     for step in (120, 280):
         sweep(Slider(), config, out=tmp_path, callback=lambda row, at=step: row["step"] == at)

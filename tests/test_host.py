@@ -18,13 +18,15 @@ from host_toys import AgentsWalk, DmWalk, JaxWalk, Lab, Unseeded, Walk, changed
 from toys import TINY, assert_close, assert_same_bits, assert_same_runs, stored, sweep
 
 import ddpg_jax as dj
-from ddpg_jax import agent, envs, keys
+from ddpg_jax import envs
 from ddpg_jax.envs import closing
-from ddpg_jax.host_wave import HostPopulation
-from ddpg_jax.placement import Placement
-from ddpg_jax.population import Member
-from ddpg_jax.schedule import Schedule
-from ddpg_jax.transitions import Outcome
+from ddpg_jax.experience.transitions import Outcome
+from ddpg_jax.one_agent import agent
+from ddpg_jax.one_agent.schedule import Schedule
+from ddpg_jax.populations.host_wave import HostPopulation
+from ddpg_jax.populations.placement import Placement
+from ddpg_jax.populations.population import Member
+from ddpg_jax.support import keys
 
 SHORT = TINY.replace(steps=80)
 
@@ -123,7 +125,7 @@ def test_a_members_error_does_not_hide_what_stops_the_sweep_later(tmp_path, monk
     def full(*_):
         raise dj.StorageError("full")
 
-    monkeypatch.setattr("ddpg_jax.placement.cores", lambda: 1)
+    monkeypatch.setattr("ddpg_jax.populations.placement.cores", lambda: 1)
     with pytest.raises(dj.StorageError):
         sweep(Lab(raise_at_step=9), TINY, seeds=2, out=tmp_path, callback=full)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from toys import assert_close, assert_same_bits
 
-from ddpg_jax import kernels
+from ddpg_jax.support import kernels
 
 ON_CPU = jax.default_backend() == "cpu"
 

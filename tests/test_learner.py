@@ -8,8 +8,9 @@ from oracle import HIGH, LOW
 from toys import assert_close
 
 import ddpg_jax as dj
-from ddpg_jax import categorical, learner
-from ddpg_jax.presets import PRESETS
+from ddpg_jax import learner
+from ddpg_jax.algorithm import categorical
+from ddpg_jax.configuration.presets import PRESETS
 
 SPECS = dj.BoundedArraySpec((4,), np.float32), dj.BoundedArraySpec((3,), np.float32, LOW, HIGH)
 SMALL = {"hidden": (5, 5), "actor_hidden": (4,), "actor_lr": 0.01, "critic_lr": 0.03, "tau": 0.2}

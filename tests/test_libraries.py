@@ -16,7 +16,7 @@ from ddpg_jax.cli import main
 from ddpg_jax.envs.libraries import LIBRARIES
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
-from ddpg_jax.transitions import Outcome
+from ddpg_jax.experience.transitions import Outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore:Brax System", "ignore:.*out of date")
 # Full at every stop, so that all legs share their programs.

@@ -6,7 +6,7 @@ import pytest
 from scipy import signal, stats
 
 import ddpg_jax as dj
-from ddpg_jax import noise
+from ddpg_jax.algorithm import noise
 
 
 @functools.cache

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from ddpg_jax.normalize import Moments
+from ddpg_jax.algorithm.normalize import Moments
 
 including = jax.jit(Moments.including)
 

@@ -4,7 +4,7 @@ import pytest
 from toys import TINY, Bandit, Slider, assert_close, assert_same_bits
 
 import ddpg_jax as dj
-from ddpg_jax.transitions import Outcome
+from ddpg_jax.experience.transitions import Outcome
 
 
 def log_of(obs, next_obs, terminated=False):

@@ -13,8 +13,8 @@ import pytest
 from toys import TINY, Slider, assert_close, assert_same_bits, contents, stored, sweep
 
 import ddpg_jax as dj
-from ddpg_jax import descent
-from ddpg_jax.parts import name_of
+from ddpg_jax.algorithm import descent
+from ddpg_jax.configuration.parts import name_of
 
 ENV = Slider()
 

@@ -8,7 +8,7 @@ from test_search import assert_same_search, stop_after
 from toys import TINY, Slider, assert_close, assert_same_bits, assert_same_runs, sweep
 
 import ddpg_jax as dj
-from ddpg_jax.placement import Placement
+from ddpg_jax.populations.placement import Placement
 from ddpg_jax.store.states import Checkpoint
 
 CONFIG = TINY.replace(evals=10)

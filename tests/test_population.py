@@ -12,11 +12,14 @@ import pytest
 from toys import TINY, Slider, assert_close, assert_same_bits, assert_same_runs, sweep
 
 import ddpg_jax as dj
-from ddpg_jax import agent, envs, keys, memory, placement, snapshot
-from ddpg_jax.device_wave import DevicePopulation, DeviceWave, Pace
-from ddpg_jax.placement import Placement
-from ddpg_jax.population import Member
-from ddpg_jax.schedule import Schedule
+from ddpg_jax import envs
+from ddpg_jax.one_agent import agent
+from ddpg_jax.one_agent.schedule import Schedule
+from ddpg_jax.populations import memory, placement, snapshot
+from ddpg_jax.populations.device_wave import DevicePopulation, DeviceWave, Pace
+from ddpg_jax.populations.placement import Placement
+from ddpg_jax.populations.population import Member
+from ddpg_jax.support import keys
 
 ENV = envs.resolve(Slider())
 TEN_UPDATES = TINY.replace(steps=80)
@@ -89,7 +92,7 @@ def test_accelerators_get_even_waves_that_fit(members, cards, expected):
 @pytest.mark.parametrize("cores", [1, 2, 7, 64])
 @pytest.mark.parametrize("config", [TINY, dj.Config()])
 def test_any_member_count_keeps_every_core_busy_to_the_end(cores, config, monkeypatch):
-    monkeypatch.setattr("ddpg_jax.placement.cores", lambda: cores)
+    monkeypatch.setattr("ddpg_jax.populations.placement.cores", lambda: cores)
     for members in [*range(1, 300), 10_007]:
         placed = Placement.choose(config, members, jax.devices("cpu")[:1], 10**6, True)
         waves = -(-members // placed.tile)
@@ -163,7 +166,7 @@ def test_a_containers_or_jobs_limit_is_found(files, headroom, tmp_path):
 def test_the_users_own_devices_are_all_used_with_no_communication(tmp_path):
     script = f"""
 from test_population import *
-from ddpg_jax import rows
+from ddpg_jax.populations import rows
 spread = population(TEN_UPDATES, 2, devices=3)
 wave, placed = spread.wave(members(TEN_UPDATES, range(6))).state, spread.placement
 one = jax.device_get(rows.read(placed, wave, 0))

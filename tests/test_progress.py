@@ -2,8 +2,8 @@ import numpy as np
 from toys import TINY, Slider, sweep
 
 import ddpg_jax as dj
-from ddpg_jax import progress
-from ddpg_jax.plan import Plan
+from ddpg_jax.plans.plan import Plan
+from ddpg_jax.sweeping import progress
 
 
 def show(monkeypatch, capsys):

@@ -4,11 +4,12 @@ import pytest
 from scipy import stats
 
 import ddpg_jax as dj
-from ddpg_jax import Config, sampling
-from ddpg_jax.packing import Packing
-from ddpg_jax.priorities import Priorities, depth
-from ddpg_jax.replay import Cursor, Replay
-from ddpg_jax.transitions import Outcome, Transition
+from ddpg_jax import Config
+from ddpg_jax.algorithm import sampling
+from ddpg_jax.experience.priorities import Priorities, depth
+from ddpg_jax.experience.replay import Cursor, Replay
+from ddpg_jax.experience.transitions import Outcome, Transition
+from ddpg_jax.spaces.packing import Packing
 
 add = jax.jit(Replay.add)
 windows = jax.jit(Replay.windows, static_argnames="n_step")

@@ -10,10 +10,10 @@ from toys import TINY, Constant, Slider, sweep
 
 import ddpg_jax as dj
 from ddpg_jax import report
-from ddpg_jax.plan import Plan
+from ddpg_jax.plans.plan import Plan
 from ddpg_jax.report.findings import rerun, verdict
-from ddpg_jax.results import Results, rows_of
 from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.store.results import Results, rows_of
 
 HOSTILE = "=1+1</text><script>document.title='x'</script>$\\frac$ [red]日本"
 MANY = {

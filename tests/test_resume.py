@@ -15,7 +15,7 @@ import victim
 from toys import TINY, Slider, assert_same_bits, assert_same_runs, sweep
 
 import ddpg_jax as dj
-from ddpg_jax.device_wave import DeviceWave
+from ddpg_jax.populations.device_wave import DeviceWave
 from ddpg_jax.store.checkpoints import Checkpoints
 
 
@@ -144,11 +144,11 @@ def test_a_resumed_sweep_keeps_its_layout_on_other_cores(tmp_path, monkeypatch):
     def run(out, **options):
         return sweep(Slider(), TINY.replace(steps=2000, evals=5), seeds=70, out=out, **options)
 
-    monkeypatch.setattr("ddpg_jax.placement.cores", lambda: 2)
+    monkeypatch.setattr("ddpg_jax.populations.placement.cores", lambda: 2)
     whole = run(None)
     run(tmp_path, callback=lambda row: row["member"] == 16)
     assert dj.load(tmp_path).remaining > 16
-    monkeypatch.setattr("ddpg_jax.placement.cores", lambda: 64)
+    monkeypatch.setattr("ddpg_jax.populations.placement.cores", lambda: 64)
     resumed = run(tmp_path)
     assert resumed.manifest.layouts["0"]["tile"] == 16
     assert_same_runs(resumed, whole)
@@ -166,7 +166,7 @@ def test_an_interrupt_stops_every_worker_and_restores_the_handlers(interrupt_aft
 def test_a_late_second_signal_ends_a_process_that_is_stuck():
     script = """
 import os, signal, time
-from ddpg_jax import signals
+from ddpg_jax.support import signals
 signals.PATIENCE_SECONDS = 0.2
 with signals.deferred(lambda: print("asked", flush=True)):
     for pause in (0, 0.3, 30):

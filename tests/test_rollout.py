@@ -8,7 +8,7 @@ from scipy import stats
 from toys import TINY, Bandit, Constant, Slider, stored
 
 import ddpg_jax as dj
-from ddpg_jax.transitions import Outcome
+from ddpg_jax.experience.transitions import Outcome
 
 # The actor never moves from the centre, so actions show the noise alone.
 STILL = TINY.replace(steps=20_000, warmup_steps=0, actor_lr=0, noise_scale=0.1)

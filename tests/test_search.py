@@ -11,14 +11,14 @@ from scipy import stats as scipy_stats
 from toys import TINY, Constant, Slider, assert_same_bits, contents, sweep
 
 import ddpg_jax as dj
-from ddpg_jax import printing, stats
-from ddpg_jax.cli import main
-from ddpg_jax.device_wave import DevicePopulation
-from ddpg_jax.importance import effects
-from ddpg_jax.method import Search
-from ddpg_jax.placement import Placement
-from ddpg_jax.plan import Plan
-from ddpg_jax.ranges import Range
+from ddpg_jax.analysis import stats
+from ddpg_jax.analysis.importance import effects
+from ddpg_jax.cli import main, printing
+from ddpg_jax.plans.method import Search
+from ddpg_jax.plans.plan import Plan
+from ddpg_jax.plans.ranges import Range
+from ddpg_jax.populations.device_wave import DevicePopulation
+from ddpg_jax.populations.placement import Placement
 from ddpg_jax.search.drawing import drawn
 
 

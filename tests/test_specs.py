@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from ddpg_jax import BoundedArraySpec, InputError
-from ddpg_jax.packing import Packing
+from ddpg_jax.spaces.packing import Packing
 
 KEY = jax.random.key(0)
 LARGEST = np.finfo(np.float32).max

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from ddpg_jax import stats
+from ddpg_jax.analysis import stats
 
 SHAPES = {
     "normal": lambda rng, size: rng.normal(size=size),

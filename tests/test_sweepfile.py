@@ -4,8 +4,7 @@ import pytest
 from toys import slow
 
 import ddpg_jax as dj
-from ddpg_jax import sweepfile
-from ddpg_jax.cli import main
+from ddpg_jax.cli import main, sweepfile
 
 CLEAN = """\
 env: Pendulum-v1

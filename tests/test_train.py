@@ -9,7 +9,7 @@ import pytest
 from toys import TINY, Slider, Wide, assert_close, assert_same_bits, stored
 
 import ddpg_jax as dj
-from ddpg_jax.counter import Counter
+from ddpg_jax.support.counter import Counter
 
 ENV = Slider()
 TEN_UPDATES = TINY.replace(steps=80)

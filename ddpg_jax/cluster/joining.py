@@ -16,11 +16,11 @@ from typing import Any
 import jax
 from jax._src import clusters, distributed
 
-from ddpg_jax import signals
 from ddpg_jax.cluster.links import Link, Team
+from ddpg_jax.configuration.fields import whole_number
 from ddpg_jax.errors import InputError
-from ddpg_jax.fields import whole_number
-from ddpg_jax.placement import available_devices
+from ddpg_jax.populations.placement import available_devices
+from ddpg_jax.support import signals
 
 _KEY = "ddpg_jax/leader"
 _WAIT_SECONDS = 300

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ddpg_jax.envs.protocol import Environment, Step
-from ddpg_jax.specs import BoundedArraySpec
+from ddpg_jax.spaces.specs import BoundedArraySpec
 
 
 class CardGame(Environment):

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ddpg_jax import digests, keys
+from ddpg_jax.configuration.settings import as_plain, identity
 from ddpg_jax.envs import StaticEnv, class_name, is_registered
 from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.params import Variation, flattened
 from ddpg_jax.envs.task import Task
-from ddpg_jax.settings import as_plain, identity
+from ddpg_jax.support import digests, keys
 
 
 def describe(given: Any, env: StaticEnv, variation: Variation) -> dict[str, Any]:

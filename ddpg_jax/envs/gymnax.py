@@ -14,8 +14,8 @@ from gymnax.environments.environment import Environment as BaseEnvironment
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.errors import InputError
-from ddpg_jax.kernels import as_libraries_expect
-from ddpg_jax.specs import BoundedArraySpec
+from ddpg_jax.spaces.specs import BoundedArraySpec
+from ddpg_jax.support.kernels import as_libraries_expect
 
 
 class GymnaxEnvironment(Environment):

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ddpg_jax.configuration.settings import as_plain, identity
 from ddpg_jax.envs import simulators
 from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.envs.simulators import Simulator
 from ddpg_jax.errors import InputError
-from ddpg_jax.kernels import is_traced
-from ddpg_jax.settings import as_plain, identity
-from ddpg_jax.specs import BoundedArraySpec
+from ddpg_jax.spaces.specs import BoundedArraySpec
+from ddpg_jax.support.kernels import is_traced
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ddpg_jax.errors import InputError, unknown_name
-from ddpg_jax.specs import as_array
+from ddpg_jax.spaces.specs import as_array
 
 
 class Variation(NamedTuple):

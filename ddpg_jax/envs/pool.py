@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ddpg_jax import keys
 from ddpg_jax.envs import closing
 from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.home import Home
@@ -21,6 +20,7 @@ from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.simulators import Simulator
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
+from ddpg_jax.support import keys
 
 # The reward and ends of a step that counts as unsound.
 _BROKEN: tuple[Any, ...] = (np.nan, True, False)

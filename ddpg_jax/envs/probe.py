@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ddpg_jax import keys
 from ddpg_jax.envs import simulators
 from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.host import HostEnvironment
@@ -18,6 +17,7 @@ from ddpg_jax.envs.pool import Owner, Pool
 from ddpg_jax.envs.protocol import Environment
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
+from ddpg_jax.support import keys
 
 
 def probed(

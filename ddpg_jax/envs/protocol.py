@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ddpg_jax.specs import BoundedArraySpec
+from ddpg_jax.spaces.specs import BoundedArraySpec
 
 
 class Step(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ddpg_jax.errors import InputError, SimulatorError
-from ddpg_jax.specs import BoundedArraySpec, DiscreteSpec
+from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec
 
 # `StepType.LAST`, in both dm_env and TF-Agents.
 _LAST = 2

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from ddpg_jax.bijectors import AffineBijector
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.envs.params import Variation, flattened, overridden
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.errors import InputError
-from ddpg_jax.packing import Packing
-from ddpg_jax.specs import flat_bounds
+from ddpg_jax.spaces.bijectors import AffineBijector
+from ddpg_jax.spaces.packing import Packing
+from ddpg_jax.spaces.specs import flat_bounds
 
 
 class Episode(struct.PyTreeNode):

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ddpg_jax import stats
+from ddpg_jax.analysis import stats
+from ddpg_jax.analysis.runs import Runs
+from ddpg_jax.configuration.settings import shown
 from ddpg_jax.report.findings import edges, good_values, rerun, verdict
-from ddpg_jax.runs import Runs
-from ddpg_jax.settings import shown
 from ddpg_jax.store import files
 
 if TYPE_CHECKING:

@@ -15,11 +15,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogFormatter
 
-from ddpg_jax import stats
-from ddpg_jax.importance import Effect
-from ddpg_jax.plan import TRIAL
-from ddpg_jax.runs import NoWinnerError, Runs
-from ddpg_jax.settings import shown
+from ddpg_jax.analysis import stats
+from ddpg_jax.analysis.importance import Effect
+from ddpg_jax.analysis.runs import NoWinnerError, Runs
+from ddpg_jax.configuration.settings import shown
+from ddpg_jax.plans.plan import TRIAL
 
 _MOST_CURVES = 5
 _MOST_CURVE_POINTS = 40

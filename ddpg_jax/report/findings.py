@@ -4,13 +4,13 @@ import math
 import shlex
 from typing import Any
 
-from ddpg_jax import stats
+from ddpg_jax.analysis import stats
+from ddpg_jax.analysis.importance import Effect
+from ddpg_jax.analysis.runs import NoWinnerError, Runs
+from ddpg_jax.configuration.parts import is_part
+from ddpg_jax.configuration.settings import as_plain, nearest_preset, shown
 from ddpg_jax.errors import counted
-from ddpg_jax.importance import Effect
-from ddpg_jax.parts import is_part
-from ddpg_jax.runs import NoWinnerError, Runs
-from ddpg_jax.schedule import Schedule
-from ddpg_jax.settings import as_plain, nearest_preset, shown
+from ddpg_jax.one_agent.schedule import Schedule
 
 # The probability of being the best from which a finalist counts as told apart.
 _CLEAR_LEAD = 0.95

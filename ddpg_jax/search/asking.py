@@ -4,11 +4,11 @@ import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from ddpg_jax.configuration.settings import identity, shown
 from ddpg_jax.errors import InputError, missing_extra
-from ddpg_jax.method import Search
-from ddpg_jax.plan import Trial
-from ddpg_jax.ranges import Range
-from ddpg_jax.settings import identity, shown
+from ddpg_jax.plans.method import Search
+from ddpg_jax.plans.plan import Trial
+from ddpg_jax.plans.ranges import Range
 
 
 class Optimizer(Protocol):

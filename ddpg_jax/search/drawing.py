@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ddpg_jax.method import Search
-from ddpg_jax.plan import Trial
-from ddpg_jax.settings import identity
+from ddpg_jax.configuration.settings import identity
+from ddpg_jax.plans.method import Search
+from ddpg_jax.plans.plan import Trial
 
 # With only integers and choices, a space may have fewer points than there are to be trials.
 _DRAWS_PER_TRIAL = 32

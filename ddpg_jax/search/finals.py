@@ -9,9 +9,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from ddpg_jax.axes import MOST_MEMBERS
-from ddpg_jax.plan import TRIAL, Plan
-from ddpg_jax.runs import Runs
+from ddpg_jax.analysis.runs import Runs
+from ddpg_jax.plans.axes import MOST_MEMBERS
+from ddpg_jax.plans.plan import TRIAL, Plan
 from ddpg_jax.search.drawing import distinct
 
 

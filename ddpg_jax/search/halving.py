@@ -3,8 +3,8 @@
 import bisect
 
 from ddpg_jax.errors import InputError
-from ddpg_jax.plan import Plan
-from ddpg_jax.schedule import Schedule
+from ddpg_jax.one_agent.schedule import Schedule
+from ddpg_jax.plans.plan import Plan
 
 
 def rungs(plan: Plan) -> list[tuple[int, int]]:

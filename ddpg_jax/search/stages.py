@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ddpg_jax import breeding, stats
+from ddpg_jax.analysis import stats
+from ddpg_jax.analysis.runs import STAGES, Runs
+from ddpg_jax.configuration.settings import identity
 from ddpg_jax.errors import counted
-from ddpg_jax.method import Search
-from ddpg_jax.plan import TRIAL, Plan, Trial
-from ddpg_jax.runs import STAGES, Runs
+from ddpg_jax.plans.method import Search
+from ddpg_jax.plans.plan import TRIAL, Plan, Trial
 from ddpg_jax.search import asking, drawing, finals, halving
-from ddpg_jax.settings import identity
-from ddpg_jax.sweeper import Sweeper
+from ddpg_jax.sweeping import breeding
+from ddpg_jax.sweeping.sweeper import Sweeper
 
 
 def run(sweeper: Sweeper, grid: Plan, search: Search, method: Any) -> Runs:

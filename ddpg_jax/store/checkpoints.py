@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ddpg_jax.snapshot import Snapshot
+from ddpg_jax.populations.snapshot import Snapshot
 from ddpg_jax.store import files
 from ddpg_jax.store.states import Checkpoint
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ddpg_jax.errors import FolderError
-from ddpg_jax.results import Results
 from ddpg_jax.store import files, manifest, table
 from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.store.results import Results
 
 _LOCK = ".lock"
 # What a folder can hold and still count as empty.

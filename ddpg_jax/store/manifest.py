@@ -10,12 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from ddpg_jax import digests
 from ddpg_jax.envs import description
 from ddpg_jax.errors import FolderError
-from ddpg_jax.method import Search
-from ddpg_jax.plan import Copy, Plan
+from ddpg_jax.plans.method import Search
+from ddpg_jax.plans.plan import Copy, Plan
 from ddpg_jax.store import files
+from ddpg_jax.support import digests
 
 NAME = "run.json"
 _LIBRARIES = ("ddpg-jax", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy", "orbax-checkpoint")

@@ -10,16 +10,16 @@ import numpy as np
 import safetensors.numpy
 from flax import serialization, traverse_util
 
-from ddpg_jax import digests
-from ddpg_jax.bijectors import AffineBijector
-from ddpg_jax.choices import Choices
+from ddpg_jax.algorithm.normalize import Moments, Units
+from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.configuration.parts import Missing, name_of
 from ddpg_jax.errors import InputError
 from ddpg_jax.networks import Actor
-from ddpg_jax.normalize import Moments, Units
-from ddpg_jax.packing import Packing, Part
-from ddpg_jax.parts import Missing, name_of
-from ddpg_jax.policy import Policy
+from ddpg_jax.spaces.bijectors import AffineBijector
+from ddpg_jax.spaces.choices import Choices
+from ddpg_jax.spaces.packing import Packing, Part
 from ddpg_jax.store import files
+from ddpg_jax.support import digests
 
 NAME = "policies"
 

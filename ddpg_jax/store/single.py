@@ -4,21 +4,22 @@ import dataclasses
 import math
 from typing import Any
 
-from ddpg_jax import envs, snapshot
-from ddpg_jax.agent import TrainState
-from ddpg_jax.config import Config
+from ddpg_jax import envs
+from ddpg_jax.configuration.config import Config
 from ddpg_jax.envs.description import describe
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import FolderError
-from ddpg_jax.evaluation import Finished
-from ddpg_jax.machines import Machines
-from ddpg_jax.placement import available_devices
-from ddpg_jax.plan import Plan
-from ddpg_jax.results import Cost, Results, rows_of
+from ddpg_jax.one_agent.agent import TrainState
+from ddpg_jax.one_agent.evaluation import Finished
+from ddpg_jax.plans.plan import Plan
+from ddpg_jax.populations import snapshot
+from ddpg_jax.populations.machines import Machines
+from ddpg_jax.populations.placement import available_devices
 from ddpg_jax.store import folder
 from ddpg_jax.store.checkpoints import Checkpoints, Saver
 from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.store.results import Cost, Results, rows_of
 from ddpg_jax.store.writer import Writer
 
 

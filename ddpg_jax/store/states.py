@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 import safetensors.numpy
 
-from ddpg_jax import snapshot
-from ddpg_jax.replay import Cursor
-from ddpg_jax.snapshot import Snapshot
+from ddpg_jax.experience.replay import Cursor
+from ddpg_jax.populations import snapshot
+from ddpg_jax.populations.snapshot import Snapshot
 from ddpg_jax.store import files, orbax_parts
 
 _INDEX = "checkpoint.json"

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from ddpg_jax.results import Cost, Results
 from ddpg_jax.store import files
+from ddpg_jax.store.results import Cost, Results
 
 NAME = "results.parquet"
 _KEY = b"ddpg_jax"

@@ -8,12 +8,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ddpg_jax.plan import Copy
-from ddpg_jax.policy import Policy
-from ddpg_jax.results import Cost, Results, Table, joined
+from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.plans.plan import Copy
 from ddpg_jax.store import files, policies, table
 from ddpg_jax.store.checkpoints import Checkpoints
 from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.store.results import Cost, Results, Table, joined
 
 
 class Writer:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ddpg_jax.axes import DICTS
-from ddpg_jax.results import Table
-from ddpg_jax.settings import as_plain, shown
+from ddpg_jax.configuration.settings import as_plain, shown
+from ddpg_jax.plans.axes import DICTS
 from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.store.results import Table
 from ddpg_jax.tracking import Curve, Feed
 
 

@@ -1,0 +1,1 @@
+"""What the learner is made of, and the policy that it gives."""

@@ -1,0 +1,1 @@
+"""What a sweep found: tables, statistics and its winner."""

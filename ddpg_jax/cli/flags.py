@@ -1,0 +1,88 @@
+"""Reading numbers in flags and files as people type them."""
+
+from typing import Any, get_args
+
+from tyro.constructors import (
+    ConstructorRegistry,
+    PrimitiveConstructorSpec,
+    PrimitiveTypeInfo,
+    UnsupportedTypeAnnotationError,
+)
+
+from ddpg_jax.configuration.config import Noise
+from ddpg_jax.configuration.parts import NoiseProcess, Part
+
+registry = ConstructorRegistry()
+
+_WORDS = {
+    **dict.fromkeys(["true", "yes", "on"], True),
+    **dict.fromkeys(["false", "no", "off"], False),
+    **dict.fromkeys(["null", "none", "~"]),
+    **{f"{sign}.inf": float(f"{sign}inf") for sign in ("", "+", "-")},
+}
+
+
+def number(text: str) -> int | float:
+    """Takes `3e-4`, `1e6` and `1_000_000`, and gives an int for a whole number."""
+    try:
+        return int(text)
+    except ValueError:
+        value = float(text)
+        return int(value) if value.is_integer() and abs(value) < 2**63 else value
+
+
+def scalar(text: str) -> Any:
+    """A number, a truth value or None if the text spells one, and otherwise the text."""
+    try:
+        return number(text)
+    except ValueError:
+        return _WORDS.get(text.lower(), text)
+
+
+def assignments(words: list[str]) -> dict[str, Any]:
+    """Takes `g=9.8 dense_reward=true`, and lists such as `g=[8,12]` or `g=8:12`."""
+    values: dict[str, Any] = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not equals:
+            raise ValueError(f"expected NAME=VALUE, got {word!r}")
+        if name in values:
+            raise ValueError(f"{name} is given twice")
+        is_list = text.startswith("[") and text.endswith("]")
+        items = text[1:-1].split(",") if is_list else text.split(":")
+        values[name] = tuple(map(scalar, items)) if is_list or items[1:] else scalar(text)
+    return values
+
+
+@registry.primitive_rule
+def _rule(
+    info: PrimitiveTypeInfo,
+) -> PrimitiveConstructorSpec[Any] | UnsupportedTypeAnnotationError | None:
+    if Part in get_args(info.type):
+        return UnsupportedTypeAnnotationError(())
+    if NoiseProcess in get_args(info.type):
+        return PrimitiveConstructorSpec(
+            nargs=1,
+            metavar=f"{{{','.join(get_args(Noise))}}}",
+            instance_from_str=lambda words: words[0],
+            is_instance=lambda value: isinstance(value, str),
+            str_from_instance=lambda value: [value],
+        )
+    if info.type is int:
+        # A fraction gets through, for `Config` to refuse in its own words.
+        return PrimitiveConstructorSpec(
+            nargs=1,
+            metavar="INT",
+            instance_from_str=lambda words: number(words[0]),
+            is_instance=lambda value: isinstance(value, int),
+            str_from_instance=lambda value: [str(value)],
+        )
+    if info.type_origin is dict:
+        return PrimitiveConstructorSpec(
+            nargs="*",
+            metavar="[NAME=VALUE ...]",
+            instance_from_str=assignments,
+            is_instance=lambda value: isinstance(value, dict),
+            str_from_instance=lambda values: [f"{name}={value}" for name, value in values.items()],
+        )
+    return None

@@ -1,0 +1,119 @@
+"""Results as text, for the command's standard output."""
+
+import functools
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ddpg_jax.analysis import stats
+from ddpg_jax.analysis.runs import Runs
+from ddpg_jax.configuration.settings import shown
+from ddpg_jax.envs import BUILT_IN
+from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES
+from ddpg_jax.errors import InputError, counted
+from ddpg_jax.report.findings import edges, estimate, good_values, rerun, verdict
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_RANKED = 10
+
+
+def learning(runs: Runs) -> str:
+    """Of one configuration: its curve over seeds, its final score and what that cost."""
+    sound = runs.curves[~runs.curves.member.isin(runs.members.member[runs.members.diverged])]
+    by_step = sound.groupby("step")["return"]
+    rows = [(f"{step:,}", x.median(), x.min(), x.max()) for step, x in by_step]
+    score = f"Final return {estimate(runs.summary.iloc[0])}."
+    table = _table(["step", "median", "worst", "best"], rows)
+    return "\n".join([table, "", score, *_troubles_and_cost(runs)])
+
+
+def ranking(runs: Runs) -> str:
+    """Of a sweep: its leaders, what the best is worth and how to train that again."""
+    lines = [_ranked(runs, runs.summary.head(_MOST_RANKED))]
+    if len(runs.summary) > _MOST_RANKED:
+        lines.append(f"... and {len(runs.summary) - _MOST_RANKED:,} more.")
+    if len(runs.finalists):
+        lines += ["", "The finalists, on fresh seeds:", _ranked(runs, runs.finalists)]
+    if runs.plan.search and runs.effects:
+        rows = [(each.field, f"{each.importance:.0%}", good_values(each)) for each in runs.effects]
+        lines += ["", _table(["field", "importance", "good values"], rows), *edges(runs)]
+    lines += ["", *verdict(runs), *_troubles_and_cost(runs)]
+    if runs.remaining:
+        lines.append(f"Still to come: {counted(runs.remaining, 'member')}.")
+    if command := rerun(runs):
+        lines += ["", "To train the same members again:", command]
+    return "\n".join(lines)
+
+
+def _ranked(runs: Runs, table: "pd.DataFrame") -> str:
+    formats = {"rung": "d", "search_iqm": ".5g", "p_best": ".0%"}
+    extra, rows = [name for name in formats if name in table], []
+    for index, row in zip(table.index, table.to_dict("records"), strict=True):
+        spread = f"{row['iqm_low']:.5g} to {row['iqm_high']:.5g}"
+        spread = "too few seeds" if math.isnan(row["iqm_low"]) else spread
+        scores = row["seeds"], row["iqm"], spread, f"{row['failure_rate']:.0%}"
+        settings = map(shown, runs.plan.point(index).values())
+        rows.append([*settings, *scores, *(format(row[name], formats[name]) for name in extra)])
+    return _table([*runs.plan.swept, "seeds", "IQM", "95% interval", "failed", *extra], rows)
+
+
+def evaluation(table: "pd.DataFrame") -> str:
+    lines = [_table(list(table.columns), list(table.itertuples(index=False)))]
+    if len(table) > 1 and "env" not in table:
+        mean = stats.interquartile_mean(table["return"].to_numpy())
+        lines += ["", f"Interquartile mean of these {len(table):,} members: {mean:.5g}."]
+    return "\n".join(lines)
+
+
+def environments() -> str:
+    """The names that `env` takes, a library at a time."""
+    sections = [("Built in", list(BUILT_IN)), ("gymnax", GYMNAX.adapter().names())]
+    missing = []
+    for library in LIBRARIES.values():
+        try:
+            names = [f"{library.name}:{name}" for name in library.adapter().names()]
+            sections.append((library.name, names))
+        except InputError as error:
+            missing.append(str(error))
+    wrapped = functools.partial(
+        textwrap.fill,
+        width=100,
+        initial_indent="  ",
+        subsequent_indent="  ",
+        break_on_hyphens=False,
+    )
+    lists = [f"{title}:\n{wrapped('  '.join(names))}" for title, names in sections]
+    return "\n\n".join([*lists, "\n".join([*missing, "Name your own as MODULE:ATTRIBUTE."])])
+
+
+def _troubles_and_cost(runs: Runs) -> list[str]:
+    lines, members, cost = [], runs.members, runs.cost
+    for stage in runs.stages.values():
+        cost = cost.plus(stage.cost)
+    if members.empty:
+        return []
+    of_all = f"of {len(members):,}"
+    if diverged := members.diverged.sum():
+        lines.append(f"{diverged:,} {of_all} diverged, and count as the worst.")
+    if unscored := members.final_return.isna().sum():
+        lines.append(f"{unscored:,} {of_all} have no return: every evaluation episode broke.")
+    if dropped := runs.curves.groupby("member").dropped.last().sum():
+        lines.append(f"{dropped:,.0f} transitions were dropped for numbers that were not finite.")
+    if cost.train_seconds:
+        rate = f"{cost.updates / cost.train_seconds:,.0f} a second"
+        lines.append(f"{cost.updates:,} updates in {cost.train_seconds:.1f} s: {rate}.")
+    return lines
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    cells = [
+        [f"{x:.5g}" if isinstance(x, float | np.floating) else shown(x) for x in row]
+        for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in [header, *cells])

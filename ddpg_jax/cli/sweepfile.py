@@ -1,0 +1,211 @@
+"""Reading a sweep file into `sweep`'s arguments.
+
+YAML's own guesses at types are not used: they make `3e-4` text, `010` eight and `no` false.
+"""
+
+import contextlib
+import difflib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ddpg_jax.cli import flags
+from ddpg_jax.configuration.config import Config
+from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.plans import axes
+from ddpg_jax.plans.method import Search
+from ddpg_jax.plans.ranges import KINDS, Range
+
+MOST_BYTES = 2**20
+MOST_DEPTH = 16
+MOST_VALUES = 200_000
+
+_KEYS = ("env", "preset", "config", "space", "seeds", "search")
+_MERGE = "<<"
+_Entries = dict[str, tuple[yaml.Node, yaml.Node]]
+
+
+class _Mistake(InputError):
+    def __init__(self, where: Any, message: object) -> None:
+        super().__init__(f"line {where.start_mark.line + 1}: {message}")
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Returns `env`, `config`, `space`, `seeds` and `search`."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise InputError(f"A sweep file has at most {MOST_BYTES:,} bytes.")
+        _check_size(content)
+        return _arguments(yaml.compose(content, yaml.CBaseLoader))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        raise InputError(f"{path}, {_syntax(error, content)}") from None
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.position}).") from None
+    except InputError as error:
+        raise InputError(f"{path}{', ' if isinstance(error, _Mistake) else ': '}{error}") from None
+
+
+def _syntax(error: yaml.MarkedYAMLError, content: bytes) -> str:
+    mark, context = error.problem_mark, error.context_mark
+    assert mark is not None
+    message = f"line {mark.line + 1}: This is not valid YAML: {error.problem}"
+    if context and context.line != mark.line:
+        message += f" ({error.context}, from line {context.line + 1})"
+    # Quoted, so that a tab or a no-break space shows.
+    lines = content.decode(errors="replace").split("\n")
+    quoted = repr("\n".join(lines[max(mark.line - 1, 0) : mark.line + 1])[-160:])
+    hint = " Indent with spaces, not tabs." * ("\\t" in quoted)
+    return f"{message}, near {quoted}.{hint}"
+
+
+def _check_size(content: bytes) -> None:
+    """Counts an alias as all that it stands for, without expanding it."""
+    values, open_nodes, anchors = 0, [], dict[Any, tuple[int, int]]()
+    deepest = [0]  # In each open node, the greatest depth reached so far.
+    for event in yaml.parse(content, yaml.CBaseLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, values))
+            deepest.append(len(open_nodes))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, before), depth = open_nodes.pop(), deepest.pop()
+            anchors[anchor] = values - before, depth - len(open_nodes)
+            deepest[-1] = max(deepest[-1], depth)
+        elif isinstance(event, yaml.AliasEvent):
+            if any(event.anchor == anchor for anchor, _ in open_nodes):
+                raise _Mistake(event, f"*{event.anchor} is inside the value that it stands for.")
+            size, height = anchors.get(event.anchor, (1, 0))
+            values, deepest[-1] = values + size, max(deepest[-1], len(open_nodes) + height)
+        else:
+            values += 1
+        if deepest[-1] > MOST_DEPTH:
+            raise _Mistake(event, f"A sweep file nests at most {MOST_DEPTH} deep.")
+        if values > MOST_VALUES:
+            raise _Mistake(event, f"A sweep file has at most {MOST_VALUES:,} values.")
+
+
+def _arguments(root: yaml.Node | None) -> dict[str, Any]:
+    top = _entries(root, "A sweep file")
+    for name, (key, _) in top.items():
+        if name in Config.__dataclass_fields__:
+            raise _Mistake(key, f"{name} belongs under `config` or `space`, indented.")
+        if name in Search.__dataclass_fields__ and name != "seed":
+            raise _Mistake(key, f"{name} belongs under `search`, indented.")
+        if name not in _KEYS:
+            raise _Mistake(key, unknown_name("key", name, _KEYS))
+    sections = {name: _settings(top[name][1] if name in top else None, name) for name in _KEYS[2:4]}
+    if "preset" in top:
+        # A list of presets is an axis, as a list of environments is.
+        listed = isinstance(top["preset"][1], yaml.SequenceNode)
+        is_swept = listed or "preset" in sections["space"]
+        _add(sections["space" if is_swept else "config"], "preset", top["preset"])
+    if "env" not in top | sections["space"]:
+        raise InputError("It needs a line such as `env: Pendulum-v1`.")
+    if "env" in sections["space"]:
+        _add(top, "env", sections["space"].pop("env"))
+
+    arguments: dict[str, Any] = {"config": {}, "space": {}, "seeds": 1}
+    ranges = {}
+    for name, (key, node) in sections["config"].items():
+        with _at(key):
+            arguments["config"][name] = axes.setting(name, _value(node, name))
+    for name, (key, node) in sections["space"].items():
+        with _at(key):
+            if isinstance(values := _value(node, name), dict):
+                ranges[name] = Range.of(name, values)
+            arguments["space"][name] = values if name in ranges else axes.axis(name, values)
+    if "search" in top:
+        with _at(top["search"][0]):
+            Search.of(search := _value(top["search"][1], "search"), ranges)
+            arguments["search"] = search
+    if "seeds" in top:
+        with _at(top["seeds"][0]):
+            arguments["seeds"] = axes.seed_list(_value(top["seeds"][1], "seeds"))
+    return arguments | {"env": _env_names(*top["env"])}
+
+
+def _env_names(key: yaml.Node, node: yaml.Node) -> list[str]:
+    nodes = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    if not nodes or not all(isinstance(each, yaml.ScalarNode) and each.value for each in nodes):
+        raise _Mistake(key, "env must be a name such as Pendulum-v1, or a list of names.")
+    return [each.value.strip() for each in nodes]
+
+
+def _settings(node: yaml.Node | None, section: str) -> _Entries:
+    """A section's entries, with those of the fields that are dicts given dotted names."""
+    settings: _Entries = {}
+
+    def collect(node: yaml.Node | None, prefix: str) -> None:
+        for name, (key, value) in _entries(node, prefix.rstrip(".") or section).items():
+            is_nested = axes.is_entry(prefix + name) and isinstance(value, yaml.MappingNode)
+            is_nested = is_nested and not (section == "space" and _is_range(_entries(value, name)))
+            if prefix + name in axes.DICTS or is_nested:
+                collect(value, f"{prefix}{name}.")
+            elif name in _KEYS[2:] or (name, section) == ("env", "config"):
+                raise _Mistake(key, f"{name} belongs at the top level, not indented.")
+            else:
+                _add(settings, prefix + name, (key, value))
+
+    collect(node, "")
+    return settings
+
+
+def _is_range(entries: _Entries) -> bool:
+    """Or an attempt at one, rather than parameters nested in a parameter."""
+    is_near = any(difflib.get_close_matches(name, KINDS, cutoff=0.8) for name in entries)
+    return is_near or any(isinstance(x, yaml.ScalarNode) for _, x in entries.values())
+
+
+def _entries(node: yaml.Node | None, name: str) -> _Entries:
+    if node is None or (isinstance(node, yaml.ScalarNode) and node.value in ("", "null", "~")):
+        return {}
+    if not isinstance(node, yaml.MappingNode):
+        raise _Mistake(node, f"{name} must hold lines of the form `name: value`.")
+    entries: _Entries = {}
+    for key, value in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise _Mistake(key, "A key must be a name.")
+        _add(entries, key.value, (key, value))
+    return _entries(entries.pop(_MERGE)[1], _MERGE) | entries if _MERGE in entries else entries
+
+
+def _add(entries: _Entries, name: str, entry: tuple[yaml.Node, yaml.Node]) -> None:
+    if name in entries:
+        first, second = sorted((entries[name][0], entry[0]), key=lambda key: key.start_mark.line)
+        raise _Mistake(second, f"{name} is given twice, first on line {first.start_mark.line + 1}.")
+    entries[name] = entry
+
+
+def _value(node: yaml.Node, name: str) -> Any:
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, name) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        return {key: _value(value, name) for key, (_, value) in _entries(node, name).items()}
+    text = node.value.strip()
+    if not text:
+        raise _Mistake(node, f"{name} has no value. Give it one, or remove the line.")
+    if text.startswith("("):
+        raise _Mistake(node, f"{name} needs square brackets for a list, as in [64, 64].")
+    # In a list, YAML splits 10,000 and 0,005 at the comma, which leaves a leading zero.
+    if re.fullmatch(r"[-+]?(0\d+|\d+(,\d+)+)", text):
+        raise _Mistake(
+            node,
+            f"{name} has the number {text}, which is ambiguous. Write 10000 or 10_000, "
+            f"decimals with a point, and lists in square brackets.",
+        )
+    return flags.scalar(text)
+
+
+@contextlib.contextmanager
+def _at(node: yaml.Node) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise error if isinstance(error, _Mistake) else _Mistake(node, error) from None

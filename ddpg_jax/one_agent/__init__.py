@@ -1,0 +1,1 @@
+"""One agent's life: start, act, store, learn and evaluate."""

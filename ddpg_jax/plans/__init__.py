@@ -1,0 +1,1 @@
+"""Which members a sweep has: its axes, ranges and method of search."""

@@ -1,0 +1,374 @@
+"""Which members a sweep has, and what number each goes by."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ddpg_jax.configuration import config as configuration
+from ddpg_jax.configuration import parts
+from ddpg_jax.configuration.config import Config
+from ddpg_jax.configuration.presets import preset_settings
+from ddpg_jax.configuration.settings import as_plain, identity, nearest_preset, shown
+from ddpg_jax.errors import counted
+from ddpg_jax.one_agent.schedule import Schedule
+from ddpg_jax.plans.axes import (
+    DICTS,
+    MOST_MEMBERS,
+    axis,
+    check_size,
+    merged,
+    seed_list,
+    setting,
+    without,
+)
+from ddpg_jax.plans.method import Search
+
+_PART = "own part"
+# An axis whose values are dicts, each of several settings.
+TRIAL = "trial"
+# In such a dict, settings for each stretch between evaluations.
+SCHEDULE = "schedule"
+
+Trial = dict[str, Any]
+
+
+class Copy(NamedTuple):
+    """After so many evaluations, one configuration took over another's state, with these values."""
+
+    generation: int
+    source: int
+    target: int
+    values: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A grid of configurations times environments times seeds, in plain values.
+
+    Attributes:
+        config: Every field, so that a stored plan does not depend on today's defaults.
+        presets: For each swept preset, the fields that it sets.
+        earlier_shapes: The grid before each time it grew. Members keep their numbers.
+        earlier_steps: What `steps` was before each time it was raised.
+        rungs: Under halving, how many configurations go on after how many evaluations.
+        asked: The trials that an optimiser proposed, in order, by their places on the axis.
+        copies: What population-based training did, once it has finished.
+    """
+
+    envs: Sequence[str]
+    config: dict[str, Any]
+    presets: dict[str, dict[str, Any]]
+    space: dict[str, Sequence[Any]]
+    seeds: Sequence[int]
+    earlier_shapes: Sequence[Sequence[int]] = ()
+    earlier_steps: Sequence[int] = ()
+    search: Search | None = None
+    rungs: Sequence[Sequence[int]] = ()
+    asked: Sequence[int] = ()
+    copies: Sequence[Copy] = ()
+
+    @classmethod
+    def of(cls, envs: Sequence[str], config: Any, space: Mapping[str, Any], seeds: Any) -> Self:
+        """From `sweep`'s arguments. Refuses too many members before it looks at any value."""
+        check_size(envs, space, seeds)
+        axes, seeds = {name: axis(name, values) for name, values in space.items()}, seed_list(seeds)
+
+        if isinstance(config, Mapping):
+            changes = merged({}, {name: setting(name, x) for name, x in config.items()})
+        elif "preset" in axes:
+            changes = nearest_preset(configuration.or_default(config))[1]
+        else:
+            changes = configuration.or_default(config).settings()
+        base = preset_settings(changes.pop("preset", "default"))
+        presets = {
+            preset: {k: v for k, v in preset_settings(preset).items() if k not in changes}
+            for preset in axes.get("preset", ())
+        }
+        fields = Config().settings() | ({} if presets else base) | changes
+        return cls(tuple(envs), as_plain(fields), as_plain(presets), axes, seeds)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        plan = cls(**as_plain(stored))._mapped(
+            lambda _, x: (
+                parts.Missing(x[_PART])
+                if isinstance(x, dict) and isinstance(x.get(_PART), str)
+                else x
+            )
+        )
+        # A field that is newer than the folder is at its default, which leaves its part off.
+        plan = dataclasses.replace(
+            plan,
+            config=as_plain(Config().settings()) | plan.config,
+            search=Search.from_json(stored["search"]) if plan.search else None,
+            copies=tuple(Copy(*each) for each in plan.copies),
+        )
+        if not 0 < len(plan) <= MOST_MEMBERS:
+            raise ValueError(f"it lists {len(plan):,} members")
+        plan.configuration(0)
+        return plan
+
+    def as_json(self) -> dict[str, Any]:
+        plan = self._mapped(lambda _, x: {_PART: parts.name_of(x)} if parts.is_part(x) else x)
+        stored = {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
+        return stored | {"search": self.search and self.search.as_json()}
+
+    def with_trials(self, trials: Sequence[dict[str, Any]]) -> Self:
+        """With each of these in every cell of the grid."""
+        space = {TRIAL: tuple(trials), **{k: x for k, x in self.space.items() if k != TRIAL}}
+        check_size(self.envs, space, self.seeds)
+        return dataclasses.replace(self, space=space)
+
+    def parts(self) -> list[tuple[str, Any]]:
+        """The user's own code among the settings, each with its field."""
+        settings: list[tuple[str, Any]] = []
+        self._mapped(lambda *setting: settings.append(setting))
+        return [(name, value) for name, value in settings if parts.is_part(value)]
+
+    def with_parts(self, given: Iterable[tuple[str, Any]]) -> Self:
+        """With each of these in the place of the part that has its field and its name."""
+        known = {(name, identity(part)): part for name, part in given}
+        return self._mapped(
+            lambda name, x: known.get((name, x), x) if isinstance(x, parts.Missing) else x
+        )
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        envs = [counted(len(self.envs), "environment")] * (len(self.envs) > 1)
+        configurations = counted(self.configurations, "configuration")
+        return " x ".join([configurations, *envs, counted(len(self.seeds), "seed")])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*map(len, self.space.values()), len(self.envs), len(self.seeds))
+
+    @property
+    def configurations(self) -> int:
+        """How many there are. They are numbered with the last axis changing fastest."""
+        return math.prod(self.shape[:-2])
+
+    @functools.cached_property
+    def places(self) -> tuple[np.ndarray, ...]:
+        """For each member, the index of its configuration, of its environment and of its seed."""
+        cells, born = np.arange(len(self)), np.zeros(len(self), int)
+        for shape in self.earlier_shapes:
+            outside = np.zeros(len(self), bool)
+            for place, size in enumerate(shape):
+                outside |= self._along(place, cells) >= size
+            born += outside
+        order = np.argsort(born, kind="stable")
+        return np.unravel_index(order, (self.configurations, *self.shape[-2:]))
+
+    def place(self, member: int) -> tuple[int, str, int]:
+        """A member's configuration's index, its environment's name and its seed."""
+        index, env, seed = (int(each[member]) for each in self.places)
+        return index, self.envs[env], self.seeds[seed]
+
+    def as_grid(self, by_member: np.ndarray) -> np.ndarray:
+        """A number for each member, as `[configurations, environments, seeds]`."""
+        grid = np.empty((self.configurations, *self.shape[-2:]))
+        grid[self.places] = by_member
+        return grid
+
+    def value_indices(self, name: str, configurations: Any) -> Any:
+        """Where in `space[name]` these configurations take their values."""
+        cells = configurations * len(self.envs) * len(self.seeds)
+        return self._along(list(self.space).index(name), cells)
+
+    @property
+    def swept(self) -> list[str]:
+        """The names of the settings that vary."""
+        return list(self.point(0))
+
+    @property
+    def evolves(self) -> bool:
+        """Whether it is for population-based training."""
+        return self.search is not None and self.search.method == "pbt"
+
+    @property
+    def last_leg(self) -> int:
+        return len(self.earlier_steps) + len(self.rungs)
+
+    def column(self, name: str, configurations: np.ndarray) -> tuple[Sequence[Any], np.ndarray]:
+        """Values of a swept setting, and which of them each of these configurations has."""
+        if name in self.space:
+            return self.space[name], self.value_indices(name, configurations)
+        return [point[name] for point in self._points], configurations
+
+    def point(self, index: int, generation: int | None = None) -> dict[str, Any]:
+        """A configuration's swept settings after so many evaluations, by default at its end."""
+        point = self._on_axes(index)
+        trial = dict(point.pop(TRIAL, {}))
+        schedule = trial.pop(SCHEDULE, [{}])
+        changes = schedule[-1 if generation is None else min(generation, len(schedule) - 1)]
+        copies = [
+            x
+            for x in self._copies_to.get(index, ())
+            if generation is None or x.generation <= generation
+        ]
+        return trial | point | (copies[-1].values if copies else changes)
+
+    def in_ranges(self, index: int, generation: int) -> dict[str, Any]:
+        assert self.search
+        point = self.point(index, generation)
+        return {name: point[name] for name in self.search.ranges}
+
+    def is_scheduled(self, index: int) -> bool:
+        return SCHEDULE in self._on_axes(index).get(TRIAL, ())
+
+    def lineage(self, index: int) -> list[int]:
+        """For each stretch between evaluations, who trained the state that this one ends with."""
+        owners = [index]
+        for generation in range(len(Schedule.of(self.configuration(index)).stops) - 1, 0, -1):
+            sources = [
+                x.source for x in self._copies_to.get(owners[-1], ()) if x.generation == generation
+            ]
+            owners.append(sources[0] if sources else owners[-1])
+        return owners[::-1]
+
+    def as_trial(self, index: int) -> dict[str, Any]:
+        """All that sets a configuration apart, for another plan to train it by."""
+        if not self.copies:
+            return self.point(index)
+        schedule = (self.in_ranges(owner, i) for i, owner in enumerate(self.lineage(index)))
+        return self.point(index) | {SCHEDULE: tuple(schedule)}
+
+    def label(self, index: int) -> str:
+        return " ".join(f"{name}={shown(value)}" for name, value in self.point(index).items())
+
+    def configuration(self, index: int, changes: Mapping[str, Any] | None = None) -> Config:
+        point = self.point(index) | dict(changes or {})
+        preset = self.presets[point.pop("preset")] if self.presets else {}
+        return Config(**merged(self.config | preset, point))
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        """Of each configuration."""
+        return [Schedule.of(self.configuration(index)) for index in range(self.configurations)]
+
+    def legs(self, config: Config) -> list[Schedule]:
+        """The schedule as it stood for each value that `steps` has had, or up to each rung."""
+        first, *rest = [*(config.replace(steps=steps) for steps in self.earlier_steps), config]
+        schedules = [whole := Schedule.of(first)]
+        for longer in rest:
+            schedules.append(schedules[-1].lengthened(longer))
+        return [
+            *(dataclasses.replace(whole, stops=whole.stops[:end]) for end, _ in self.rungs),
+            *schedules,
+        ]
+
+    def differences(self, other: Self, may_lengthen: bool, finished: np.ndarray) -> Iterator[str]:
+        """The ways in which `other` is not this sweep, or more of it.
+
+        It may leave out what was added later and has no `finished` member, as after a typo.
+        """
+        is_fixed = self.search and self.search.is_competitive
+        if is_fixed and any(without(new, old) for _, old, new in self._axes_beside(other)):
+            yield "its members competed, so none can be added"
+        may_lengthen &= not is_fixed
+        for name in self.space.keys() ^ other.space.keys():
+            yield f"{name} was {'swept and now is not' if name in self.space else 'not swept'}"
+        for name, old, new in self._axes_beside(other):
+            first_size = (*self.earlier_shapes, self.shape)[0][
+                [*self.space, "env", "seeds"].index(name)
+            ]
+            needed = {
+                *range(len(old) if name == "env" else first_size),
+                *self._indices(name)[finished],
+            }
+            if lost := without([old[i] for i in sorted(needed)], new):
+                values = ", ".join(map(shown, lost[:5])) + ", ..." * (len(lost) > 5)
+                yield f"{name} had {values}, which this sweep lacks"
+
+        was, now = self._fixed(), other._fixed()
+        for name in [name for name in was | now if name not in self.space | other.space]:
+            old, new = was.get(name, "not set"), now.get(name, "not set")
+            is_longer = name == "steps" and new > old
+            if identity(old) != identity(new) and not (is_longer and may_lengthen):
+                hint = " (longer training needs a sweep that kept its state)" * (
+                    is_longer and not is_fixed
+                )
+                yield f"{name} was {shown(old)} and is now {shown(new)}{hint}"
+        for name in self.presets.keys() & other.presets.keys():
+            if identity(self.presets[name]) != identity(other.presets[name]):
+                yield f"preset {name} sets other values than it did"
+
+    def grown_to(self, other: Self) -> Self:
+        """This plan with what `other` adds. Old values keep their order, and new ones follow."""
+        *space, envs, seeds = [(*a, *without(b, a)) for _, a, b in self._axes_beside(other)]
+        plan = dataclasses.replace(
+            self,
+            envs=envs,
+            presets=other.presets | self.presets,
+            space=dict(zip(self.space, space, strict=True)),
+            seeds=seeds,
+            search=other.search or self.search,
+            asked=other.asked or self.asked,
+        )
+        if plan.shape != self.shape:
+            plan = dataclasses.replace(plan, earlier_shapes=(*self.earlier_shapes, self.shape))
+        if "steps" not in self.space and (steps := self.config["steps"]) < other.config["steps"]:
+            longer = self.config | {"steps": other.config["steps"]}
+            plan = dataclasses.replace(
+                plan, config=longer, earlier_steps=(*self.earlier_steps, steps)
+            )
+        return plan
+
+    def covered_by(self, other: Self) -> np.ndarray:
+        """For each member, whether `other` has it too."""
+        covered = np.ones(len(self), bool)
+        for name, own, theirs in self._axes_beside(other):
+            known = set(map(identity, theirs))
+            covered &= np.array([identity(x) in known for x in own])[self._indices(name)]
+        return covered
+
+    def _indices(self, name: str) -> np.ndarray:
+        """Each member's place on an axis."""
+        if name in self.space:
+            return self.value_indices(name, self.places[0])
+        return self.places[1 if name == "env" else 2]
+
+    @functools.cached_property
+    def _points(self) -> list[dict[str, Any]]:
+        return [self.point(index) for index in range(self.configurations)]
+
+    @functools.cached_property
+    def _copies_to(self) -> Mapping[int, list[Copy]]:
+        copies = collections.defaultdict(list)
+        for copy in self.copies:
+            copies[copy.target].append(copy)
+        return copies
+
+    def _on_axes(self, index: int) -> dict[str, Any]:
+        return {name: self.space[name][self.value_indices(name, index)] for name in self.space}
+
+    def _mapped(self, function: Callable[[str, Any], Any]) -> Self:
+        def mapped(name: str, value: Any) -> Any:
+            return (
+                {k: function(k, x) for k, x in value.items()}
+                if name == TRIAL
+                else function(name, value)
+            )
+
+        space: dict[str, Sequence[Any]] = {
+            name: tuple(mapped(name, x) for x in values) for name, values in self.space.items()
+        }
+        return dataclasses.replace(self, config=mapped(TRIAL, self.config), space=space)
+
+    def _along(self, axis: int, cells: Any) -> Any:
+        return cells // math.prod(self.shape[axis + 1 :]) % self.shape[axis]
+
+    def _axes_beside(self, other: Self) -> list[tuple[str, Sequence[Any], Sequence[Any]]]:
+        shared = [(k, self.space[k], other.space[k]) for k in self.space if k in other.space]
+        return [*shared, ("env", self.envs, other.envs), ("seeds", self.seeds, other.seeds)]
+
+    def _fixed(self) -> dict[str, Any]:
+        entries = {f"{field}.{k}": x for field in DICTS for k, x in self.config[field].items()}
+        return entries | {name: x for name, x in self.config.items() if name not in DICTS}

@@ -1,0 +1,1 @@
+"""What observations and actions are, and how they become flat arrays."""

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of learning: random keys, counters, kernels, digests and signals."""

@@ -1,0 +1,35 @@
+"""Telling whether a user's code still computes what it did when a sweep began.
+
+A digest is of the traced computation, which covers code, attributes and globals but not comments.
+"""
+
+import functools
+import hashlib
+import importlib.metadata
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ddpg_jax.support import kernels
+
+
+def of(function: Callable[..., Any], *args: Any) -> dict[str, str]:
+    """The digest, under a name for everything but the user's code that could change it."""
+    text = jax.jit(function).lower(*args).as_text()
+    return {f"{_libraries()} on {kernels.platform()}": hashlib.sha256(text.encode()).hexdigest()}
+
+
+def differ(stored: Mapping[str, str], now: Mapping[str, str]) -> bool:
+    return any(stored.get(name, digest) != digest for name, digest in now.items())
+
+
+@functools.cache
+def _libraries() -> str:
+    # Our source and not our version, which an install from git does not raise.
+    sources = b"".join(
+        path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))
+    )
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "flax", "optax")]
+    return ", ".join([*versions, f"ddpg-jax {hashlib.sha256(sources).hexdigest()[:12]}"])

@@ -1,0 +1,1 @@
+"""The host loop of a sweep: what is left to do, training it, and recording it."""

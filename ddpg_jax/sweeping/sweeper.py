@@ -1,0 +1,135 @@
+"""One run folder, or its stand-in in memory, trained towards a plan in one call or in several."""
+
+import contextlib
+import dataclasses
+import secrets
+import tempfile
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.analysis.runs import Runs
+from ddpg_jax.one_agent.evaluation import Callback
+from ddpg_jax.plans.plan import Plan
+from ddpg_jax.store import folder as run_folder
+from ddpg_jax.store.checkpoints import Checkpoints
+from ddpg_jax.store.manifest import Manifest
+from ddpg_jax.store.results import Results
+from ddpg_jax.store.writer import Writer
+from ddpg_jax.sweeping import delegation, profiling
+from ddpg_jax.sweeping.options import Options
+from ddpg_jax.sweeping.progress import Progress
+from ddpg_jax.sweeping.recorder import Recorder
+from ddpg_jax.sweeping.work import Work
+from ddpg_jax.tracking.curves import Curves
+
+
+class Sweeper:
+    """Runs on the leading process, and holds the folder's lock from its first use until closed.
+
+    Attributes:
+        stage: In a search, which part of it this is.
+    """
+
+    def __init__(self, options: Options, folder: Path | None, stage: str | None = None) -> None:
+        self.options, self.folder, self.stage = options, folder, stage
+        self.stored: Manifest | None = None
+        self._has_trained = False
+        self._results, self._policies = Results(), dict[int, tuple[Policy, int]]()
+        self._held = contextlib.ExitStack()
+        self._checkpoints: Checkpoints | None = None
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as held:
+            if self.folder and run_folder.is_used(self.folder):
+                if not self.options.dry_run:
+                    held.enter_context(run_folder.locked(self.folder))
+                self.stored, self._results = run_folder.read(self.folder)
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    @property
+    def runs(self) -> Runs:
+        return Runs(self._about, self._results, self.folder, self._policies)
+
+    def aim(self, plan: Plan) -> None:
+        """Checks a plan, against the folder too, and changes nothing."""
+        options, about = self.options, Manifest(plan, keep_state=self.options.keep_state)
+        if self.stored:
+            finished = np.unique(self._results.table["member"])
+            about = self.stored.extended(self.folder, plan, options.keep_state, finished)
+        if options.feeds and not about.tag:
+            about = dataclasses.replace(about, tag=secrets.token_hex(4))
+        self._covered = about.plan.covered_by(plan)
+        self._about, self._roster, self._groups = options.grouped(about, self.folder)
+
+    def work(self, leg: int | None = None, wanted: np.ndarray | bool = True) -> Work:
+        """What it takes for the `wanted` members to reach the end of a leg, by default the last."""
+        plan, options = self._about.plan, self.options
+        leg = plan.last_leg if leg is None else leg
+        unfinished = np.isnan(self._results.scores(len(plan), leg)) & self._covered & wanted
+        machines = options.machines()
+        idle = Work(self._about, (), machines.free, leg, self.folder, options.checkpoint_seconds)
+        work = idle.planned(self._groups, unfinished, self._stored_states(), machines)
+        work.check_room()
+        return work
+
+    def train(self, work: Work) -> bool:
+        """Returns whether all of it was done, which a callback can prevent."""
+        about, options = self._about, self.options
+        scores = self._results.scores(len(about.plan), work.leg)
+        progress = Progress(about.plan, scores, work.steps, options.quiet, len(work.members))
+        writer = self._writer_for(work, progress)
+        curves = Curves(options.feeds, about, self.stage or "member")
+        if not self._has_trained:
+            curves.put_finished(self._results.table)
+        try:
+            if work.stages:
+                if options.profile and not self._has_trained and self.stage in (None, "search"):
+                    progress.say(profiling.record(work.stages[0], self._roster, options.profile))
+                with progress, delegation.ordered(options.team, work, writer) as team:
+                    recorder = Recorder(team, work, writer, progress, self._callback(), curves.put)
+                    delegation.engine_for(work)(work, self._roster, recorder).run()
+        finally:
+            self._has_trained, self._results = True, writer.results
+            self.stored = self._about = writer.about
+            self._policies |= writer.policies
+        return not np.isnan(self._results.scores(len(about.plan), work.leg)[work.members]).any()
+
+    def drop_states(self, members: np.ndarray) -> None:
+        if checkpoints := self._stored_states():
+            checkpoints.discard(np.flatnonzero(members).tolist())
+
+    def _writer_for(self, work: Work, progress: Progress) -> Writer:
+        about, text = self._about, work.describe()
+        if not self.stage:
+            progress.say(text)
+        elif work.stages:  # A search has many such calls, and the first of its own is the largest.
+            is_first = self.stage == "search" and not self._has_trained
+            progress.say(f"{self.stage.title()}: {text if is_first else text.splitlines()[0]}")
+        started = work.manifest.with_machine(self.options.machines().name) if work.stages else about
+        if self.stored and (work.rounds_differently(about) or started.machines != about.machines):
+            progress.say("The versions, devices or memory have changed, so rounding may differ.")
+        if self.folder and not self.stored:  # Only now, so that a refused sweep leaves nothing.
+            self._held.enter_context(run_folder.claimed(self.folder))
+        while self._checkpoints and self._checkpoints.damage:
+            progress.say(f"{self._checkpoints.damage.pop()} Going on without that checkpoint.")
+        return Writer(self.folder, started, self._results, self._checkpoints, work.leg)
+
+    def _stored_states(self) -> Checkpoints | None:
+        """Without a run folder, halving still has states to put aside, which may exceed memory."""
+        if not self._checkpoints and (self.folder or self._about.plan.rungs):
+            place = self.folder or self._held.enter_context(tempfile.TemporaryDirectory())
+            self._checkpoints = Checkpoints(Path(place).resolve())
+        return self._checkpoints
+
+    def _callback(self) -> Callback | None:
+        callback = self.options.callback
+        if callback and self.stage:
+            return lambda row: callback({"stage": self.stage, **row})
+        return callback
