@@ -20,9 +20,9 @@ from pathlib import Path
 from unittest import mock
 
 import accelerators
+import breadth
 import environments
 import jax
-import jax.numpy as jnp
 import numpy as np
 import searching
 from timing import (
@@ -38,7 +38,7 @@ from timing import (
     serving,
     take_turns,
 )
-from workloads import BETWEEN, MANY, SINGLE, SMALL, WIDE, engine
+from workloads import BETWEEN, MANY, SINGLE, SMALL, WIDE, engine, matmul_peak
 
 import ddpg_jax as dj
 from ddpg_jax import report
@@ -46,23 +46,6 @@ from ddpg_jax.analysis import stats
 from ddpg_jax.populations import placement
 
 LARGE_SWEEP = Path(__file__).parent / "large_sweep.yaml"
-
-
-def matmul_peak():
-    """The best float32 FLOP/s found, with one large product and with a small one per core."""
-
-    def measure(size, workers):
-        repeats = 2 * 2048**3 // size**3 * (1 if jax.default_backend() == "cpu" else 500)
-        x = jnp.eye(size)
-        loop = jax.jit(lambda x, w: jax.lax.fori_loop(0, repeats, lambda _, y: y @ w @ w, x))
-        with ThreadPoolExecutor(workers) as pool:
-
-            def job():
-                return list(pool.map(lambda _: loop(x, x).block_until_ready(), range(workers)))
-
-            return workers * repeats * 4 * size**3 / min(seconds(job) for _ in range(TURNS))
-
-    return max(measure(2048, 1), measure(512, placement.cores()))
 
 
 def compare(workloads):
@@ -145,6 +128,49 @@ def cost():
         ("`ddpg-jax --help`", "jax, flax, optax", (process(*COMMAND[1:], "--help"), bare), 1.5),
     ]:
         row(name, against, take_turns(*sides)[2], f"{limit}x")
+
+
+def waiting():
+    """Whole processes. Ours is `Config()`, with its evaluation, and both include tracing."""
+    script = """
+import sys, time, jax, gymnax
+sys.path.insert(0, sys.argv[1])
+import ddpg_jax as dj, timing
+from baselines import textbook
+start = time.perf_counter()
+timing.compiled(dj.Config(), 1) if sys.argv[2] == "ours" else textbook.build(1, 64, 128, 30_000, 10)
+print(time.perf_counter() - start)
+"""
+    again = """
+import jax
+from ddpg_jax.cli import main
+spent = []
+def listen(event, seconds, **_):
+    spent.append(seconds * event.endswith("backend_compile_duration"))
+jax.monitoring.register_event_duration_secs_listener(listen)
+main("train Pendulum-v1 --steps 2000 --quiet".split())
+print(sum(spent))
+"""
+
+    def first(side):
+        return lambda: float(output(sys.executable, "-c", script, Path(__file__).parent, side))
+
+    header("Wait", "Ours, s", "Against, s", "Ratio", "At most")
+    ours, theirs, ratio = take_turns(first("ours"), first("baseline"), discard=0)
+    row("First compile, against the baseline's", f"{ours:.1f}", f"{theirs:.1f}", ratio, "1.5x")
+    with tempfile.TemporaryDirectory() as cache:
+        cached = {"JAX_ENABLE_COMPILATION_CACHE": "true", "XDG_CACHE_HOME": cache}
+        cold, *warm = (
+            float(output(sys.executable, "-c", again, **cached).split()[-1])
+            for _ in range(1 + TURNS)
+        )
+    row(
+        "XLA in a second command, against the first",
+        f"{np.median(warm):.2f}",
+        f"{cold:.1f}",
+        "",
+        "1 s",
+    )
 
 
 def stored_sweep(config, seeds, **options):
@@ -348,6 +374,9 @@ SECTIONS = {
         between,
         interfaces,
         cost,
+        waiting,
+        breadth.breadth,
+        breadth.afterwards,
         overhead,
         scale,
         size,

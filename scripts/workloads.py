@@ -3,10 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 from baselines import textbook
-from timing import compiled, seconds
+from timing import TURNS, compiled, seconds
 
 import ddpg_jax as dj
+from ddpg_jax.populations import placement
 from ddpg_jax.populations.device_wave import traced_run
 
 
@@ -65,3 +68,20 @@ def engine(workload, config, tile=None, options=None):
 
     advance.program = population.programs.run
     return advance
+
+
+def matmul_peak():
+    """The best float32 FLOP/s found, with one large product and with a small one per core."""
+
+    def measure(size, workers):
+        repeats = 2 * 2048**3 // size**3 * (1 if jax.default_backend() == "cpu" else 500)
+        x = jnp.eye(size)
+        loop = jax.jit(lambda x, w: jax.lax.fori_loop(0, repeats, lambda _, y: y @ w @ w, x))
+        with ThreadPoolExecutor(workers) as pool:
+
+            def job():
+                return list(pool.map(lambda _: loop(x, x).block_until_ready(), range(workers)))
+
+            return workers * repeats * 4 * size**3 / min(seconds(job) for _ in range(TURNS))
+
+    return max(measure(2048, 1), measure(512, placement.cores()))

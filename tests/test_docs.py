@@ -17,6 +17,8 @@ PAGES = {
     page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
 MANY_COMPILES = [
+    "coming-from.md",
+    "index.md",
     "accelerators.md",
     "environments.md",
     "own-parts.md",
@@ -47,7 +49,9 @@ def test_a_pages_examples_run(name):
     exec("\n".join(blocks("python", name)), {"__name__": name})
 
 
-@pytest.mark.parametrize("name", pages_with(COMMAND, ["accelerators.md", "environments.md"]))
+@pytest.mark.parametrize(
+    "name", pages_with(COMMAND, ["accelerators.md", "environments.md", "index.md"])
+)
 def test_a_pages_commands_run(name):
     for words in map(shlex.split, COMMAND.findall(PAGES[name])):
         shorter = ["--steps", "200"] if words[0] in ("train", "sweep") else []

@@ -1,0 +1,30 @@
+site_name: ddpg_jax
+strict: true
+theme: {name: material, font: false}
+hooks: [scripts/site_hooks.py]
+validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_"]
+            separate_signature: true
+            docstring_options: {warn_missing_types: false}
+nav:
+  - index.md
+  - research-code.md
+  - own-parts.md
+  - sweeps.md
+  - search.md
+  - environments.md
+  - policies.md
+  - accelerators.md
+  - coming-from.md
+  - benchmarks.md
+  - Reference: [configuration.md, algorithms.md, run-folder.md, api.md]
+  - Developing: [architecture.md, contributing.md]
