@@ -1,9 +1,9 @@
 site_name: ddpg_jax
 strict: true
-theme: {name: material, font: false}
+theme: {name: readthedocs, highlightjs: false}
 hooks: [scripts/site_hooks.py]
 validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+markdown_extensions: [pymdownx.superfences]
 plugins:
   - search
   - mkdocstrings:
@@ -11,6 +11,8 @@ plugins:
         python:
           options:
             show_root_heading: true
+            show_root_full_path: false
+            inherited_members: true
             show_source: false
             filters: ["!^_"]
             separate_signature: true

@@ -1,6 +1,5 @@
 """From a sweep's evaluations to the curves that trackers take."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +13,10 @@ from ddpg_jax.store.results import Table
 from ddpg_jax.tracking import Curve, Feed
 
 
-@dataclasses.dataclass(frozen=True)
 class Curves:
-    feeds: Sequence[Feed]
-    about: Manifest
-    prefix: str
+    def __init__(self, feeds: Sequence[Feed], about: Manifest, prefix: str) -> None:
+        self.feeds, self.about, self.prefix = feeds, about, prefix
+        self._of_configuration = functools.lru_cache(maxsize=256)(self._scalars)
 
     def put(self, members: Sequence[int], columns: Table, is_whole: bool) -> None:
         for row, member in enumerate(members if self.feeds else ()):
@@ -39,11 +37,12 @@ class Curves:
 
     def _settings(self, member: int) -> dict[str, Any]:
         """Those that it starts with, as scalars."""
-        plan = self.about.plan
-        index, env, seed = plan.place(member)
-        point = plan.point(index, 0)
-        settings = plan.configuration(index, point).settings()
+        index, env, seed = self.about.plan.place(member)
+        return self._of_configuration(index) | {"env": env, "seed": seed, "member": member}
+
+    def _scalars(self, index: int) -> dict[str, Any]:
+        point = self.about.plan.point(index, 0)
+        settings = self.about.plan.configuration(index, point).settings()
         entries = {f"{field}.{k}": x for field in DICTS for k, x in settings.pop(field).items()}
-        who = {"env": env, "seed": seed, "member": member}
-        settings = as_plain(settings | entries | point) | who
+        settings = as_plain(settings | entries | point)
         return {k: x if isinstance(x, int | float) else shown(x) for k, x in settings.items()}

@@ -1,11 +1,12 @@
 """TensorBoard: a folder for each member, with its scalars and its hyperparameters."""
 
+import struct
 import time
 from pathlib import Path
 
+import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ddpg_jax.tracking import Curve
 
@@ -31,12 +32,21 @@ class Tracker:
             for name, column in columns.items():
                 event.summary.value.add(tag=name, simple_value=column[row])
         with path.open("ab") as file:
-            writer = RecordWriter(file)
-            for event in events:
-                writer.write(event.SerializeToString())
+            file.write(b"".join(_record(event.SerializeToString()) for event in events))
 
     def release(self, name: str) -> None:
         """Nothing stays open."""
 
     def close(self) -> None:
         """Likewise."""
+
+
+def _record(content: bytes) -> bytes:
+    """A TFRecord. TensorBoard's own checksum is a Python loop, and took most of the time."""
+    length = struct.pack("<Q", len(content))
+    return length + _masked_crc(length) + content + _masked_crc(content)
+
+
+def _masked_crc(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
