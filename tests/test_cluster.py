@@ -153,7 +153,8 @@ def test_when_one_is_killed_the_rest_save_and_say_so(count, victim, undisturbed,
         (code, printed, log), other = ends(processes)
     assert (code, other) == (0, (0, "", "")), log
     assert "Final return" in printed
-    assert int(re.search(r"of which (\d) from checkpoints", log)[1]) >= count
+    left, paused = re.search(r"To train: (\d), of which (\d) from checkpoints", log).groups()
+    assert 6 - int(left) + int(paused) >= count  # Each process has left some of its work.
     assert_same_runs(dj.load(tmp_path), undisturbed)
 
 
