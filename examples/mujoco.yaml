@@ -1,4 +1,4 @@
-# One recipe for MuJoCo's locomotion tasks: TD3 with scaled observations and rewards, and decays.
+# One recipe for MuJoCo's locomotion tasks: TD3's parts on the default's normalised networks.
 # It needs the extra `gymnasium`. docs/benchmarks.md has its curves.
 env: [gymnasium:HalfCheetah-v4, gymnasium:Hopper-v4, gymnasium:Walker2d-v4]
 config:
@@ -6,18 +6,16 @@ config:
   num_envs: 4
   updates_per_step: 4  # One for each transition, as these steps are dear.
   warmup_steps: 10_000
-  buffer_size: 60_000  # With all of its past in replay, HalfCheetah often keeps an early gait.
-  architecture: plain
   hidden: [128, 128]
   batch_size: 256
   n_step: 1
   critics: 2
   policy_delay: 2
-  target_noise: 0.15
+  target_noise: 0.2
   actor_lr: 1e-3
   critic_lr: 1e-3
   tau: 0.02
-  saturation_penalty: 3e-4
+  saturation_penalty: 1e-3
   noise_scale: 0.2
   noise_correlation: null
   decay: cosine

@@ -1,6 +1,5 @@
 """Environments by name, against the real libraries."""
 
-import json
 import sys
 
 import gymnasium
@@ -17,6 +16,7 @@ from ddpg_jax.envs.libraries import LIBRARIES
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.experience.transitions import Outcome
+from ddpg_jax.store import files
 
 pytestmark = pytest.mark.filterwarnings("ignore:Brax System", "ignore:.*out of date")
 # Full at every stop, so that all legs share their programs.
@@ -190,8 +190,8 @@ def test_a_folder_never_imports_a_module_by_itself(tmp_path, capsys):
     assert_same_bits(runs.curves["return"].to_numpy(), dj.train(Walk, TINY).returns)
     assert main(["eval", str(tmp_path), "--env", "host_toys:Walk"]) == 0
     for name in (None, "host_toys:Walk", "gymnasium:host_toys:Walk-v0"):
-        about = json.loads(path.read_text())
+        about = files.read_json(path)
         about["environments"]["host_toys:Walk"]["registered_as"] = name
-        path.write_text(json.dumps(about))
+        files.write_json(path, about)
         assert main(["eval", str(tmp_path)]) == 2
         assert "--env MODULE:ATTRIBUTE" in capsys.readouterr().err
