@@ -43,9 +43,10 @@ def steps_a_second(env, config, members=1, duration=1.5):
 def hopper():
     """One agent with one environment, and one update a step, on every side."""
     header("Preset", "Hidden", "Batch", "Package", "Ours", "Theirs", "Ratio", "Target")
-    for (hidden, batch), preset in itertools.product(
-        [(256, 256), (64, 128)], ["plain", "td3", "sac"]
-    ):
+    for preset, hidden, batch in [
+        *((x, 256, 256) for x in ("plain", "td3", "sac")),
+        ("plain", 64, 128),
+    ]:
         sizes = {"hidden": (hidden, hidden), "batch_size": batch, "warmup_steps": 0}
         ours = steps_a_second("gymnasium:Hopper-v4", dj.Config.preset(preset, **sizes, **ENDLESS))
         for package, target in [("sbx", "1.5x"), ("stable_baselines3", "2x")]:
@@ -78,8 +79,6 @@ def collecting():
         ("playground:CartpoleBalance", 8),
         ("playground:CartpoleBalance", 256),
         ("playground:CheetahRun", 8),
-        ("playground:WalkerWalk", 4),
-        ("brax:hopper", 8),
     ]:
         config = dj.Config(**ENDLESS, num_envs=count, warmup_steps=10**8, noise_correlation=None)
         population, (members,), _ = compiled(config, 1, name)

@@ -138,7 +138,8 @@ def wait_for_checkpoints(out, processes):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize(("count", "victim"), [(2, 0), pytest.param(3, 1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "victim"), [(2, 0), (3, 1)])
 def test_when_one_is_killed_the_rest_save_and_say_so(count, victim, undisturbed, tmp_path):
     with by_flags(count, "--out", tmp_path) as processes:
         wait_for_checkpoints(tmp_path, processes)

@@ -1,5 +1,6 @@
 """Environments by name, against the real libraries."""
 
+import importlib
 import sys
 
 import gymnasium
@@ -176,6 +177,7 @@ def test_a_wrong_name_suggests_a_right_one(name, message):
 
 
 def test_envs_lists_what_is_installed_and_how_to_get_the_rest(monkeypatch, capsys):
+    importlib.import_module("mujoco_playground")  # It imports Brax, which is hidden next.
     monkeypatch.setitem(sys.modules, "brax", None)
     assert main(["envs"]) == 0
     words = set((printed := capsys.readouterr().out).split())
