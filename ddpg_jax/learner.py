@@ -21,8 +21,8 @@ from ddpg_jax.losses import Info
 from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import BoundedArraySpec, flat_bounds
-from ddpg_jax.support import kernels, keys
-from ddpg_jax.support.kernels import only_if
+from ddpg_jax.support import keys, matmuls
+from ddpg_jax.support.loops import only_if
 
 # Adam moves a weight by about the learning rate per update, so sound training stays far below.
 _LARGEST_WEIGHT = 1e4
@@ -44,7 +44,7 @@ def update(
     """
     batch, is_due = in_network_units(config, state.units, batch), _is_due(config, step)
 
-    with jax.named_scope("critic"), kernels.multiplying_in(config.precision):
+    with jax.named_scope("critic"), matmuls.multiplying_in(config.precision):
         weights = state.critic.weights
         gradient, info = jax.grad(critic_loss, has_aux=True)(weights, config, state, batch)
     tau = config.tau if is_due is True else jnp.where(is_due, config.tau, 0)
@@ -56,7 +56,7 @@ def update(
     def improve(learned: tuple[Network, Any]) -> tuple[Network, Any]:
         actor, temperature = learned
         now = state.replace(actor=actor, temperature=temperature)
-        with kernels.multiplying_in(config.precision):
+        with matmuls.multiplying_in(config.precision):
             gradient, info = jax.grad(actor_loss, has_aux=True)(actor.weights, config, now, batch)
         actor = descent.step(config, actor, gradient, config.actor_lr, config.tau)
         if temperature is not None:

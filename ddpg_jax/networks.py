@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
 from ddpg_jax.errors import InputError
-from ddpg_jax.support.kernels import compute_dtype, dense
+from ddpg_jax.support.matmuls import compute_dtype, dense
 
 # The paper's range for output layers: actions start central and values near zero.
 _OUTPUT_LIMIT = 3e-3

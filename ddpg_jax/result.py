@@ -16,7 +16,7 @@ from ddpg_jax.experience.transitions import Transition
 from ddpg_jax.one_agent.agent import TrainState
 from ddpg_jax.one_agent.evaluation import Evaluation, Finished
 from ddpg_jax.store.single import save_one
-from ddpg_jax.support import kernels, keys
+from ddpg_jax.support import keys, programs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Result(struct.PyTreeNode):
             out: A folder that is empty or does not exist.
             keep_state: Store the replay buffer and optimisers too, for longer training.
         """
-        if kernels.is_traced(self):
+        if programs.is_traced(self):
             raise InputError("Save a result after `jit` or `vmap` has returned it, not inside.")
         self.policy.check_one_agent()
         origin, config = self._origin, Config(**dict(self._origin.settings), **self._numbers)

@@ -26,7 +26,7 @@ from ddpg_jax.populations.host_wave import HostPopulation
 from ddpg_jax.populations.placement import Placement, available_devices, should_tune
 from ddpg_jax.populations.population import Member
 from ddpg_jax.result import Origin, Result
-from ddpg_jax.support import kernels, keys
+from ddpg_jax.support import keys, programs
 
 _Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
 # Asking the system would be a noticeable part of a shorter run.
@@ -96,12 +96,12 @@ def _on_device(
 ) -> _Outcome:
     bounds = itertools.pairwise([schedule.first, *schedule.stops])
     legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
-    tuned = should_tune(member.config, 1, kernels.platform())
-    program = _program(tuned, env, schedule.capacity, kernels.structure(member.config), len(legs))
+    tuned = should_tune(member.config, 1, programs.platform())
+    program = _program(tuned, env, schedule.capacity, programs.structure(member.config), len(legs))
     run = functools.partial(program, env, schedule.capacity, *member)
     if callback is None:
         return run(state and state.agent, _stacked(legs))
-    if kernels.is_traced(member, state):
+    if programs.is_traced(member, state):
         raise InputError(
             "A callback runs on the host, so `train` cannot take one under jit or vmap."
         )
@@ -123,7 +123,7 @@ def _on_host(
     callback: Callback | None,
 ) -> _Outcome:
     """As a wave of one."""
-    if kernels.is_traced(member, state) or kernels.is_under_jit():
+    if programs.is_traced(member, state) or programs.is_under_jit():
         raise InputError(
             f"{envs.class_name(env)} is a host environment, so `train` cannot run it under jit or "
             f"vmap. Use `sweep` for several seeds or settings."
@@ -196,9 +196,9 @@ def _resized(state: TrainState, capacity: int) -> TrainState:
     return state.replace(agent=state.agent.replace(replay=replay), cursor=cursor)
 
 
-@kernels.few_programs
+@programs.few_programs
 def _program(tuned: bool, *_program: Hashable) -> Any:
-    return kernels.jit(_run, tuned, static_argnums=(0, 1))
+    return programs.jit(_run, tuned, static_argnums=(0, 1))
 
 
 def _run(

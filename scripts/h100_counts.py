@@ -26,7 +26,7 @@ from ddpg_jax.populations import device_wave
 from ddpg_jax.populations.placement import Placement
 from ddpg_jax.populations.population import Member
 from ddpg_jax.support import keys
-from ddpg_jax.support.kernels import shaped_for
+from ddpg_jax.support.programs import shaped_for
 
 MEMBERS, CAPACITY = 1024, 100_000
 # The published figures of an H100 SXM, in the form that XLA takes.

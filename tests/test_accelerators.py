@@ -24,7 +24,7 @@ from ddpg_jax.populations.machines import Machines
 from ddpg_jax.populations.placement import Placement
 from ddpg_jax.populations.population import Member
 from ddpg_jax.store.manifest import Manifest
-from ddpg_jax.support import kernels, keys
+from ddpg_jax.support import keys, programs
 from ddpg_jax.sweeping.groups import Roster, grouped
 from ddpg_jax.sweeping.work import Work
 
@@ -36,7 +36,7 @@ PASSING_ON = {"while", "call", "manual_computation"}
 def test_a_sweeps_program_lowers_with_no_callback_and_replay_in_place(preset):
     env, config = envs.resolve(Slider()), dj.Config.preset(preset, steps=7776, precision="bfloat16")
     member, placement = Member(agent.prepare(env, config), keys.root(0)), placed(3)
-    with kernels.shaped_for("gpu"):
+    with programs.shaped_for("gpu"):
         traced = device_wave.traced_run(env, Schedule.of(config), member, placement)
     for platform in ("cuda", "tpu"):
         lowered, replay = traced.lower(lowering_platforms=(platform,)), "tensor<3x7776x7xf32>"
@@ -61,9 +61,9 @@ def placed(tile):
 
 def test_an_accelerators_form_of_the_program_makes_the_same_updates():
     config = TINY.replace(steps=80, critics=2, policy_delay=2)
-    with kernels.shaped_for("gpu"):
+    with programs.shaped_for("gpu"):
         plain = dj.train(Slider(), config, 0)
-    with kernels.shaped_for("cpu"):
+    with programs.shaped_for("cpu"):
         assert_close(plain.state, dj.train(Slider(), config, 0).state, 1e-3)
 
 

@@ -16,7 +16,7 @@ import ddpg_jax as dj
 from ddpg_jax.cli import sweepfile
 from ddpg_jax.plans.plan import Plan
 from ddpg_jax.search import drawing
-from ddpg_jax.support import kernels
+from ddpg_jax.support import programs
 from ddpg_jax.sweep import _asked as asked
 
 TESTS = Path(__file__).parent
@@ -169,7 +169,7 @@ def test_any_configuration_is_stored_whole_and_traces_strictly_in_any_mode(seed)
         jax.numpy_rank_promotion("raise"),
         jax.numpy_dtype_promotion("strict"),
         jax.enable_x64(seed % 2 == 1),
-        kernels.shaped_for(rng.choice(["cpu", "gpu"])),
+        programs.shaped_for(rng.choice(["cpu", "gpu"])),
     ):
         result = jax.eval_shape(lambda: dj.train(env, config, 0))
     assert (result.returns.shape, result.returns.dtype) == ((3,), np.float32)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from toys import assert_close, assert_same_bits
 
-from ddpg_jax.support import kernels
+from ddpg_jax.support import loops, matmuls, programs
 
 ON_CPU = jax.default_backend() == "cpu"
 
@@ -20,11 +20,11 @@ def test_dense_equals_the_plain_layer_in_value_and_derivatives(shape, width, rel
         def loss(args):
             return jnp.sin(layer(*args, relu)).sum()
 
-        return kernels.jit(lambda x: jax.jvp(jax.value_and_grad(loss), (x,), (x,)), tuned)(args)
+        return programs.jit(lambda x: jax.jvp(jax.value_and_grad(loss), (x,), (x,)), tuned)(args)
 
     rng = np.random.default_rng(0)
     args = [jnp.float32(rng.normal(0, 0.3, size)) for size in [shape, (shape[-1], width), width]]
-    assert_close(derivatives(kernels.dense), derivatives(plain))
+    assert_close(derivatives(matmuls.dense), derivatives(plain))
 
 
 def test_a_packed_loop_equals_a_plain_one():
@@ -35,7 +35,7 @@ def test_a_packed_loop_equals_a_plain_one():
 
     flags, numbers = [jnp.bool_(True), jnp.zeros(3, bool)], [jnp.ones(n) for n in [(), 0, (2, 3)]]
     carry = *jax.random.split(jax.random.key(0)), flags, jnp.int32(2**30), numbers, jnp.ones(5000)
-    packed = kernels.packed_loop(5, body, carry, leave_alone=numbers[2])
+    packed = loops.packed_loop(5, body, carry, leave_alone=numbers[2])
     assert_same_bits(packed[2:], jax.lax.fori_loop(0, 5, body, carry)[2:])
 
 
@@ -44,16 +44,16 @@ def test_one_kernel_is_used_only_where_its_options_are_set():
         return jax.tree.map(lambda x: 2 * x + 1, tree)
 
     tree = [jnp.arange(3.0), jnp.ones((1000, 1000))]
-    shared = jax.jit(lambda x: kernels.one_kernel(function, x))
+    shared = jax.jit(lambda x: programs.one_kernel(function, x))
     for tuned in (ON_CPU, False):
-        compiled = kernels.jit(lambda x: shared(x), tuned).lower(tree).compile()
+        compiled = programs.jit(lambda x: shared(x), tuned).lower(tree).compile()
         assert_same_bits(compiled(tree), function(tree))
         assert ("xla_cpu_small_call" in compiled.as_text()) == tuned
 
 
 def test_tuning_gives_way_to_an_outer_jit_and_to_the_users_flags(monkeypatch):
-    assert kernels.can_tune("cpu")
-    assert not kernels.can_tune("gpu")
-    assert not jax.jit(lambda: kernels.can_tune("cpu"))()
+    assert programs.can_tune("cpu")
+    assert not programs.can_tune("gpu")
+    assert not jax.jit(lambda: programs.can_tune("cpu"))()
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_prefer_vector_width=128")
-    assert not kernels.can_tune("cpu")
+    assert not programs.can_tune("cpu")

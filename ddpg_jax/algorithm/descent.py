@@ -9,7 +9,7 @@ import optax
 from flax import struct
 
 from ddpg_jax.configuration.config import Config
-from ddpg_jax.support.kernels import as_libraries_expect, one_kernel
+from ddpg_jax.support.programs import as_libraries_expect, one_kernel
 
 
 class Network(struct.PyTreeNode):

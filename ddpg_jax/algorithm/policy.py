@@ -11,7 +11,7 @@ from ddpg_jax.algorithm import models
 from ddpg_jax.algorithm.normalize import Units
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Packing
-from ddpg_jax.support.kernels import multiplying_in
+from ddpg_jax.support.matmuls import multiplying_in
 
 
 class _Trained(struct.PyTreeNode):

@@ -111,15 +111,12 @@ class _Fit(NamedTuple):
 
 
 def _fit(fields: Sequence[_Field], standing: np.ndarray) -> _Fit:
-    basis = np.hstack([np.zeros((len(standing), 1)), *(field.rows for field in fields)])[
-        :, bool(fields) :
-    ]
+    basis = np.hstack([np.empty((len(standing), 0)), *(field.rows for field in fields)])
     basis, centred = basis - basis.mean(0), standing - standing.mean()
     covariance = np.linalg.pinv(gram := basis.T @ basis, 1e-10, hermitian=True)
     weights, rank = covariance @ (basis.T @ centred), round(np.trace(covariance @ gram))
-    return _Fit(
-        weights, covariance, ((centred - basis @ weights) ** 2).sum(), len(basis) - 1 - rank
-    )
+    error = ((centred - basis @ weights) ** 2).sum()
+    return _Fit(weights, covariance, error, len(basis) - 1 - rank)
 
 
 def _is_beyond_chance(gain: float, terms: int, noise: float, spare: int) -> bool:

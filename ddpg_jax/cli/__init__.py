@@ -1,240 +1,24 @@
-"""The `ddpg-jax` command."""
+"""The `ddpg-jax` command: reading its words, and turning errors into messages and exit codes."""
 
 import argparse
 import contextlib
-import dataclasses
-import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Any
 
-import jax
-import numpy as np
-import platformdirs
 import tyro
 
-from ddpg_jax import cluster, report
-from ddpg_jax.analysis.runs import NoWinnerError, Runs, load
-from ddpg_jax.cli import flags, printing, sweepfile
+from ddpg_jax.analysis.runs import NoWinnerError
+from ddpg_jax.cli import flags
+from ddpg_jax.cli.commands import COMMANDS, Train, Training
 from ddpg_jax.configuration.config import Config
-from ddpg_jax.configuration.presets import PRESETS
-from ddpg_jax.errors import (
-    FolderError,
-    InputError,
-    PeerError,
-    PeerRaisedError,
-    SimulatorError,
-    StorageError,
-)
-from ddpg_jax.one_agent.checkup import check
-from ddpg_jax.policies.exporting import Format, export
-from ddpg_jax.populations.placement import Device
+from ddpg_jax.errors import InputError, PeerError, PeerRaisedError, SimulatorError, StorageError
 from ddpg_jax.support import signals
-from ddpg_jax.sweep import sweep
-from ddpg_jax.sweeping.options import CHECKPOINT_SECONDS
 
-_Switch = tyro.conf.FlagCreatePairsOff[bool]
-_Folder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DIR")]
-_Env = Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="ENV")]
 # EX_TEMPFAIL, by which a command says that trying again later may work.
 _TRY_AGAIN = 75
-_MOST_CACHED_BYTES = 2**30
-
-
-@dataclasses.dataclass(kw_only=True)
-class _Training:
-    out: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
-    """A run folder for results and checkpoints. The same command again goes on from it."""
-    tensorboard: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
-    """Log each member's curve and settings for TensorBoard."""
-    wandb: Annotated[str | None, tyro.conf.arg(metavar="PROJECT")] = None
-    """Log them to Weights & Biases."""
-    keep_state: _Switch = False
-    """Keep finished members' replay and optimisers, so that --steps can be raised later."""
-    checkpoint_seconds: float = CHECKPOINT_SECONDS
-    """How long members train between checkpoints."""
-    memory_gb: float | None = None
-    """Members may use this much of the host or of each accelerator, at most."""
-    device: Device | None = None
-    """The kind to train on, whose absence is an error. By default the best that JAX finds."""
-    coordinator: Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT")] = None
-    """Where process 0 of several is to listen. Not needed under Slurm or on a TPU pod."""
-    processes: int | None = None
-    """How many run this same command. 1 keeps this one alone, whatever job it is in."""
-    process_id: int | None = None
-    """Which of them this is, from 0."""
-    profile: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
-    """Before training, trace a few steps and an evaluation, with each part named."""
-    dry_run: _Switch = False
-    """Check everything, print what it would take, and train nothing."""
-    quiet: _Switch = False
-    """Show no progress."""
-
-    def set_up(self) -> None:
-        _remember_compiles()
-        cluster.connect(self.coordinator, self.processes, self.process_id)
-
-    def train(self, **arguments: Any) -> Runs:
-        names = {field.name for field in dataclasses.fields(_Training)}
-        names -= {"coordinator", "processes", "process_id"}
-        return sweep(**arguments, **{name: getattr(self, name) for name in names})
-
-    def conclude(self, runs: Runs, describe: Callable[[Runs], str]) -> int:
-        if self.dry_run:
-            return 0
-        if not cluster.team().rank:
-            print(describe(runs))
-            if self.out:
-                print(f"\nReport: {self.out / report.NAME}")
-        return int(np.isneginf(runs.scores).all())
-
-
-@dataclasses.dataclass
-class Train(_Training):
-    """Train one agent per seed, on every core or device, and show how they did."""
-
-    env: _Env
-    """A name that `ddpg-jax envs` lists, such as Pendulum-v1, or your own MODULE:ATTRIBUTE."""
-    config: tyro.conf.SuppressFixed[tyro.conf.OmitArgPrefixes[Config]]
-    preset: Annotated[str, tyro.conf.arg(metavar=f"{{{','.join(PRESETS)}}}")] = "default"
-    """The algorithm, whose values the other flags override."""
-    seeds: int | None = None
-    """How many agents to train, with seeds 0 to n - 1. By default one."""
-    seed: tuple[int, ...] = ()
-    """The seeds themselves, in place of --seeds."""
-
-    def __call__(self) -> int:
-        if self.seed and self.seeds is not None:
-            raise InputError("Give --seeds for a count or --seed for a list, not both.")
-        seeds = self.seed or (1 if self.seeds is None else self.seeds)
-        self.set_up()
-        runs = self.train(env=self.env, config=self.config, seeds=seeds)
-        return self.conclude(runs, printing.learning)
-
-
-@dataclasses.dataclass
-class Sweep(_Training):
-    """Run the sweep in a YAML file, or go on with it, and write its report."""
-
-    file: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="FILE")]
-    """With the keys env, preset, config, space, seeds and search."""
-    seeds: int | None = None
-    """A count of seeds, in place of the file's."""
-    steps: int | None = None
-    """Environment steps for each member, in place of the file's."""
-
-    def __call__(self) -> int:
-        arguments = sweepfile.read(self.file)
-        if self.out is None and not self.dry_run:
-            raise InputError("sweep needs --out DIR, a folder for its results, or --dry-run.")
-        if self.seeds is not None:
-            arguments["seeds"] = self.seeds
-        if self.steps is not None:
-            arguments["config"]["steps"] = self.steps
-            arguments["space"].pop("steps", None)
-        self.set_up()
-        try:
-            runs = self.train(**arguments)
-        except InputError as error:
-            raise (
-                error if isinstance(error, FolderError) else InputError(f"{self.file}: {error}")
-            ) from None
-        return self.conclude(runs, printing.ranking)
-
-
-@dataclasses.dataclass
-class Report:
-    """Write a run folder's report, from the members that have finished."""
-
-    folder: _Folder
-    """A run folder."""
-
-    def __call__(self) -> int:
-        runs = load(self.folder)
-        path = report.write(runs, self.folder)
-        print(f"{printing.ranking(runs)}\n\nReport: {path}")
-        return 0
-
-
-@dataclasses.dataclass
-class Eval:
-    """Score stored policies on episodes that had no part in training or ranking."""
-
-    folder: _Folder
-    """A run folder."""
-    member: tuple[int, ...] = ()
-    """By default, those of the best configuration that did not fail."""
-    episodes: int = 100
-    """For each member."""
-    seed: int = 0
-    """Another gives other episodes."""
-    env: Annotated[str | None, tyro.conf.arg(metavar="ENV")] = None
-    """Another environment of the same shapes, or again your own MODULE:ATTRIBUTE."""
-    video: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
-    """Also record an episode of the best or first chosen member, as a .gif or an .mp4."""
-
-    def __call__(self) -> int:
-        runs = load(self.folder)
-        if self.video:
-            member = self.member[0] if self.member else runs.best_member
-            runs.record(self.video, member, self.seed, self.env)
-            print(f"Recorded member {member} in {self.video}.\n")
-        table = runs.evaluate(self.member or None, self.episodes, self.seed, self.env)
-        print(printing.evaluation(table))
-        return 0
-
-
-@dataclasses.dataclass
-class Export:
-    """Write one stored policy as a file that takes raw observations."""
-
-    folder: _Folder
-    """A run folder."""
-    out: Annotated[Path, tyro.conf.arg(metavar="FILE")]
-    """The file to write."""
-    format: Format | None = None
-    """By default, the one that the file's suffix names."""
-    member: int | None = None
-    """By default, the best of the best configuration."""
-
-    def __call__(self) -> int:
-        runs = load(self.folder)
-        member = runs.best_member if self.member is None else self.member
-        export(policy := runs.policy(member), self.out, self.format)
-        print(
-            f"Wrote member {member} to {self.out}: from {policy.observations} to {policy.actions}."
-        )
-        return 0
-
-
-@dataclasses.dataclass
-class Envs:
-    """List the environments that can be trained with what is installed."""
-
-    def __call__(self) -> int:
-        print(printing.environments())
-        return 0
-
-
-@dataclasses.dataclass
-class Check:
-    """Try an environment against its specs, jit and vmap, and say what to fix."""
-
-    env: _Env
-    """A name that `ddpg-jax envs` lists, or your own MODULE:ATTRIBUTE."""
-
-    def __call__(self) -> int:
-        print(check(self.env))
-        return 0
-
-
-_COMMANDS: dict[str, type[Any]] = {
-    command.__name__.lower(): command
-    for command in (Train, Sweep, Report, Eval, Export, Envs, Check)
-}
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -260,28 +44,17 @@ def main(args: Sequence[str] | None = None) -> int:
         message, code = "Interrupted.", 128 + signal.SIGINT
     except signals.Terminated:
         message, code = "Terminated.", 128 + signal.SIGTERM
-    if code != 2 and isinstance(command, _Training) and command.out:
+    if code != 2 and isinstance(command, Training) and command.out:
         message += " Work remains: run the same command to go on from what was saved."
     with contextlib.suppress(OSError):  # The log may be on the disk that has filled.
         print(f"ddpg-jax: {message}", file=sys.stderr)
     return code
 
 
-def _remember_compiles() -> None:
-    """In the user's cache folder, unless they have set JAX's own or that cannot be written."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        with contextlib.suppress(OSError):
-            folder = platformdirs.user_cache_path("ddpg-jax", ensure_exists=True)
-            if os.access(folder, os.W_OK):
-                jax.config.update("jax_compilation_cache_dir", str(folder))
-                jax.config.update("jax_compilation_cache_max_size", _MOST_CACHED_BYTES)
-                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
-
 def _parse(args: Sequence[str] | None) -> Any:
     parser = argparse.ArgumentParser(prog="ddpg-jax", description="DDPG, compiled end to end.")
     commands = parser.add_subparsers(required=True, dest="command")
-    for name, command in _COMMANDS.items():
+    for name, command in COMMANDS.items():
         own = commands.add_parser(name, help=command.__doc__, add_help=False, allow_abbrev=False)
         if command is Train:  # The preset sets the defaults of the other flags, so it comes first.
             own.add_argument("--preset", default="default")
@@ -289,4 +62,4 @@ def _parse(args: Sequence[str] | None) -> Any:
     settings: Any = {"prog": f"ddpg-jax {known.command}", "args": rest, "registry": flags.registry}
     if known.command == "train":
         settings["default"] = Train(tyro.MISSING, Config.preset(known.preset), known.preset)
-    return tyro.cli(_COMMANDS[known.command], **settings)
+    return tyro.cli(COMMANDS[known.command], **settings)

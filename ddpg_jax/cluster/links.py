@@ -14,9 +14,8 @@ from typing import Any
 from flax import serialization
 
 from ddpg_jax.errors import InputError, PeerError, PeerRaisedError, SimulatorError, StorageError
+from ddpg_jax.support.signals import WAKE_SECONDS
 
-# A signal that reaches another thread does not wake one that waits.
-_WAKE_SECONDS = 0.25
 _PASSED_ON: dict[str, type[Exception]] = {
     kind.__name__: kind
     for kind in (InputError, StorageError, SimulatorError, PeerRaisedError, PeerError)
@@ -71,7 +70,7 @@ class Link:
                         raise revived(*error) if error else HungUp
                 if (left := deadline - time.monotonic()) <= 0:
                     return None
-                self._arrived.wait(min(left, _WAKE_SECONDS))
+                self._arrived.wait(min(left, WAKE_SECONDS))
             return self._inbox[topic].popleft()
 
     def _read(self) -> None:

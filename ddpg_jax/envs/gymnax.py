@@ -15,7 +15,7 @@ from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.specs import BoundedArraySpec
-from ddpg_jax.support.kernels import as_libraries_expect
+from ddpg_jax.support.programs import as_libraries_expect, is_traced
 
 
 class GymnaxEnvironment(Environment):
@@ -92,7 +92,7 @@ def _check_final_observation(static: Any) -> None:
         action = env.action_space(params).sample(key)
         obs, _, _, *ends, info = env.step(key, env.reset(key, params)[1], action, params)
         final = info.get("final_observation")
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((obs, ends))):
+        if is_traced(obs, ends):
             return
         pairs = itertools.zip_longest(jax.tree.leaves(obs), jax.tree.leaves(final))
         if final is None or not (any(ends) or all(_same(*pair) for pair in pairs)):

@@ -13,8 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-# A signal that reaches another thread does not wake one that waits.
-_WAKE_SECONDS = 0.25
+from ddpg_jax.support.signals import WAKE_SECONDS
 
 
 class Overdue(Exception):
@@ -34,14 +33,14 @@ class Home:
         weakref.finalize(self, self._calls.put, None)
 
     def call(self, function: Callable[..., Any], *args: Any, seconds: float | None = None) -> Any:
-        if self._in_place or threading.current_thread() is self._thread:
+        if self._in_place:
             return function(*args)
         if self._is_stuck:
             raise Overdue
         if self._thread.ident is None:
             self._thread.start()
         self._calls.put((answer := Future[Any](), contextvars.copy_context().run, function, *args))
-        while not wait([answer], seconds or _WAKE_SECONDS).done:
+        while not wait([answer], seconds or WAKE_SECONDS).done:
             if seconds:
                 self._is_stuck = True
                 raise Overdue

@@ -14,7 +14,7 @@ from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.envs.simulators import Simulator
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.specs import BoundedArraySpec
-from ddpg_jax.support.kernels import is_traced
+from ddpg_jax.support.programs import is_traced
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -67,8 +67,8 @@ class HostEnvironment(Environment):
         with Opened() as opened, opened.noting_children():
             opened.envs.append((simulator := opened.home.call(self.simulator, params)).env)
             observation, action = simulator.specs()
-        shapes = (jax.tree.map(lambda x: x.shape, each) for each in (observation, self.specs[0]))
-        if action != self.specs[1] or next(shapes) != next(shapes):
+        shapes, known = jax.tree.map(lambda spec: spec.shape, (observation, self.specs[0]))
+        if action != self.specs[1] or shapes != known:
             changed = [k for k, x in params.items() if x is not self.default_params[k]]
             raise InputError(
                 f"{' or '.join(changed)} changes the shapes or the action's bounds of this host "

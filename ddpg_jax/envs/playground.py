@@ -9,7 +9,7 @@ from mujoco_playground import registry
 from ddpg_jax.envs import physics
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.errors import InputError, unknown_name
-from ddpg_jax.support.kernels import as_libraries_expect
+from ddpg_jax.support.programs import as_libraries_expect
 
 
 def names() -> list[str]:

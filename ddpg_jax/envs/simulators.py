@@ -174,8 +174,8 @@ def _of_spec(spec: Any, name: str) -> Any:
             raise InputError(f"{name} must hold numbers, but has dtype {spec.dtype}.")
         # By name, since every bounded spec of TF-Agents has this one's `num_values` too.
         kind = DiscreteSpec if type(spec).__name__ == "DiscreteArray" else BoundedArraySpec
-        bounds = (getattr(spec, end, None) for end in ("minimum", "maximum"))
-        return kind(tuple(spec.shape), spec.dtype, next(bounds), next(bounds), name)
+        low, high = getattr(spec, "minimum", None), getattr(spec, "maximum", None)
+        return kind(tuple(spec.shape), spec.dtype, low, high, name)
     if isinstance(spec, tuple | list):
         parts = [_of_spec(part, f"{name}[{i}]") for i, part in enumerate(spec)]
         return spec._make(parts) if hasattr(spec, "_make") else tuple(parts)

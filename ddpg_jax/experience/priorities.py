@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from ddpg_jax.support.kernels import one_kernel
+from ddpg_jax.support.programs import one_kernel
 
 _CHILDREN = 16
 

@@ -103,10 +103,8 @@ def _rows(**trees: Any) -> list[jax.Array]:
         for name, tree in trees.items()
     }
     shapes = {name: [x.shape for x in own] for name, own in parts.items()}
-    if len(counts := {shape[:1] for own in shapes.values() for shape in own}) > 1 or counts & {
-        (),
-        (0,),
-    }:
+    first_axes = {shape[:1] for own in shapes.values() for shape in own}
+    if len(first_axes) > 1 or first_axes & {(), (0,)}:
         raise InputError(f"A transition's arrays need the same first axis; got shapes {shapes}.")
     return [jnp.concatenate([x.reshape(len(x), -1) for x in own], 1) for own in parts.values()]
 

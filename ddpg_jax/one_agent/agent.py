@@ -22,7 +22,7 @@ from ddpg_jax.experience.transitions import Outcome, Transition
 from ddpg_jax.one_agent import rollout
 from ddpg_jax.one_agent.schedule import Span
 from ddpg_jax.one_agent.stock import Stock
-from ddpg_jax.support import kernels, keys
+from ddpg_jax.support import keys, loops
 from ddpg_jax.support.counter import Counter
 
 # Random numbers are drawn for a block of steps at once: about this many, so that they stay cached.
@@ -129,7 +129,7 @@ def advance(
             state.replay,
             state.stock,
         )
-        return kernels.packed_loop(steps, run_step, carry, leave_alone=in_place)
+        return loops.packed_loop(steps, run_step, carry, leave_alone=in_place)
 
     # The bounds may follow a parameter that has changed since the last leg.
     units = state.learner.units.replace(bounds=task.bounds)

@@ -26,10 +26,8 @@ def specs_of(env: Any, env_params: Mapping[str, Any] | None = None) -> tuple[Any
 def prefill(env: Any, config: Config, seed: Any, log: Transition) -> TrainState:
     """A state for `train` to start from, with `log` already in its replay and statistics."""
     env, steps = envs.resolve(env), log.as_steps(config.num_envs)
-    prepared, capacity = (
-        agent.prepare(env, config),
-        Schedule.capacity_for(config, len(steps.reward)),
-    )
+    prepared = agent.prepare(env, config)
+    capacity = Schedule.capacity_for(config, len(steps.reward))
     state = agent.init(env, capacity, prepared, keys.root(seed))
     replay = Buffer.around(state.replay, state.learner.actions).add(steps).replay
     state = state.replace(learner=learner.observe(prepared, state.learner, steps), replay=replay)

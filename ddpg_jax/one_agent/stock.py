@@ -13,7 +13,7 @@ from flax import struct
 
 from ddpg_jax.envs.task import Episode, Task
 from ddpg_jax.one_agent import rollout
-from ddpg_jax.support import kernels, keys
+from ddpg_jax.support import keys, loops
 from ddpg_jax.support.counter import Counter
 
 # With fewer, some member of a large population would run out on nearly every step.
@@ -47,7 +47,7 @@ class Stock(struct.PyTreeNode):
         These are branches, as XLA would move the resets out of `only_if` and make them every time.
         """
         restarted = functools.partial(Stock._restarted, task=task, root=root, is_over=is_over)
-        is_any = kernels.for_any_member(is_over.any())
+        is_any = loops.for_any_member(is_over.any())
         return jax.lax.cond(is_any, restarted, lambda stock, x: (x, stock), self, episodes)
 
     def _restarted(
@@ -62,7 +62,7 @@ class Stock(struct.PyTreeNode):
         def refilled() -> "Stock":
             return self.replace(episodes=jax.vmap(start)(jnp.arange(size)), left=jnp.int32(size))
 
-        stock = jax.lax.cond(kernels.for_any_member(needed > self.left), refilled, lambda: self)
+        stock = jax.lax.cond(loops.for_any_member(needed > self.left), refilled, lambda: self)
         index = size - stock.left + jnp.cumsum(is_over, dtype=jnp.int32) - 1
         fresh = jax.tree.map(lambda x: x.at[index].get(mode="clip"), stock.episodes)
         stock = stock.replace(left=stock.left - needed, restarts=self.restarts.plus(needed))

@@ -97,8 +97,3 @@ def _distinct(name: str, values: Sequence[Any]) -> Sequence[Any]:
             raise InputError(f"{name} lists {shown(value)} twice.{hint}")
         seen.add(key)
     return tuple(values)
-
-
-def without(values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-    known = set(map(identity, others))
-    return [value for value in values if identity(value) not in known]

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,16 +16,7 @@ from ddpg_jax.configuration.presets import preset_settings
 from ddpg_jax.configuration.settings import as_plain, identity, nearest_preset, shown
 from ddpg_jax.errors import counted
 from ddpg_jax.one_agent.schedule import Schedule
-from ddpg_jax.plans.axes import (
-    DICTS,
-    MOST_MEMBERS,
-    axis,
-    check_size,
-    merged,
-    seed_list,
-    setting,
-    without,
-)
+from ddpg_jax.plans.axes import MOST_MEMBERS, axis, check_size, merged, seed_list, setting
 from ddpg_jax.plans.method import Search
 
 _PART = "own part"
@@ -264,77 +255,6 @@ class Plan:
             *schedules,
         ]
 
-    def differences(self, other: Self, may_lengthen: bool, finished: np.ndarray) -> Iterator[str]:
-        """The ways in which `other` is not this sweep, or more of it.
-
-        It may leave out what was added later and has no `finished` member, as after a typo.
-        """
-        is_fixed = self.search and self.search.is_competitive
-        if is_fixed and any(without(new, old) for _, old, new in self._axes_beside(other)):
-            yield "its members competed, so none can be added"
-        may_lengthen &= not is_fixed
-        for name in self.space.keys() ^ other.space.keys():
-            yield f"{name} was {'swept and now is not' if name in self.space else 'not swept'}"
-        for name, old, new in self._axes_beside(other):
-            first_size = (*self.earlier_shapes, self.shape)[0][
-                [*self.space, "env", "seeds"].index(name)
-            ]
-            needed = {
-                *range(len(old) if name == "env" else first_size),
-                *self._indices(name)[finished],
-            }
-            if lost := without([old[i] for i in sorted(needed)], new):
-                values = ", ".join(map(shown, lost[:5])) + ", ..." * (len(lost) > 5)
-                yield f"{name} had {values}, which this sweep lacks"
-
-        was, now = self._fixed(), other._fixed()
-        for name in [name for name in was | now if name not in self.space | other.space]:
-            old, new = was.get(name, "not set"), now.get(name, "not set")
-            is_longer = name == "steps" and new > old
-            if identity(old) != identity(new) and not (is_longer and may_lengthen):
-                hint = " (longer training needs a sweep that kept its state)" * (
-                    is_longer and not is_fixed
-                )
-                yield f"{name} was {shown(old)} and is now {shown(new)}{hint}"
-        for name in self.presets.keys() & other.presets.keys():
-            if identity(self.presets[name]) != identity(other.presets[name]):
-                yield f"preset {name} sets other values than it did"
-
-    def grown_to(self, other: Self) -> Self:
-        """This plan with what `other` adds. Old values keep their order, and new ones follow."""
-        *space, envs, seeds = [(*a, *without(b, a)) for _, a, b in self._axes_beside(other)]
-        plan = dataclasses.replace(
-            self,
-            envs=envs,
-            presets=other.presets | self.presets,
-            space=dict(zip(self.space, space, strict=True)),
-            seeds=seeds,
-            search=other.search or self.search,
-            asked=other.asked or self.asked,
-        )
-        if plan.shape != self.shape:
-            plan = dataclasses.replace(plan, earlier_shapes=(*self.earlier_shapes, self.shape))
-        if "steps" not in self.space and (steps := self.config["steps"]) < other.config["steps"]:
-            longer = self.config | {"steps": other.config["steps"]}
-            plan = dataclasses.replace(
-                plan, config=longer, earlier_steps=(*self.earlier_steps, steps)
-            )
-        return plan
-
-    def covered_by(self, other: Self) -> np.ndarray:
-        """For each member, whether `other` has it too."""
-        covered = np.ones(len(self), bool)
-        for name, own, theirs in self._axes_beside(other):
-            known = set(map(identity, theirs))
-            covered &= np.array([identity(x) in known for x in own])[self._indices(name)]
-        return covered
-
-    def _indices(self, name: str) -> np.ndarray:
-        """Each member's place on an axis."""
-        if name in self.space:
-            return self.value_indices(name, self.places[0])
-        return self.places[1 if name == "env" else 2]
-
     @functools.cached_property
     def _points(self) -> list[dict[str, Any]]:
         return [self.point(index) for index in range(self.configurations)]
@@ -364,11 +284,3 @@ class Plan:
 
     def _along(self, axis: int, cells: Any) -> Any:
         return cells // math.prod(self.shape[axis + 1 :]) % self.shape[axis]
-
-    def _axes_beside(self, other: Self) -> list[tuple[str, Sequence[Any], Sequence[Any]]]:
-        shared = [(k, self.space[k], other.space[k]) for k in self.space if k in other.space]
-        return [*shared, ("env", self.envs, other.envs), ("seeds", self.seeds, other.seeds)]
-
-    def _fixed(self) -> dict[str, Any]:
-        entries = {f"{field}.{k}": x for field in DICTS for k, x in self.config[field].items()}
-        return entries | {name: x for name, x in self.config.items() if name not in DICTS}

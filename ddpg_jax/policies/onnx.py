@@ -15,7 +15,7 @@ from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Part
 from ddpg_jax.spaces.specs import is_float
 from ddpg_jax.store.files import VERSION
-from ddpg_jax.support.kernels import shaped_for
+from ddpg_jax.support.programs import shaped_for
 
 # Old enough for the runtimes of recent years.
 _OPSET = 18
@@ -153,11 +153,8 @@ class _Graph:
 
     def _product(self, inputs: list[Any], left_rank: int, right_rank: int, params: Any) -> str:
         summed, shared = params["dimension_numbers"]
-        if (*map(tuple, summed), tuple(shared[0])) == (
-            (left_rank - 1,),
-            (0,),
-            (),
-        ) and right_rank < 3:
+        is_last_with_first = tuple(map(tuple, summed)) == ((left_rank - 1,), (0,))
+        if is_last_with_first and not shared[0] and right_rank < 3:
             return self.node("MatMul", *inputs)
         left = string.ascii_lowercase[:left_rank]
         paired = {j: left[i] for pair in (summed, shared) for i, j in zip(*pair, strict=True)}

@@ -20,7 +20,7 @@ from ddpg_jax.one_agent.schedule import LONGEST_SPAN, Schedule, Span
 from ddpg_jax.populations.placement import Placement
 from ddpg_jax.populations.population import CHUNK_SECONDS, Member, Population, Wave, jit_init
 from ddpg_jax.populations.snapshot import Snapshot
-from ddpg_jax.support import kernels
+from ddpg_jax.support import programs
 
 _MOST_LEGS = 16
 
@@ -55,7 +55,7 @@ class DevicePopulation(Population):
 
     def _compile(self, members: Member) -> Programs:
         env, capacity = self.env, self.schedule.capacity
-        jitted = _jitted(self.placement, env, capacity, kernels.structure(self.example))
+        jitted = _jitted(self.placement, env, capacity, programs.structure(self.example))
         with ThreadPoolExecutor(1) as pool:  # The longer compile first, while the other is traced.
             traced = traced_run(env, self.schedule, self.example, self.placement)
             run = pool.submit(traced.lower().compile)
@@ -97,7 +97,7 @@ class DeviceWave(Wave):
 def traced_run(env: StaticEnv, schedule: Schedule, example: Member, placement: Placement) -> Any:
     """The training program, from shapes alone, so that it can be lowered for absent devices."""
     state = agent.init.eval_shape(env, schedule.capacity, *example)
-    jitted = _jitted(placement, env, schedule.capacity, kernels.structure(example))
+    jitted = _jitted(placement, env, schedule.capacity, programs.structure(example))
     return jitted.run.trace(env, *placement.in_wave((example, state)), _legs(schedule, 0, [], 0))
 
 
@@ -110,7 +110,7 @@ def _legs(schedule: Schedule, first: int, stops: Sequence[int], end: int) -> np.
     return table
 
 
-@kernels.few_programs
+@programs.few_programs
 def _jitted(placement: Placement, *_program: Hashable) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
 
@@ -118,7 +118,7 @@ def _jitted(placement: Placement, *_program: Hashable) -> Programs:
         return placement.spread(functools.partial(_run_legs, env))((members, state), legs)
 
     return Programs(
-        jit_init(placement), kernels.jit(run, placement.tuned, static_argnums=0, donate_argnums=2)
+        jit_init(placement), programs.jit(run, placement.tuned, static_argnums=0, donate_argnums=2)
     )
 
 

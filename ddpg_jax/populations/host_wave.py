@@ -30,7 +30,7 @@ from ddpg_jax.one_agent.schedule import Span
 from ddpg_jax.populations.placement import Placement
 from ddpg_jax.populations.population import CHUNK_SECONDS, Member, Population, Wave, jit_init
 from ddpg_jax.populations.snapshot import Snapshot
-from ddpg_jax.support import kernels
+from ddpg_jax.support import loops, programs
 from ddpg_jax.support.keys import Purpose
 
 
@@ -47,7 +47,7 @@ class HostPopulation(Population):
 
     def _compile(self, members: Member) -> Programs:
         env, capacity, config = self.env, self.schedule.capacity, self.example.config
-        jitted = _jitted(self.placement, env, capacity, kernels.structure(self.example))
+        jitted = _jitted(self.placement, env, capacity, programs.structure(self.example))
         task, clock = Task.of(env, config), np.zeros(6, np.uint32)
         obs = np.zeros((config.eval_episodes, task.observations.size), np.float32)
         rows = Collected.blank(task, config.num_envs)
@@ -166,10 +166,10 @@ _newest = jax.jit(jax.vmap(Replay.newest, (0, None, None)), static_argnums=2)
 _cut = jax.jit(jax.vmap(Replay.cut, (0, None, 0)), donate_argnums=0)
 
 
-@kernels.few_programs
+@programs.few_programs
 def _jitted(placement: Placement, *_program: Hashable) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
-    jit = functools.partial(kernels.jit, tuned=placement.tuned, static_argnums=0)
+    jit = functools.partial(programs.jit, tuned=placement.tuned, static_argnums=0)
 
     def spread(function: Callable[..., Any], env: StaticEnv, *own: Any, clock: Any = None) -> Any:
         def of_one(own: Any, clock: Any) -> Any:
@@ -209,7 +209,7 @@ def _turn(
         noise, _ = agent.act(task, config, state, *now)
         return agent.learn(config, state.replace(episodes=episodes, noise=noise), *now, seen)[0]
 
-    state = kernels.only_if(span.length > 0, finish, state)
+    state = loops.only_if(span.length > 0, finish, state)
     return state, agent.act(task, config, state, *moment(span.length))[1]
 
 

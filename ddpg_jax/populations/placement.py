@@ -13,7 +13,7 @@ import numpy as np
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.networks import RESIDUAL_EXPANSION
-from ddpg_jax.support import kernels
+from ddpg_jax.support import programs
 
 Device = Literal["cpu", "gpu", "tpu"]
 
@@ -127,7 +127,7 @@ def working_bytes(config: Config) -> int:
 def should_tune(config: Config, members: int, platform: str) -> bool:
     """Tuned programs keep to one core, which suits all but a large member with cores to spare."""
     is_large = config.batch_size * _inner_weights(config) >= _LARGE_PASS
-    return kernels.can_tune(platform) and not (is_large and 2 * members <= cores())
+    return programs.can_tune(platform) and not (is_large and 2 * members <= cores())
 
 
 def available_devices() -> list[Any]:

@@ -18,7 +18,7 @@ from ddpg_jax.one_agent.schedule import Schedule
 from ddpg_jax.populations import rows, snapshot
 from ddpg_jax.populations.placement import Placement
 from ddpg_jax.populations.snapshot import Snapshot
-from ddpg_jax.support import kernels
+from ddpg_jax.support import programs
 
 # Long enough to hide the host's work between chunks, short enough for Ctrl-C and progress.
 CHUNK_SECONDS = 0.4
@@ -157,4 +157,4 @@ def jit_init(placement: Placement) -> Any:
     def init(env: StaticEnv, capacity: int, members: Member) -> AgentState:
         return placement.spread(lambda own, _: agent.init(env, capacity, *own))(members, None)
 
-    return kernels.jit(init, placement.tuned, static_argnums=(0, 1))
+    return programs.jit(init, placement.tuned, static_argnums=(0, 1))

@@ -51,7 +51,7 @@ def as_html(runs: Runs, title: str) -> str:
         ranking=[{**row, "point": plan.point(index)} for index, row in _records(ranked)],
         finalists=[{**row, "point": plan.point(i)} for i, row in _records(runs.finalists)],
         edges=edges(runs),
-        by_env=_raw_scores(runs, ranked),
+        by_env=stats.interquartile_mean(runs.scores[ranked.index.to_numpy()]),
         fewest_seeds=stats.FEWEST_SEEDS_FOR_INTERVAL,
         failures=len(failed),
         failed=[
@@ -77,11 +77,6 @@ def as_csv(table: "pd.DataFrame") -> str:
 
 def _records(table: "pd.DataFrame") -> list[tuple[Any, dict[Any, Any]]]:
     return list(zip(table.index, table.to_dict("records"), strict=True))
-
-
-def _raw_scores(runs: Runs, ranked: "pd.DataFrame") -> np.ndarray:
-    """`[configurations, environments]`."""
-    return stats.interquartile_mean(runs.scores[ranked.index.to_numpy()])
 
 
 def _number(value: float) -> str:

@@ -175,10 +175,8 @@ def _lineage(runs: Runs, curves: pd.DataFrame) -> list[Markup]:
     assert plan.search
     table = curves.groupby([plan.places[0][curves.member], "step"])["return"].mean().unstack()
     ends, owners = [*lineage.step[1:], runs.curves.step.max()], lineage.configuration.to_numpy()
-    returns, figures = (
-        table.reindex(range(plan.configurations), columns=ends).to_numpy(),
-        [_figure(9, 3.2)],
-    )
+    returns = table.reindex(range(plan.configurations), columns=ends).to_numpy()
+    figures = [_figure(9, 3.2)]
     plot, own = figures[0].subplots(), returns[owners, np.arange(len(owners))]
     plot.plot(ends, returns[_evenly(len(returns), 40)].T, color="#bbbbbb", linewidth=0.6)
     plot.plot(ends, own, ".-", color=_COLOURS[1])

@@ -121,12 +121,8 @@ def rerun(runs: Runs) -> str | None:
     names = [runs.manifest.environments[name]["registered_as"] for name in plan.envs]
     has_arrays = any(isinstance(x, tuple) for x in (config.env_params | config.extra).values())
     if None in names or has_arrays or config.env_ranges or config.own_parts():
-        settings = ", ".join(
-            [
-                repr(preset),
-                *(f"{k}={shown(v) if is_part(v) else repr(v)}" for k, v in changes.items()),
-            ]
-        )
+        given = (f"{k}={shown(x) if is_part(x) else repr(x)}" for k, x in changes.items())
+        settings = ", ".join([repr(preset), *given])
         count = len(seeds) if counts_up else seeds
         return f"dj.sweep(env, dj.Config.preset({settings}), seeds={count})"
     words = ["--preset", preset] * (preset != "default")

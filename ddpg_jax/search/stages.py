@@ -10,6 +10,7 @@ from ddpg_jax.analysis import stats
 from ddpg_jax.analysis.runs import STAGES, Runs
 from ddpg_jax.configuration.settings import identity
 from ddpg_jax.errors import counted
+from ddpg_jax.plans import growth
 from ddpg_jax.plans.method import Search
 from ddpg_jax.plans.plan import TRIAL, Plan, Trial
 from ddpg_jax.search import asking, drawing, finals, halving
@@ -111,7 +112,7 @@ def _with_stage(root: Sweeper, runs: Runs, number: int, chosen: list[int], seeds
     plan = finals.plan_for(runs, chosen, finals.fresh_seeds(runs.plan, number, seeds))
     with Sweeper(root.options, folder, name) as sweeper:
         if sweeper.stored:
-            plan = sweeper.stored.plan.with_parts(plan.parts()).grown_to(plan)
+            plan = growth.grown(sweeper.stored.plan.with_parts(plan.parts()), plan)
         sweeper.aim(plan)
         sweeper.train(sweeper.work())
         return dataclasses.replace(runs, _stages=runs.stages | {name: sweeper.runs})

@@ -93,8 +93,8 @@ class Packing:
 
     def fits(self, other: Self) -> bool:
         """Whether their vectors mean the same."""
-        layouts = ([(p.path, p.shape, p.choices) for p in each.parts] for each in (self, other))
-        return next(layouts) == next(layouts)
+        own, theirs = ([(p.path, p.shape, p.choices) for p in x.parts] for x in (self, other))
+        return own == theirs
 
     def pack(self, tree: Any, *, batched: bool = False) -> jax.Array:
         """Returns `[size]`, or `[..., size]` if leading axes are allowed by `batched`."""

@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ddpg_jax.errors import InputError
+from ddpg_jax.support.programs import is_traced
 
 # Libraries write "unbounded" as float32's largest value, or as a half or so of it.
 _LARGEST_BOUND = 1e30
@@ -44,7 +45,7 @@ class BoundedArraySpec:
     @property
     def is_traced(self) -> bool:
         """Whether a bound is known only when the program runs."""
-        return any(isinstance(bound, jax.core.Tracer) for bound in (self.minimum, self.maximum))
+        return is_traced(self.minimum, self.maximum)
 
     def validate(self, value: Any) -> Any:
         """Returns `value` if it has this shape and dtype and is within bounds, else raises."""
@@ -187,8 +188,7 @@ def _inwards_to_float32(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, 
 
 def as_array(value: Any) -> Any:
     """A NumPy array, which can be inspected even under `jit`, unless `value` holds a tracer."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-    return jnp.asarray(value) if traced else np.asarray(value)
+    return jnp.asarray(value) if is_traced(value) else np.asarray(value)
 
 
 def is_float(dtype: np.dtype) -> bool:

@@ -39,7 +39,8 @@ def read(folder: Path) -> tuple[Manifest, Results]:
 def is_used(folder: Path) -> bool:
     """Refuses a folder that holds anything other than a run."""
     if (folder / manifest.NAME).exists():
-        return bool(Manifest.read(folder))
+        Manifest.read(folder)  # Refuses another tool's file of that name.
+        return True
     if folder.exists() and not folder.is_dir():
         raise FolderError(f"{folder} is a file, not a folder.")
     if foreign := sorted({path.name for path in folder.glob("*")} - _HARMLESS):

@@ -12,6 +12,7 @@ import numpy as np
 
 from ddpg_jax.envs import description
 from ddpg_jax.errors import FolderError
+from ddpg_jax.plans import growth
 from ddpg_jax.plans.method import Search
 from ddpg_jax.plans.plan import Copy, Plan
 from ddpg_jax.store import files
@@ -77,10 +78,10 @@ class Manifest:
             raise FolderError(f"{folder} holds a saved result of `train`. Choose another folder.")
         self.check_search(folder, plan.search)
         stored = self.plan.with_parts(plan.parts())
-        _refuse(folder, list(stored.differences(plan, self.keep_state, finished)))
+        _refuse(folder, list(growth.differences(stored, plan, self.keep_state, finished)))
         if keep_state and not self.keep_state and len(finished):
             _refuse(folder, ["it began without keep_state, and members have dropped their state"])
-        grown = stored.grown_to(plan)
+        grown = growth.grown(stored, plan)
         # The members still to start are not the ones that the layouts were chosen for.
         layouts = self.layouts if grown.shape == stored.shape else {}
         keep_state = keep_state or self.keep_state

@@ -57,10 +57,8 @@ def read_one(path: Path, own_actor: Any) -> Policy:
     with files.reading(path), safetensors.safe_open(path, "numpy") as file:
         files.check_version(path, int(file.metadata()["format_version"]))
         about, names = json.loads(file.metadata()["policy"]), file.keys()
-        is_own, arrays = (
-            about["network"]["kind"] == "own",
-            _arrays({n: file.get_tensor(n) for n in names}),
-        )
+        arrays = _arrays({name: file.get_tensor(name) for name in names})
+        is_own = about["network"]["kind"] == "own"
         static = None if is_own and not own_actor else _static(about, own_actor if is_own else None)
     if static is None:
         raise InputError(f"{path} needs your own {about['network']['name']}: pass it as `actor`.")

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of learning: random keys, counters, kernels, digests and signals."""
+"""Helpers that know nothing of learning: programs, matmuls, loops, keys and signals."""

@@ -12,13 +12,13 @@ from typing import Any
 
 import jax
 
-from ddpg_jax.support import kernels
+from ddpg_jax.support import programs
 
 
 def of(function: Callable[..., Any], *args: Any) -> dict[str, str]:
     """The digest, under a name for everything but the user's code that could change it."""
     text = jax.jit(function).lower(*args).as_text()
-    return {f"{_libraries()} on {kernels.platform()}": hashlib.sha256(text.encode()).hexdigest()}
+    return {f"{_libraries()} on {programs.platform()}": hashlib.sha256(text.encode()).hexdigest()}
 
 
 def differ(stored: Mapping[str, str], now: Mapping[str, str]) -> bool:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 PATIENCE_SECONDS = 10.0
+# No wait is longer than this, since a signal that reaches another thread does not end it.
+WAKE_SECONDS = 0.25
 
 
 @contextlib.contextmanager

@@ -1,12 +1,14 @@
 """Population-based training's decisions (Jaderberg et al. 2017), as a function of the scores."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from ddpg_jax.analysis import stats
 from ddpg_jax.errors import InputError
 from ddpg_jax.plans.plan import TRIAL, Copy, Plan, Trial
+from ddpg_jax.plans.ranges import Range
 
 # Of a range, on its own scale.
 _NUDGE = 0.1
@@ -43,25 +45,19 @@ def copies(plan: Plan, generation: int, scores: np.ndarray, current: list[Trial]
         ranked, quarter = cell[stats.ranking(grid[cell])].tolist(), max(trials // 4, 1)
         for target in ranked[-quarter:]:
             source = ranked[generator.integers(quarter)]
-            shares = dict(
-                zip(
-                    sorted(current[source]),
-                    generator.random((len(current[source]), 2)),
-                    strict=True,
-                )
-            )
-            values = {}
-            for name, own in plan.search.ranges.items():
-                chance, share = shares[name].tolist()
-                if own.kind == "choice":
-                    is_new = chance < _CHANCE_OF_NEW_CHOICE
-                    values[name] = own.at(share) if is_new else current[source][name]
-                else:
-                    nudge = (
-                        _NUDGE
-                        if own.kind != "integer"
-                        else max(_NUDGE, 2 * own.share(own.values[0]))
-                    )
-                    moved = own.share(current[source][name]) + (nudge if chance < 0.5 else -nudge)
-                    values[name] = own.at(min(max(moved, 0), 1))
+            draws = generator.random((len(current[source]), 2)).tolist()
+            by_name = dict(zip(sorted(current[source]), draws, strict=True))
+            values = {
+                name: _perturbed(own, current[source][name], *by_name[name])
+                for name, own in plan.search.ranges.items()
+            }
             yield Copy(generation, source, target, values)
+
+
+def _perturbed(own: Range, value: Any, chance: float, share: float) -> Any:
+    if own.kind == "choice":
+        return own.at(share) if chance < _CHANCE_OF_NEW_CHOICE else value
+    one_step = 2 * own.share(own.values[0]) if own.kind == "integer" else 0
+    nudge = max(_NUDGE, one_step)
+    moved = own.share(value) + (nudge if chance < 0.5 else -nudge)
+    return own.at(min(max(moved, 0), 1))

@@ -65,10 +65,6 @@ def ordered(team: Team, work: Work, writer: Writer) -> Iterator[Team]:
 
 def follow(options: Options, plan: Plan) -> None:
     """Trains what the leader orders, until its sweep ends."""
-    # JAX's first traces are slow, so they are made while the leader plans. It reports any error.
-    with contextlib.suppress(InputError):
-        for group in options.grouped(Manifest(plan), None)[2]:
-            group.footprint  # noqa: B018
     while True:
         try:
             order = options.team.receive(0)

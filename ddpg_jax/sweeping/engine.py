@@ -16,10 +16,11 @@ from ddpg_jax.populations.snapshot import Snapshot
 from ddpg_jax.store import states
 from ddpg_jax.store.files import DamagedError
 from ddpg_jax.support import signals
-from ddpg_jax.support.kernels import MOST_PROGRAMS
+from ddpg_jax.support.programs import MOST_PROGRAMS
+from ddpg_jax.support.signals import WAKE_SECONDS
 from ddpg_jax.sweeping import news
 from ddpg_jax.sweeping.groups import Roster, layout_of
-from ddpg_jax.sweeping.news import POLL_SECONDS, Listener
+from ddpg_jax.sweeping.news import Listener
 from ddpg_jax.sweeping.work import Job, Stage, Work
 
 # Saves are at least this many of their own lengths apart, whatever else is asked for.
@@ -84,8 +85,7 @@ class Engine:
                 or sum(stage.wave_bytes for stage in submitted.values()) > most_bytes
                 or len(set(map(id, submitted.values()))) > MOST_PROGRAMS
             ):
-                # With a timeout, since a signal that reaches another thread does not wake this one.
-                for done in futures.wait(submitted, POLL_SECONDS, futures.FIRST_COMPLETED).done:
+                for done in futures.wait(submitted, WAKE_SECONDS, futures.FIRST_COMPLETED).done:
                     del submitted[done]
 
         for stage in work.stages:
@@ -103,10 +103,8 @@ class Engine:
     def _compile(self, stage: Stage) -> Population:
         start, population = time.perf_counter(), stage.group.population(stage.placement)
         memory.release()
-        members, where = (
-            self._all.sharing(stage),
-            stage.placement.describe(self._work.at_once(stage)),
-        )
+        members = self._all.sharing(stage)
+        where = stage.placement.describe(self._work.at_once(stage))
         where += f" in each of {self._all.processes} processes" * (self._all.processes > 1)
         text = f"Training {counted(members, 'member')} on {where}."
         self._listener.compiled(time.perf_counter() - start, text)

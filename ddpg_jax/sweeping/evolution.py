@@ -13,9 +13,9 @@ from ddpg_jax.one_agent.evaluation import score
 from ddpg_jax.plans.plan import Copy
 from ddpg_jax.populations.population import Population, Wave
 from ddpg_jax.populations.snapshot import Snapshot
+from ddpg_jax.support.signals import WAKE_SECONDS
 from ddpg_jax.sweeping import breeding, news
 from ddpg_jax.sweeping.engine import Engine, SaveClock
-from ddpg_jax.sweeping.news import POLL_SECONDS
 from ddpg_jax.sweeping.work import Job, Stage
 
 # Between two chances to save or stop.
@@ -166,7 +166,7 @@ class Evolution(Engine):
                 function(live)
 
         tasks = [self._pool.submit(with_settings, live) for live in self._live]
-        while futures.wait(tasks, POLL_SECONDS).not_done:  # A signal would not wake a wait.
+        while futures.wait(tasks, WAKE_SECONDS).not_done:
             pass
         for task in tasks:
             task.result()

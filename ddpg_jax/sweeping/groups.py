@@ -27,7 +27,7 @@ from ddpg_jax.populations.device_wave import DevicePopulation
 from ddpg_jax.populations.host_wave import HostPopulation
 from ddpg_jax.populations.placement import Placement, should_tune, working_bytes
 from ddpg_jax.populations.population import Member, Population
-from ddpg_jax.support import digests, kernels, keys
+from ddpg_jax.support import digests, keys, programs
 
 # The rest is left for the allocator's fragments, and for what the estimate misses.
 SHARE_OF_MEMORY = 0.7
@@ -140,7 +140,7 @@ class Group:
 
     def program(self, placement: Placement) -> Hashable:
         """Equal for groups that share a compile."""
-        return self.env, self.schedule.capacity, kernels.structure(self.example.config), placement
+        return self.env, self.schedule.capacity, programs.structure(self.example.config), placement
 
     def place(
         self, count: int, in_all: int, devices: Sequence[Any], free: float, layout: Any
@@ -183,7 +183,7 @@ def grouped(roster: Roster) -> list[Group]:
         ignored &= config.ignored().keys() if ignored else set()
         timing = config.steps, config.warmup_steps, config.evals, config.buffer_size
         group_of[index, env] = numbers.setdefault(
-            (env, timing, kernels.structure(prepared)), len(numbers)
+            (env, timing, programs.structure(prepared)), len(numbers)
         )
 
     for name in sorted(ignored):
@@ -207,7 +207,7 @@ def layout_of(placement: Placement) -> dict[str, Any]:
 
 
 def placed_as(layout: Mapping[str, Any], devices: Sequence[Any]) -> Placement:
-    tuned = layout["tuned"] and kernels.can_tune(devices[0].platform)
+    tuned = layout["tuned"] and programs.can_tune(devices[0].platform)
     return Placement(tuple(devices[: layout["devices"]]), layout["tile"], tuned)
 
 

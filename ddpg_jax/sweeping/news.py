@@ -11,8 +11,7 @@ import numpy as np
 from ddpg_jax.cluster import HungUp, Team, links
 from ddpg_jax.store.checkpoints import Saver
 from ddpg_jax.store.results import Table
-
-POLL_SECONDS = 0.25
+from ddpg_jax.support.signals import WAKE_SECONDS
 
 
 class Said(NamedTuple):
@@ -134,7 +133,7 @@ class Relay(Listener):
     def attend(self, trained: threading.Event) -> None:
         is_last = is_cut_off = False
         while not is_last:
-            is_last = trained.wait(POLL_SECONDS)
+            is_last = trained.wait(WAKE_SECONDS)
             try:
                 self.stopping |= not is_cut_off and bool(self.team.receive(0, seconds=0))
             except Exception as error:
@@ -146,6 +145,7 @@ class Relay(Listener):
         with self._lock:
             batch, self._waiting = self._waiting, []
         if self._was_told_to_stop:
+            self._was_told_to_stop = False
             batch.append(Failed(links.described(KeyboardInterrupt(), self.team.rank), stops=True))
         if batch or is_last:
             self.team.send(0, [[[type(news).__name__, news] for news in batch], is_last])

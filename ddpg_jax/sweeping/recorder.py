@@ -3,7 +3,8 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,9 +16,10 @@ from ddpg_jax.store.checkpoints import Saver
 from ddpg_jax.store.results import Cost, Table, rows_of
 from ddpg_jax.store.states import Checkpoint
 from ddpg_jax.store.writer import Writer
+from ddpg_jax.support.signals import WAKE_SECONDS
 from ddpg_jax.sweeping import news
 from ddpg_jax.sweeping.engine import SAVE_SPACING
-from ddpg_jax.sweeping.news import POLL_SECONDS, Listener, News
+from ddpg_jax.sweeping.news import Listener, News
 from ddpg_jax.sweeping.progress import Progress
 from ddpg_jax.sweeping.work import Work
 
@@ -86,11 +88,11 @@ class Recorder(Listener):
                 self.fail(links.revived(*error), stops)
 
     def attend(self, trained: threading.Event) -> None:
-        with ThreadPoolExecutor(self.team.size) as pool:
-            others = [pool.submit(self._listen, rank) for rank in self.team.peers]
+        with futures.ThreadPoolExecutor(self.team.size) as pool:
+            training = [pool.submit(self._listen, rank) for rank in self.team.peers]
+            training.append(pool.submit(trained.wait))
             with self.guarding():
-                self._keep_committing(trained, lambda: all(each.done() for each in others))
-        trained.wait()
+                self._keep_committing(training)
         if self._work.together and self._finished < len(self._work.members):
             self._writer.drop_pending()  # The rest could not go on without these.
         self._writer.commit(self.cost)
@@ -101,17 +103,14 @@ class Recorder(Listener):
             while not is_last:
                 if self.stopping and not is_told:
                     self.team.send(rank, is_told := True)
-                batch, is_last = self.team.receive(rank, POLL_SECONDS) or ([], False)
+                batch, is_last = self.team.receive(rank, WAKE_SECONDS) or ([], False)
                 for name, fields in batch:
                     with self.guarding():
                         self.hear(news.KINDS[name](*fields))
 
-    def _keep_committing(
-        self, trained: threading.Event, others_are_done: Callable[[], bool]
-    ) -> None:
+    def _keep_committing(self, training: Sequence[futures.Future[Any]]) -> None:
         started = due = time.monotonic()
-        while not (trained.wait(POLL_SECONDS) and others_are_done()):
-            time.sleep(POLL_SECONDS / 10 * trained.is_set())
+        while futures.wait(training, WAKE_SECONDS).not_done:
             now, pending = time.monotonic(), self._writer.pending_bytes
             is_due = now >= due or pending > _MOST_PENDING_BYTES
             if pending and is_due and self._writer.folder and not self._work.together:

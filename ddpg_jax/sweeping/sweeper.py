@@ -12,6 +12,7 @@ import numpy as np
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.analysis.runs import Runs
 from ddpg_jax.one_agent.evaluation import Callback
+from ddpg_jax.plans import growth
 from ddpg_jax.plans.plan import Plan
 from ddpg_jax.store import folder as run_folder
 from ddpg_jax.store.checkpoints import Checkpoints
@@ -65,7 +66,7 @@ class Sweeper:
             about = self.stored.extended(self.folder, plan, options.keep_state, finished)
         if options.feeds and not about.tag:
             about = dataclasses.replace(about, tag=secrets.token_hex(4))
-        self._covered = about.plan.covered_by(plan)
+        self._covered = growth.covered(about.plan, plan)
         self._about, self._roster, self._groups = options.grouped(about, self.folder)
 
     def work(self, leg: int | None = None, wanted: np.ndarray | bool = True) -> Work:

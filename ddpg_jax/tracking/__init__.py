@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from ddpg_jax.errors import missing_extra
+from ddpg_jax.support.signals import WAKE_SECONDS
 
 _LEDGER = "logged.txt"
 
@@ -60,7 +61,7 @@ class Feed:
     def __exit__(self, *_: object) -> None:
         self._curves.put(None)
         while self._thread.is_alive():
-            self._thread.join(0.25)
+            self._thread.join(WAKE_SECONDS)
 
     def put(self, curve: Curve) -> None:
         if self._thread.is_alive():

@@ -1,0 +1,96 @@
+"""Adding to a stored sweep: whether a new plan is more of it, and the plan that holds both."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ddpg_jax.configuration.settings import identity, shown
+from ddpg_jax.plans.axes import DICTS
+from ddpg_jax.plans.plan import Plan
+
+
+def differences(stored: Plan, asked: Plan, kept_state: bool, finished: np.ndarray) -> Iterator[str]:
+    """The ways in which `asked` is not the stored sweep, or more of it.
+
+    It may leave out what was added later and has no `finished` member, as after a typo.
+    """
+    competed = bool(stored.search and stored.search.is_competitive)
+    if competed and any(_without(new, old) for _, old, new in _axes(stored, asked)):
+        yield "its members competed, so none can be added"
+    for name in stored.space.keys() ^ asked.space.keys():
+        yield f"{name} was {'swept and now is not' if name in stored.space else 'not swept'}"
+
+    first_shape = (*stored.earlier_shapes, stored.shape)[0]
+    needed = dict(zip([*stored.space, "env", "seeds"], first_shape, strict=True))
+    needed["env"] = len(stored.envs)
+    for name, old, new in _axes(stored, asked):
+        places = sorted({*range(needed[name]), *_places(stored, name)[finished]})
+        if lost := _without([old[place] for place in places], new):
+            values = ", ".join(map(shown, lost[:5])) + ", ..." * (len(lost) > 5)
+            yield f"{name} had {values}, which this sweep lacks"
+
+    was, now = _fixed(stored), _fixed(asked)
+    for name in [name for name in was | now if name not in stored.space | asked.space]:
+        old, new = was.get(name, "not set"), now.get(name, "not set")
+        could_go_on = name == "steps" and new > old and not competed
+        if identity(old) != identity(new) and not (could_go_on and kept_state):
+            hint = " (longer training needs a sweep that kept its state)" * could_go_on
+            yield f"{name} was {shown(old)} and is now {shown(new)}{hint}"
+    for name in stored.presets.keys() & asked.presets.keys():
+        if identity(stored.presets[name]) != identity(asked.presets[name]):
+            yield f"preset {name} sets other values than it did"
+
+
+def grown(stored: Plan, asked: Plan) -> Plan:
+    """With what `asked` adds. Old values keep their order, and new ones follow."""
+    *space, envs, seeds = [(*old, *_without(new, old)) for _, old, new in _axes(stored, asked)]
+    plan = dataclasses.replace(
+        stored,
+        envs=envs,
+        presets=asked.presets | stored.presets,
+        space=dict(zip(stored.space, space, strict=True)),
+        seeds=seeds,
+        search=asked.search or stored.search,
+        asked=asked.asked or stored.asked,
+    )
+    if plan.shape != stored.shape:
+        plan = dataclasses.replace(plan, earlier_shapes=(*stored.earlier_shapes, stored.shape))
+    if "steps" not in stored.space and (steps := stored.config["steps"]) < asked.config["steps"]:
+        longer, earlier = {"steps": asked.config["steps"]}, (*stored.earlier_steps, steps)
+        plan = dataclasses.replace(plan, config=stored.config | longer, earlier_steps=earlier)
+    return plan
+
+
+def covered(stored: Plan, asked: Plan) -> np.ndarray:
+    """For each of the stored plan's members, whether `asked` has it too."""
+    is_covered = np.ones(len(stored), bool)
+    for name, old, new in _axes(stored, asked):
+        known = set(map(identity, new))
+        is_covered &= np.array([identity(x) in known for x in old])[_places(stored, name)]
+    return is_covered
+
+
+def _axes(stored: Plan, asked: Plan) -> list[tuple[str, Sequence[Any], Sequence[Any]]]:
+    """Each that both have: its name, and its values in either."""
+    shared = [(k, stored.space[k], asked.space[k]) for k in stored.space if k in asked.space]
+    return [*shared, ("env", stored.envs, asked.envs), ("seeds", stored.seeds, asked.seeds)]
+
+
+def _places(plan: Plan, axis: str) -> np.ndarray:
+    """Of each member on it."""
+    configurations, envs, seeds = plan.places
+    if axis in plan.space:
+        return plan.value_indices(axis, configurations)
+    return envs if axis == "env" else seeds
+
+
+def _fixed(plan: Plan) -> dict[str, Any]:
+    entries = {f"{field}.{k}": x for field in DICTS for k, x in plan.config[field].items()}
+    return entries | {name: x for name, x in plan.config.items() if name not in DICTS}
+
+
+def _without(values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    known = set(map(identity, others))
+    return [value for value in values if identity(value) not in known]

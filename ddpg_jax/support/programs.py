@@ -1,0 +1,102 @@
+"""How programs are compiled: for which platform, with what tuning, and how many are kept.
+
+An update of a small agent is about a hundred kernels of under a microsecond, around ten matmuls.
+When more than eight kernels are ready at once, XLA's CPU runtime wakes another thread, and the
+agent's working set moves to another core's cache. So tuning is mostly about making fewer kernels.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+MOST_PROGRAMS = 12
+
+_CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Splitting a loop of a few microseconds between threads costs more than the loop. The pass
+    # also fails on what `one_kernel` makes.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+# Whoever sets one of these in XLA_FLAGS is tuning the same things, and gets no tuning from us.
+_RIVAL_FLAGS = ("vector_width", "hlo_pass", "fusion_type", "onednn")
+# Part of every `jit`'s cache key, so a tuned trace is never reused in an untuned program.
+_tuned = jax.make_user_context(default_value=False)
+# Inside `shaped_for("gpu")`, programs take a GPU's form even where there is none.
+shaped_for = jax.make_user_context(default_value=None)
+
+
+def can_tune(platform: str) -> bool:
+    """Whether a program compiled from here can be tuned: only an outermost `jit` takes options."""
+    has_rival = any(name in os.environ.get("XLA_FLAGS", "") for name in _RIVAL_FLAGS)
+    return platform == "cpu" and not is_under_jit() and not has_rival
+
+
+def platform() -> str:
+    """That a program which is traced here is for."""
+    chosen = shaped_for.value or jax.default_device.value or jax.default_backend()
+    return getattr(chosen, "platform", chosen)
+
+
+def is_tuned() -> bool:
+    return _tuned.value
+
+
+def is_under_jit() -> bool:
+    return isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def jit(function: Callable[..., Any], tuned: bool, **settings: Any) -> Any:
+    """`jax.jit`, if `tuned` with the CPU's options and the kernels that depend on them."""
+
+    @functools.wraps(function)
+    def traced(*args: Any) -> Any:
+        with _tuned(tuned):
+            return function(*args)
+
+    return jax.jit(traced, compiler_options=_CPU_OPTIONS if tuned else None, **settings)
+
+
+def few_programs(make: Callable[..., Any]) -> Any:
+    """Caches the jitted functions that `make` gives, and so their programs, but only the latest.
+
+    A CPU program takes about a thousand memory maps, and Linux ends a process that has 65,530.
+    """
+    return functools.lru_cache(maxsize=MOST_PROGRAMS)(make)
+
+
+def structure(config: Any) -> Hashable:
+    """All of a pytree of arrays that a compiled program depends on."""
+    leaves, definition = jax.tree.flatten(config)
+    return definition, *((leaf.dtype, leaf.shape) for leaf in leaves)
+
+
+@contextlib.contextmanager
+def as_libraries_expect() -> Iterator[None]:
+    """optax, gymnax and MJX promote freely, which must not stop a user who has made JAX strict."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function of pytrees, as one kernel if the program is tuned.
+
+    The function must be elementwise: XLA cannot put a matmul, a large sum or a scatter in there.
+    It must use every argument, or XLA aborts the process.
+    """
+    if not _tuned.value:
+        return function(*args)
+    leaves, structure = jax.tree.flatten(jax.jit(function)(*args))
+    # Tagging an output tags the call, with the attribute that XLA gives its own small loops.
+    leaves[0] = set_xla_metadata(leaves[0], xla_cpu_small_call="true", inlineable="false")
+    return jax.tree.unflatten(structure, leaves)
