@@ -146,14 +146,16 @@ def choose(
 def policy(config: Config, state: LearnerState) -> Policy:
     """The actor as it stands, as a function of raw observations."""
     network = models.actor_module(config, state.actions)
-    return Policy(network, state.observations, state.actions, state.actor.weights, state.units)
+    made = Policy(network, state.observations, state.actions, state.actor.weights, state.units)
+    return made if config.actor is None else made.versioned()
 
 
 def q_function(config: Config, state: LearnerState) -> QFunction:
     """The critics' mean as it stands, in the environment's units."""
     own = state.observations, state.actions, state.critic.weights, state.units
     unit = state.units.value_unit(config.reward_scale)
-    return QFunction(Critics.of(config), *own, unit, models.support(config, state))
+    made = QFunction(Critics.of(config), *own, unit, models.support(config, state))
+    return made if config.critic is None else made.versioned()
 
 
 def critic_loss(

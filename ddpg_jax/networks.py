@@ -4,6 +4,8 @@ An actor maps `[..., obs]` to `[..., action]` before tanh. A critic maps `[..., 
 `[..., action]` to a value for each pair, `[...]`, or with `atoms` to logits `[..., atoms]`.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +13,6 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.nn.initializers import Initializer
 
 from ddpg_jax.errors import InputError
 from ddpg_jax.support.matmuls import compute_dtype, dense
@@ -19,6 +20,9 @@ from ddpg_jax.support.matmuls import compute_dtype, dense
 # The paper's range for output layers: actions start central and values near zero.
 _OUTPUT_LIMIT = 3e-3
 RESIDUAL_EXPANSION = 4
+
+# By name, each parameter's shape and the limit within which it starts.
+_Layout = dict[str, tuple[tuple[int, ...], float]]
 
 
 class Actor(nn.Module):
@@ -30,8 +34,9 @@ class Actor(nn.Module):
 
     @nn.compact
     def __call__(self, obs: jax.Array) -> jax.Array:
-        x, layer = _residual(self, obs) if self.residual else _layers(self, obs, False)
-        return _output(self, layer, x, self.action_size)
+        if self.residual:
+            return _residual(self, obs, self.action_size)
+        return _perceptron(self, obs, self.action_size, layer_norm=False)
 
 
 class Critic(nn.Module):
@@ -45,9 +50,13 @@ class Critic(nn.Module):
     @nn.compact
     def __call__(self, obs: jax.Array, action: jax.Array) -> jax.Array:
         check_leading_axes(obs, action)
-        x = jnp.concatenate([obs, action], -1)
-        x, layer = _residual(self, x) if self.residual else _layers(self, x, self.layer_norm)
-        return _value(self, layer, x)
+        x, size = jnp.concatenate([obs, action], -1), self.atoms or 1
+        y = (
+            _residual(self, x, size)
+            if self.residual
+            else _perceptron(self, x, size, self.layer_norm)
+        )
+        return y if self.atoms else y[..., 0]
 
 
 class PaperCritic(nn.Module):
@@ -59,12 +68,15 @@ class PaperCritic(nn.Module):
     @nn.compact
     def __call__(self, obs: jax.Array, action: jax.Array) -> jax.Array:
         check_leading_axes(obs, action)
-        first, second = self.hidden
-        limit = 1 / math.sqrt(first + action.shape[-1])
-        h1 = _dense(self, 1, obs, first, relu=True)
-        from_action = action @ self.param("W2a", _uniform(limit), (action.shape[-1], second))
-        h2 = nn.relu(_dense(self, 2, h1, second, limit).astype(from_action.dtype) + from_action)
-        return _value(self, 3, h2)
+        (first, second), actions = self.hidden, action.shape[-1]
+        limit = 1 / math.sqrt(first + actions)
+        layout = _layer(1, obs.shape[-1], first) | _layer(2, first, second, limit)
+        layout |= {"W2a": ((actions, second), limit)}
+        params = _parameters(self, layout | _layer(3, second, self.atoms or 1, _OUTPUT_LIMIT))
+        h1, from_action = _dense(params, 1, obs, relu=True), action @ params["W2a"]
+        h2 = nn.relu(_dense(params, 2, h1).astype(from_action.dtype) + from_action)
+        y = _output(params, 3, h2)
+        return y if self.atoms else y[..., 0]
 
 
 def check_leading_axes(obs: jax.Array, action: jax.Array) -> None:
@@ -76,21 +88,22 @@ def check_leading_axes(obs: jax.Array, action: jax.Array) -> None:
         )
 
 
-def _layers(module: Actor | Critic, x: jax.Array, layer_norm: bool) -> tuple[jax.Array, int]:
-    """The last hidden layer, and the next layer's number."""
-    for layer, width in enumerate(module.hidden, 1):
-        x = _dense(module, layer, x, width, relu=not layer_norm)
+def _perceptron(module: Actor | Critic, x: jax.Array, size: int, layer_norm: bool) -> jax.Array:
+    params = _parameters(module, _chain([x.shape[-1], *module.hidden], size))
+    for layer in range(1, len(module.hidden) + 1):
+        x = _dense(params, layer, x, relu=not layer_norm)
         x = nn.relu(_normalized(x)) if layer_norm else x
-    return x, len(module.hidden) + 1
+    return _output(params, len(module.hidden) + 1, x)
 
 
-def _residual(module: Actor | Critic, x: jax.Array) -> tuple[jax.Array, int]:
-    """The same for SimBa's blocks (Lee et al. 2025), one for each width in `hidden`."""
-    x = _dense(module, 1, x, module.hidden[0])
-    for block, width in enumerate(module.hidden, 1):
-        inner = _dense(module, 2 * block, _normalized(x), RESIDUAL_EXPANSION * width, relu=True)
-        x += _dense(module, 2 * block + 1, inner, width)
-    return _normalized(x), 2 * len(module.hidden) + 2
+def _residual(module: Actor | Critic, x: jax.Array, size: int) -> jax.Array:
+    """SimBa's blocks (Lee et al. 2025), one for each width in `hidden`."""
+    blocks = [each for width in module.hidden for each in (RESIDUAL_EXPANSION * width, width)]
+    params = _parameters(module, _chain([x.shape[-1], module.hidden[0], *blocks], size))
+    x = _dense(params, 1, x)
+    for layer in range(2, 2 + len(blocks), 2):
+        x += _dense(params, layer + 1, _dense(params, layer, _normalized(x), relu=True))
+    return _output(params, 2 + len(blocks), _normalized(x))
 
 
 def _normalized(x: jax.Array) -> jax.Array:
@@ -98,34 +111,41 @@ def _normalized(x: jax.Array) -> jax.Array:
     return jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-6)
 
 
-def _value(module: Critic | PaperCritic, layer: int, x: jax.Array) -> jax.Array:
-    output = _output(module, layer, x, module.atoms or 1)
-    return output if module.atoms else output[..., 0]
-
-
-def _output(module: nn.Module, layer: int, x: jax.Array, width: int) -> jax.Array:
+def _output(params: dict[str, jax.Array], layer: int, x: jax.Array) -> jax.Array:
     """Always float32, as bfloat16 could not tell a value from the next state's."""
-    return _dense(module, layer, x, width, _OUTPUT_LIMIT, dtype=jnp.float32)
+    return _dense(params, layer, x, dtype=jnp.float32)
 
 
 def _dense(
-    module: nn.Module,
-    layer: int,
-    x: jax.Array,
-    width: int,
-    limit: float | None = None,
-    relu: bool = False,
-    dtype: Any = None,
+    params: dict[str, jax.Array], layer: int, x: jax.Array, relu: bool = False, dtype: Any = None
 ) -> jax.Array:
-    """`x W + b`, both starting uniform within `limit`, by default 1 / sqrt(inputs)."""
-    init = _uniform(limit or 1 / math.sqrt(x.shape[-1]))
-    weights = module.param(f"W{layer}", init, (x.shape[-1], width))
-    bias, dtype = module.param(f"b{layer}", init, (width,)), dtype or compute_dtype()
+    weights, bias, dtype = params[f"W{layer}"], params[f"b{layer}"], dtype or compute_dtype()
     return dense(x.astype(dtype), weights.astype(dtype), bias.astype(dtype), relu)
 
 
-def _uniform(limit: float) -> Initializer:
-    def init(key: jax.Array, shape: Sequence[int], *_: object, **__: object) -> jax.Array:
-        return jax.random.uniform(key, shape, jnp.float32, -limit, limit)
+def _layer(number: int, inputs: int, width: int, limit: float | None = None) -> _Layout:
+    limit = limit or 1 / math.sqrt(inputs)
+    return {f"W{number}": ((inputs, width), limit), f"b{number}": ((width,), limit)}
 
-    return init
+
+def _chain(widths: Sequence[int], outputs: int) -> _Layout:
+    layout: _Layout = {}
+    for number, sizes in enumerate(itertools.pairwise(widths), 1):
+        layout |= _layer(number, *sizes)
+    return layout | _layer(len(widths), widths[-1], outputs, _OUTPUT_LIMIT)
+
+
+def _parameters(module: nn.Module, layout: _Layout) -> dict[str, jax.Array]:
+    """They start uniform. One draw serves all, as a draw for each takes a second to compile."""
+
+    @functools.cache
+    def drawn() -> dict[str, jax.Array]:
+        sizes = [math.prod(shape) for shape, _ in layout.values()]
+        numbers = jax.random.uniform(module.make_rng("params"), (sum(sizes),), jnp.float32, -1, 1)
+        return dict(zip(layout, jax.lax.split(numbers, sizes), strict=True))
+
+    def initial(name: str) -> jax.Array:
+        shape, limit = layout[name]
+        return limit * drawn()[name].reshape(shape)
+
+    return {name: module.variable("params", name, initial, name).value for name in layout}

@@ -14,7 +14,6 @@ from rich.filesize import decimal
 from ddpg_jax import envs, learner
 from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.configuration.config import TRACED_FIELDS, Config, or_default
-from ddpg_jax.configuration.parts import name_of
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.experience.replay import Cursor
 from ddpg_jax.one_agent import agent
@@ -27,6 +26,7 @@ from ddpg_jax.populations.placement import Placement, available_devices, should_
 from ddpg_jax.populations.population import Member
 from ddpg_jax.result import Origin, Result
 from ddpg_jax.support import keys, programs
+from ddpg_jax.support.fingerprints import Fingerprint
 
 _Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
 # Asking the system would be a noticeable part of a shorter run.
@@ -57,8 +57,8 @@ def train(
         _check_can_continue(config, seed, state)
     root, given, env = keys.root(0 if seed is None else seed), env, envs.resolve(env)
     prepared = agent.prepare(env, config)
-    if own := config.own_parts():  # One that hashes by identity may have been changed since.
-        env = env.salted(list(map(name_of, own.values())))
+    if own := config.own_parts():
+        env = env.salted(Fingerprint.of(own))
     schedule = Schedule.of(config, state.steps if state else 0)
     prefilled = max(state.cursor.filled - state.steps, 0) // config.num_envs if state else 0
     if state is not None:

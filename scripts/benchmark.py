@@ -392,7 +392,6 @@ SECTIONS = {
         accelerators.bfloat16,
         environments.hopper,
         environments.collecting,
-        environments.hosted,
         environments.other_tasks,
         environments.mujoco,
         searching.methods,

@@ -1,22 +1,27 @@
 """The benchmark's section on sizes that nothing was tuned to, through each interface."""
 
 import dataclasses
+import functools
+import re
+import shutil
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import ENV, header, row, seconds
+from timing import COMMAND, ENV, header, output, row, seconds
 from workloads import matmul_peak
 
 import ddpg_jax as dj
 from ddpg_jax import report
 from ddpg_jax.configuration.presets import PRESETS
 
-# Of matmuls in each timed call: about a second's worth.
-FLOPS = 2e11
+# Each timed call would take this long at its limit.
+IDEAL_SECONDS = 0.8
 
 
 @dataclasses.dataclass
@@ -42,17 +47,49 @@ class Drift(dj.Environment):
         return dj.Step(obs, obs, -abs(obs[0]), False)
 
 
+DRIFT = Drift(400)
+# A name, an environment, a preset, its changes and a count of members.
+CASES = [
+    *(("Pendulum", ENV, "default", {}, count) for count in (1, 3, 100, 3000)),
+    ("1 environment", ENV, "default", {"num_envs": 1}, 2),
+    ("1,024 environments", ENV, "default", {"num_envs": 1024}, 2),
+    *(("400 observed numbers", "breadth:DRIFT", "default", {}, count) for count in (1, 4)),
+    *((f"`{name}`", ENV, name, {}, 2) for name in PRESETS if name != "default"),
+    *(("Hopper, on the host", "gymnasium:Hopper-v5", "default", {}, count) for count in (1, 4)),
+    ("CartPole, on the host", "gymnasium:CartPole-v1", "default", {}, 1),
+]
+
+
 def flops_of_a_step(env, config):
-    """XLA's count for one update, as if the actor moved in each, and for acting."""
+    """XLA's count for one update and for acting."""
     state, rows = dj.learner.init(config, 0, *dj.specs_of(env)), config.batch_size
     obs, action = (
         np.zeros((rows, x.size), np.float32) for x in (state.observations, state.actions)
     )
-    ones, numbers = np.ones(rows, np.float32), config.as_arrays()
+    ones, numbers = np.ones(rows, np.float32), config.replace(policy_delay=1).as_arrays()
     batch = dj.Batch(obs, action, ones, ones, obs, ones, noise=np.stack([action, action]))
-    update = jax.jit(dj.learner.update).lower(numbers.replace(policy_delay=1), state, batch)
-    act = jax.jit(dj.learner.choose).lower(numbers, state, obs)
-    return update.cost_analysis()["flops"] + act.cost_analysis()["flops"] * config.num_envs / rows
+
+    def flops(function, *args):
+        return jax.jit(function).lower(*args).cost_analysis()["flops"]
+
+    gradient = jax.grad(dj.learner.critic_loss, has_aux=True)
+    critic = flops(gradient, state.critic.weights, numbers, state, batch)
+    actor = flops(dj.learner.update, numbers, state, batch) - critic
+    acting = flops(dj.learner.choose, numbers, state, obs) * config.num_envs / rows
+    return critic + actor / config.policy_delay + acting
+
+
+def bare_steps_a_second(name):
+    env = gymnasium.make(name)
+    actions = [env.action_space.sample() for _ in range(5000)]
+    env.reset(seed=0)
+
+    def step_all():
+        for action in actions:
+            if any(env.step(action)[2:4]):
+                env.reset()
+
+    return len(actions) / median_seconds(step_all)
 
 
 def median_seconds(job):
@@ -61,49 +98,75 @@ def median_seconds(job):
 
 
 def breadth():
-    """Whole calls, with set-up and one evaluation, against the machine's matmul peak."""
-    peak, default = matmul_peak(), dj.Config(evals=1, warmup_steps=0)
-    cases = [(f"{count:,} members", ENV, default, count) for count in (1, 3, 100, 3000)]
-    cases += [(f"{n:,} environments", ENV, default.replace(num_envs=n), 2) for n in (1, 1024)]
-    cases += [("400 observed numbers", Drift(400), default, count) for count in (1, 4)]
-    cases += [
-        (f"`{name}`", ENV, dj.Config.preset(name, evals=1, warmup_steps=0), 2)
-        for name in PRESETS
-        if name != "default"
-    ]
-    header("Case", "Members", "Interface", "Updates a second", "Of peak")
-    for name, env, config, count in cases:
-        each = flops_of_a_step(env, config)
-        updates = max(int(FLOPS / each / count), 20)
-        config = config.replace(steps=updates * config.num_envs)
+    """Whole calls, with set-up and one evaluation. The command's rate is the one that it prints."""
+    peak = matmul_peak()
+    header("Case", "Members", "Updates each", "`train`", "`sweep`", "Command", "Limit", "Best")
+    for case in CASES:
+        row(case[0], f"{case[-1]:,}", *rates(peak, *case[1:]))
+        jax.clear_caches()
 
-        def train(seed, env=env, config=config):
-            return dj.train(env, config, seed).returns
 
-        mapped, seeds = jax.jit(jax.vmap(train)), np.arange(count)
-        jobs = {"`sweep`": lambda e=env, c=config, n=count: dj.sweep(e, c, seeds=n, quiet=True)}
-        if count == 1:
-            jobs["`train`"] = lambda train=train: train(0)
-        elif count > 2:
-            jobs["`vmap(train)`"] = lambda mapped=mapped, seeds=seeds: mapped(seeds)
-        for interface, job in jobs.items():
-            rate = count * updates / median_seconds(job)
-            row(name, count, interface, rate, f"{rate * each / peak:.0%}")
+def rates(peak, env, preset, changes, count):
+    """Several members of `train` are under `jit` and `vmap`, which no host environment takes."""
+    config, is_hosted = dj.Config.preset(preset, **changes), env.startswith("gymnasium:")
+    limit = peak / flops_of_a_step(env, config)
+    if is_hosted:  # Simulators take turns, as they hold Python's lock.
+        limit = 1 / (1 / limit + config.num_envs / bare_steps_a_second(env.partition(":")[2]))
+    updates = max(int(IDEAL_SECONDS * limit / count), 20)
+    changes = changes | {"steps": updates * config.num_envs, "evals": 1, "warmup_steps": 0}
+    config = config.replace(**changes)
+
+    def rate(job):
+        return count * updates / median_seconds(job)
+
+    def train(seed):
+        return dj.train(env, config, seed).returns
+
+    mapped, trained = jax.jit(jax.vmap(train)), 0.0
+    if count == 1 or not is_hosted:
+        trained = rate(lambda: train(0) if count == 1 else mapped(np.arange(count)))
+    swept = rate(lambda: dj.sweep(env, config, seeds=count, quiet=True))
+    flags = [word for name, x in changes.items() for word in (f"--{name}", x)]
+    command = *COMMAND, "train", env, "--preset", preset, "--seeds", count, *flags
+    printed = output(*command, PYTHONPATH=str(Path(__file__).parent))
+    commanded = float(re.search(r"([\d,]+) a second", printed)[1].replace(",", ""))
+    best = max(trained, swept, commanded) / limit
+    return f"{updates:,}", trained or "", swept, commanded, limit, f"{best:.0%}"
 
 
 def afterwards():
-    """What is done with a finished folder, in a process that has already done it once."""
-    header("Members", "Same command again, s", "Load, s", "Report, s", "Export, s")
+    """In a process that has done it before, and as a whole command with its programs cached."""
+    header("Task", "Members", "In Python, s", "Command, s")
     for count in (3, 3000):
-        with tempfile.TemporaryDirectory() as out:
+        with tempfile.TemporaryDirectory() as scratch:
+            cached = {"JAX_ENABLE_COMPILATION_CACHE": "true", "XDG_CACHE_HOME": scratch}
+            for name, call, words in tasks(Path(scratch), count):
+                command = functools.partial(output, *COMMAND, *words, **cached)
+                whole = f"{median_seconds(command):.1f}" if words else ""
+                row(name, f"{count:,}", f"{median_seconds(call):.2f}", whole)
+    bare = median_seconds(lambda: output(sys.executable, "-c", "import jax, flax.linen, optax"))
+    row("Importing jax, flax and optax", "", "", f"{bare:.1f}")
 
-            def again(count=count, out=out):
-                dj.sweep(ENV, dj.Config(steps=100), seeds=count, out=out, quiet=True)
 
-            jobs = [
-                again,
-                lambda out=out: dj.load(out).summary,
-                lambda out=out: report.write(dj.load(out), Path(out)),
-                lambda out=out: dj.export(dj.load(out).policy(1), Path(out, "a.onnx")),
-            ]
-            row(f"{count:,}", *(f"{median_seconds(job):.2f}" for job in jobs))
+def tasks(scratch, count):
+    """Each one's name, call and command. The folder is stopped half-way, and then finished."""
+    out, stopped, file = scratch / "whole", scratch / "stopped", scratch / "a.onnx"
+
+    def sweep(folder, **options):
+        config = dj.Config(steps=100 if count > 100 else 100_000)
+        return dj.sweep(ENV, config, seeds=count, out=folder, quiet=True, **options)
+
+    def resume():
+        shutil.rmtree(copy := scratch / "copy", ignore_errors=True)
+        sweep(shutil.copytree(stopped, copy), callback=lambda _: True)
+
+    steps = sweep(out).best.steps
+    sweep(stopped, callback=lambda x: x["member"] >= count // 2 and x["step"] >= steps // 2)
+    again = "train", ENV, "--steps", steps, "--seeds", count, "--out", out
+    return [
+        ("Resume, train a moment, save and report", resume, ""),
+        ("Repeat a finished sweep", lambda: sweep(out), again),
+        ("Load", lambda: dj.load(out).summary, ""),
+        ("Report", lambda: report.write(dj.load(out), out), ["report", out]),
+        ("Export", lambda: dj.export(dj.load(out).policy(1), file), ["export", out, "--out", file]),
+    ]

@@ -1,11 +1,9 @@
 """The benchmark's sections on physics and host environments."""
 
-import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import gymnasium
 import jax
 import matplotlib
 from matplotlib.figure import Figure
@@ -53,23 +51,6 @@ def hopper():
             settings = preset, hidden, batch, ENDLESS["buffer_size"], 500
             with serving([*PACKAGES, package, "rate", "Hopper-v4", *settings]) as theirs:
                 row(preset, hidden, batch, package, *take_turns(ours, theirs), target)
-
-
-def hosted():
-    """`Config()` on every core, against one process that only steps the same environment."""
-    header("Environment", "Members", "Ours", "Stepping alone", "Ratio")
-    for name, members in itertools.product(["Hopper-v4", "CartPole-v1"], [1, 2]):
-        env = gymnasium.make(name)
-        actions = [env.action_space.sample() for _ in range(10_000)]
-        env.reset(seed=0)
-
-        def step_all(env=env, actions=actions):
-            for action in actions:
-                if any(env.step(action)[2:4]):
-                    env.reset()
-
-        ours = steps_a_second(f"gymnasium:{name}", dj.Config(**ENDLESS), members)
-        row(name, members, *take_turns(ours, lambda job=step_all: 10_000 / seconds(job)))
 
 
 def collecting():

@@ -9,11 +9,28 @@ import pytest
 def pytest_configure(config):
     """Most of the suite's time is compiling, so its processes share what they have compiled."""
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")  # A fifth quicker.
+    for name, value in [
+        ("jax_numpy_rank_promotion", "raise"),
+        ("jax_numpy_dtype_promotion", "strict"),
+    ]:
+        os.environ[name.upper()] = value
+        jax.config.update(name, value)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         config.add_cleanup((folder := tempfile.TemporaryDirectory()).cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
         jax.config.update("jax_compilation_cache_dir", folder.name)
+
+
+@pytest.fixture(autouse=True)
+def _nan_check(request, monkeypatch):
+    """JAX_DEBUG_NANS=1 turns it on. This reaches every thread, which `jax.debug_nans` would not."""
+    is_asked = jax.config.jax_debug_nans
+    if request.node.get_closest_marker("without_nan_check"):
+        monkeypatch.delenv("JAX_DEBUG_NANS", raising=False)
+        jax.config.update("jax_debug_nans", False)
+    yield
+    jax.config.update("jax_debug_nans", is_asked)
 
 
 @pytest.fixture

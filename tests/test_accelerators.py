@@ -33,6 +33,7 @@ PASSING_ON = {"while", "call", "manual_computation"}
 
 
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.without_nan_check
 def test_a_sweeps_program_lowers_with_no_callback_and_replay_in_place(preset):
     env, config = envs.resolve(Slider()), dj.Config.preset(preset, steps=7776, precision="bfloat16")
     member, placement = Member(agent.prepare(env, config), keys.root(0)), placed(3)

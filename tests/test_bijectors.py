@@ -41,6 +41,7 @@ def test_the_log_determinant_holds_far_into_the_tails():
         (jnp.bfloat16, 1 - 2.0**-8),
     ],
 )
+@pytest.mark.without_nan_check
 def test_the_inverse_is_finite_at_the_ends_and_hides_nothing_beyond(dtype, edge):
     with jax.enable_x64(dtype == jnp.float64):
         x = TANH.inverse(jnp.array([-1, 1, 1 + jnp.finfo(dtype).eps, -2, np.nan], dtype))
@@ -50,6 +51,7 @@ def test_the_inverse_is_finite_at_the_ends_and_hides_nothing_beyond(dtype, edge)
     assert np.isnan(x[2:]).all()
 
 
+@pytest.mark.without_nan_check
 def test_constraints_check_values():
     assert TANH.domain.check(jnp.array([1e30, np.inf, np.nan])).tolist() == [True, False, False]
     assert TANH.codomain.check(jnp.array([-1, 1, 1.001])).tolist() == [True, True, False]

@@ -76,6 +76,7 @@ def test_a_sound_environment_passes(env):
         (Lab(raise_at_step=5), r"ZeroDivisionError in step at .*host_toys.py:\d+: the solver"),
     ],
 )
+@pytest.mark.without_nan_check
 def test_a_fault_is_named(env, message):
     with pytest.raises(dj.InputError, match=f"(?s)needs fixing:.*{message}"):
         dj.check(env)

@@ -33,6 +33,7 @@ def test_flags_and_preset_give_the_run_that_python_gives(capsys):
     assert err == ""
 
 
+@pytest.mark.without_nan_check
 def test_divergence_is_reported_and_fails_the_command(capsys):
     assert run(f"{SMALL} --seeds 2 --critic-lr 1e30") == 1
     assert "2 of 2 diverged" in capsys.readouterr().out
@@ -73,6 +74,7 @@ def test_help_lists_every_field(capsys):
         assert bool(re.search(rf"--{field.name.replace('_', '-')}[ ,]", text)) != takes_code
 
 
+@pytest.mark.without_nan_check
 def test_the_printed_command_trains_the_winner_again_and_eval_and_report_read_it(
     tmp_path, capsys, monkeypatch
 ):

@@ -81,7 +81,7 @@ class Guess(dj.Environment):
             self.shape,
             jax.dtypes.canonicalize_dtype(self.dtype),
         )
-        return dj.Step(room, room, (action == self.best(room)).sum(), True)
+        return dj.Step(room, room, jnp.sum(jnp.int32(action) == jnp.int32(self.best(room))), True)
 
 
 def assert_solved(env, config):

@@ -88,6 +88,7 @@ COVER = {"".join(map(str, row)): combined(row) for row in pairwise_cover()}
     ],
 )
 @pytest.mark.slow
+@pytest.mark.without_nan_check
 def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
     env = envs.resolve(Slider())
     config = config.replace(env_params={"fault_rate": 0.01, "bad_reward": np.inf})

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import psutil
 import pytest
-from gymnasium import spaces
+from gymnasium import spaces, wrappers
 from host_toys import AgentsWalk, DmWalk, JaxWalk, Lab, Unseeded, Walk, changed
 from toys import TINY, assert_close, assert_same_bits, assert_same_runs, stored, sweep
 
@@ -65,7 +65,7 @@ def test_episodes_start_afresh_by_the_seed_and_evaluation_changes_no_learning():
 
 
 def test_a_simulator_that_repeats_itself_resumes_to_the_same_bits():
-    half = dj.train(Walk, TINY.replace(steps=260), 0)
+    half = dj.train(Walk, TINY.replace(steps=272), 0)
     assert half.state.agent.episodes.length.max() > 1
     assert_same_bits(dj.train(Walk, TINY, 0, state=half.state).state, dj.train(Walk, TINY, 0).state)
 
@@ -305,6 +305,8 @@ SHARED = Walk()
         (lambda size: SHARED, "without arguments.*size"),
         (lambda: None, "it made None"),
         (lambda: gymnasium.vector.SyncVectorEnv([Walk]), "not a vector"),
+        (lambda: wrappers.ClipReward(wrappers.NormalizeObservation(Walk()), 0), "out NormalizeObs"),
+        (lambda: wrappers.NormalizeReward(Walk()), "Leave out NormalizeReward"),
         (changed(observation_space=spaces.Text(5)), "must be a Gymnasium Box"),
         (changed(action_space=spaces.Box(-np.inf, 1, (1,))), "dimension 0 is unbounded"),
         (changed(reset=lambda *_, seed: np.zeros(2)), r"must return \(observation, info\)"),

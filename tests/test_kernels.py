@@ -14,7 +14,8 @@ ON_CPU = jax.default_backend() == "cpu"
 @pytest.mark.parametrize("tuned", [False, ON_CPU])
 def test_dense_equals_the_plain_layer_in_value_and_derivatives(shape, width, relu, tuned):
     def plain(x, weights, bias, relu):
-        return jax.nn.relu(x @ weights + bias) if relu else x @ weights + bias
+        y = x @ weights + jnp.expand_dims(bias, range(x.ndim - 1))
+        return jax.nn.relu(y) if relu else y
 
     def derivatives(layer):
         def loss(args):
@@ -49,6 +50,13 @@ def test_one_kernel_is_used_only_where_its_options_are_set():
         compiled = programs.jit(lambda x: shared(x), tuned).lower(tree).compile()
         assert_same_bits(compiled(tree), function(tree))
         assert ("xla_cpu_small_call" in compiled.as_text()) == tuned
+
+
+def test_what_is_computed_once_keeps_its_bits():
+    tree = {"a": jnp.float32([[1e-30, -np.inf]]), "b": jnp.int32([3, 0]), "c": jnp.bool_(True)}
+    result = programs.jit(programs.computed_once, ON_CPU)(tree)
+    assert_same_bits(result, tree)
+    assert [x.dtype for x in result.values()] == [x.dtype for x in tree.values()]
 
 
 def test_tuning_gives_way_to_an_outer_jit_and_to_the_users_flags(monkeypatch):

@@ -39,6 +39,7 @@ def test_the_best_action_is_found(env):
     assert (abs(action - np.float32(env.best)) <= 0.06 * np.subtract(env.high, env.low)).all()
 
 
+@pytest.mark.without_nan_check
 def test_the_default_learns_equally_in_any_units():
     changes = [
         {},

@@ -18,6 +18,7 @@ from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.experience.transitions import Outcome
 from ddpg_jax.store import files
+from ddpg_jax.support.programs import as_libraries_expect
 
 pytestmark = pytest.mark.filterwarnings("ignore:Brax System", "ignore:.*out of date")
 # Full at every stop, so that all legs share their programs.
@@ -76,6 +77,7 @@ def test_dm_control_is_truncated_seeded_and_keeps_its_named_observations():
 
 @pytest.mark.parametrize("name", ["playground:CartpoleBalance", "brax:hopper"])
 @pytest.mark.slow
+@as_libraries_expect()
 def test_physics_with_a_slim_state_steps_as_the_bare_environment_does(name):
     task = Task((adapter := envs.resolve(name).env), Variation({}, {}))
     ours, theirs = jax.jit(task.reset)(KEY), jax.jit(adapter.env.reset)(jax.random.key_data(KEY))

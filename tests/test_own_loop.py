@@ -12,6 +12,7 @@ def log_of(obs, next_obs, terminated=False):
     return dj.Transition.of(obs, np.zeros(len(obs)), rewards, next_obs, terminated)
 
 
+@pytest.mark.without_nan_check
 def test_a_log_is_cut_into_vector_steps_with_no_window_across_a_break():
     log = log_of([0, 1, 2, 7, 8, np.nan, 4], [1, 2, 3, 8, 9, 4, 5], [0, 0, 0, 0, 1, 0, 0])
     steps = log.as_steps(3)

@@ -96,6 +96,7 @@ def test_saves_that_are_cut_short_never_cost_the_last_whole_one(runs, tmp_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.without_nan_check
 def test_a_member_that_diverged_recovers_by_copying():
     space = {"critic_lr": {"choice": [1e-3, 2e-3, 3e-3, 1e30]}}
     runs = sweep(Slider(), CONFIG, space, search=PBT | {"trials": 4, "finalists": 0})

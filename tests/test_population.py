@@ -75,6 +75,7 @@ def test_no_evaluation_is_skipped_however_other_waves_change_the_pace():
 
 
 @pytest.mark.parametrize("tile", [1, 3])
+@pytest.mark.without_nan_check
 def test_replay_is_updated_in_place(tile):
     memory = population(TINY.replace(steps=10**6), tile).programs.run.memory_analysis()
     assert memory.alias_size_in_bytes > tile * 28 * 10**6

@@ -27,11 +27,11 @@ class Shown(Constant):
         return dj.BoundedArraySpec((1,), np.float32, -1, params["reach"])
 
     def reset(self, key, params):
-        obs = jnp.array([params["mass"], params["legs"], 0, jax.random.uniform(key)])
+        obs = jnp.array([params["mass"], jnp.float32(params["legs"]), 0, jax.random.uniform(key)])
         return obs, obs
 
     def step(self, key, obs, action, params):
-        obs = jnp.array([params["mass"], params["legs"], obs[2] + 1, obs[3]])
+        obs = jnp.array([params["mass"], jnp.float32(params["legs"]), obs[2] + 1, obs[3]])
         return dj.Step(obs, obs, params["mass"], jax.random.uniform(key) < 0.3)
 
 

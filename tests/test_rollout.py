@@ -98,6 +98,7 @@ class Glitch(Constant):
         return dj.Step(jnp.zeros(1), time + 1, jnp.where(bad, np.nan, -1), False)
 
 
+@pytest.mark.without_nan_check
 def test_a_glitch_costs_one_reward_and_a_breakdown_gives_no_return_and_never_wins():
     config = TINY.replace(env_params={"first": 3})
     runs = dj.sweep(Glitch(), config, {"env_params.last": [99, 3, 0]}, quiet=True)

@@ -41,6 +41,7 @@ def test_traced_numbers_share_one_compile(count_compiles):
     assert later == []
 
 
+@pytest.mark.without_nan_check
 def test_a_diverged_member_is_flagged_never_wins_and_harms_no_other():
     runs = sweep(Constant(), TINY, {"critic_lr": [1e30, 1e6, 1e-3]}, seeds=3)
     assert runs.members.diverged.tolist() == [True] * 6 + [False] * 3

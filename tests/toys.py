@@ -38,7 +38,7 @@ class Constant(dj.Environment):
 
     def step(self, key, time, action, params):
         # Only where the end is real does the value depend on the time.
-        obs = jnp.full(1, (time + 1) * self.terminates)
+        obs = jnp.full(1, time + 1 if self.terminates else 0)
         return dj.Step(obs, time + 1, params["reward"], self.terminates & (time == 9))
 
 

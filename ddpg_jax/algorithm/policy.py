@@ -1,6 +1,6 @@
 """A trained actor and critic, as functions in the environment's own units."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from ddpg_jax.algorithm import models
 from ddpg_jax.algorithm.normalize import Units
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Packing
+from ddpg_jax.support.fingerprints import Fingerprint
 from ddpg_jax.support.matmuls import multiplying_in
 
 
@@ -20,6 +21,11 @@ class _Trained(struct.PyTreeNode):
     actions: Packing = struct.field(pytree_node=False)
     weights: Any
     units: Units
+    # Of a user's own network, so that it is traced anew if what it reads has changed.
+    version: bytes | None = struct.field(pytree_node=False, default=None, kw_only=True)
+
+    def versioned(self) -> Self:
+        return self.replace(version=Fingerprint.of(self.network).digest)
 
     def _rows(self, obs: jax.Array) -> jax.Array:
         """With exactly one batch axis, which a user's network may count on."""

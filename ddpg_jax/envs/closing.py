@@ -46,14 +46,15 @@ class Opened:
 def close(*opened: Opened) -> list[str]:
     """If a `close` raises or hangs, this ends the environments' processes, warns and says why."""
     failures, deadline = [], math.inf
-    envs = [(each.home, env) for each in opened for env in each.envs if hasattr(env, "close")]
+    envs = [(each.home, env) for each in opened for env in each.envs]
     for each in opened:
         each.envs.clear()
     for home, env in envs:
         if (seconds := min(PATIENCE_SECONDS, deadline - time.monotonic())) <= 0:
             break
         try:
-            home.call(env.close, seconds=seconds)
+            # Even with nothing to close, this waits for a call that Ctrl-C left running.
+            home.call(getattr(env, "close", lambda: None), seconds=seconds)
         except Overdue:
             failures.append(f"{type(env).__name__}.close took over {PATIENCE_SECONDS:g} s")
             # The rest share one more wait, as they may all hang.

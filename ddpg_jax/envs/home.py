@@ -33,7 +33,7 @@ class Home:
         weakref.finalize(self, self._calls.put, None)
 
     def call(self, function: Callable[..., Any], *args: Any, seconds: float | None = None) -> Any:
-        if self._in_place:
+        if self._in_place or threading.current_thread() is self._thread:
             return function(*args)
         if self._is_stuck:
             raise Overdue

@@ -39,6 +39,7 @@ class Pool:
     Each episode is seeded on its own, so it depends on nothing that its simulator did before.
 
     Attributes:
+        home: Makes calls on the simulators' thread, if they share one.
         is_forgiving: Take an error for an unsound step, and make that simulator anew.
     """
 
@@ -49,8 +50,10 @@ class Pool:
         self._task, self._env, self._owners, self._rendering = task, task.env, owners, rendering
         self._simulators: dict[int, Simulator] = {}
         # Those that are closed after each episode need a thread each, which a hang can then keep.
-        shared = () if any(owner.variation.env_ranges for owner in owners) else (Home(),)
-        self.opened = collections.defaultdict[int, Opened](functools.partial(Opened, *shared))
+        is_shared = not any(owner.variation.env_ranges for owner in owners)
+        self.home = Home(in_place=not is_shared)
+        opening = functools.partial(Opened, self.home) if is_shared else Opened
+        self.opened = collections.defaultdict[int, Opened](opening)
         self._parts = task.observations.parts
         self._paths = [_keys(path) for path, _ in jax.tree.leaves_with_path(task.observation_spec)]
         self._columns = [np.zeros((rows, *part.shape), part.read_as) for part in self._parts]

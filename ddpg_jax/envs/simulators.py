@@ -22,6 +22,14 @@ class GymnasiumSimulator:
         """Of the observation and of the action."""
         if hasattr(self.env, "single_action_space"):
             raise InputError("Make one environment, not a vector of them: num_envs batches it.")
+        layer = self.env
+        while layer is not None:
+            if getattr(layer, "update_running_mean", False):
+                raise InputError(
+                    f"Leave out {type(layer).__name__}: each copy of the environment would keep "
+                    f"statistics of its own, and the policy none. The trainer normalises by itself."
+                )
+            layer = vars(layer).get("env") if hasattr(layer, "wrapper_spec") else None
         return (
             _of_space(self.env.observation_space, "observation"),
             _of_space(self.env.action_space, "action"),

@@ -24,6 +24,7 @@ from ddpg_jax.one_agent.schedule import Span
 from ddpg_jax.one_agent.stock import Stock
 from ddpg_jax.support import keys, loops
 from ddpg_jax.support.counter import Counter
+from ddpg_jax.support.programs import computed_once
 
 # Random numbers are drawn for a block of steps at once: about this many, so that they stay cached.
 _BLOCK_NUMBERS = 2**14
@@ -186,7 +187,8 @@ def _step(
     task: Task, config: Config, root: jax.Array, state: AgentState, now: Moment, draws: Draws
 ) -> tuple[AgentState, Cursor]:
     noise_state, action = act(task, config, state, now, draws)
-    episodes, seen = rollout.collect(task, draws.env_keys, state.episodes, action)
+    episodes, seen = rollout.collect(task, draws.env_keys, state.episodes, computed_once(action))
+    seen = computed_once(seen)
     is_over, stock = seen.outcome != int(Outcome.RUNNING), state.stock
     if stock is None:
         episodes = rollout.where(is_over, draws.spares, episodes)

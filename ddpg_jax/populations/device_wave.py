@@ -56,10 +56,10 @@ class DevicePopulation(Population):
     def _compile(self, members: Member) -> Programs:
         env, capacity = self.env, self.schedule.capacity
         jitted = _jitted(self.placement, env, capacity, programs.structure(self.example))
-        with ThreadPoolExecutor(1) as pool:  # The longer compile first, while the other is traced.
-            traced = traced_run(env, self.schedule, self.example, self.placement)
-            run = pool.submit(traced.lower().compile)
-            return Programs(jitted.init.lower(env, capacity, members).compile(), run.result())
+        with ThreadPoolExecutor(1) as pool:  # Tracing the other leaves a core idle.
+            init = pool.submit(jitted.init.lower(env, capacity, members).compile)
+            run = traced_run(env, self.schedule, self.example, self.placement).lower().compile()
+        return Programs(init.result(), run)
 
 
 class DeviceWave(Wave):

@@ -97,18 +97,25 @@ class HostWave(Wave):
         self._actions = None  # They were chosen under the old numbers, or for another's episodes.
 
     def train_chunk(self, limit: int | None = None) -> dict[str, np.ndarray] | None:
-        schedule, deadline = self._schedule, time.perf_counter() + CHUNK_SECONDS
-        stop = schedule.stops[self.generation]
+        schedule, stop = self._schedule, self._schedule.stops[self.generation]
         end = min(stop, schedule.warmup) if self.step < schedule.warmup else stop
-        while self.step < min(end, limit or end):
+        if self.step < (end := min(end, limit or end)):
             if self._actions is None:
                 self._actions = self._pick_up()
-            with self._using(self._collecting) as pool:
-                rows = host_rollout.collect(pool, self._actions, self.step, schedule.num_envs)
-            self._actions = self._turn(rows, 1)
-            if time.perf_counter() > deadline:
-                break
+            # Going to the simulators' thread for every step would cost as much as a small update.
+            self._actions = self._collecting.home.call(self._train_until, end, self._actions)
         return self._evaluate() if self.step == stop else None
+
+    def _train_until(self, end: int, actions: np.ndarray) -> np.ndarray:
+        deadline, num_envs = time.perf_counter() + CHUNK_SECONDS, self._schedule.num_envs
+        with self.population.settings():
+            while self.step < end:
+                with self._using(self._collecting) as pool:
+                    rows = host_rollout.collect(pool, actions, self.step, num_envs)
+                actions = self._turn(rows, 1)
+                if time.perf_counter() > deadline:
+                    break
+        return actions
 
     def _turn(self, rows: np.ndarray, steps: int) -> np.ndarray:
         """Learns from `rows` if they are a step, and returns the next actions."""

@@ -84,9 +84,10 @@ class BoundedArraySpec:
             return (low.astype(unsigned) + jnp.where(span == 0, bits, bits % span)).astype(dtype)
         share, normal = jax.random.uniform(key, shape, dtype), jax.random.normal(key, shape, dtype)
         has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
+        start, end = jnp.where(has_low, low, 0), jnp.where(has_high, high, 0)
         value = jnp.select(
             [has_low & has_high, has_low, has_high],
-            [low * (1 - share) + high * share, low + abs(normal), high - abs(normal)],
+            [start * (1 - share) + end * share, start + abs(normal), end - abs(normal)],
             normal,
         )
         return jnp.clip(value, low, high)

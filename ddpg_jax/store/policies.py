@@ -111,11 +111,13 @@ def _static(about: dict[str, Any], own_actor: Any) -> tuple[Any, Packing, Packin
 
 
 def _verified(policy: Policy, network: dict[str, Any]) -> Policy:
-    if network["kind"] == "own" and digests.differ(network["programs"], _digests(policy)):
+    if network["kind"] != "own":
+        return policy
+    if digests.differ(network["programs"], _digests(policy)):
         raise InputError(
             f"This {network['name']} does not compute what the one that was trained did."
         )
-    return policy
+    return policy.versioned()
 
 
 def _digests(policy: Policy) -> dict[str, str]:

@@ -100,3 +100,18 @@ def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
     # Tagging an output tags the call, with the attribute that XLA gives its own small loops.
     leaves[0] = set_xla_metadata(leaves[0], xla_cpu_small_call="true", inlineable="false")
     return jax.tree.unflatten(structure, leaves)
+
+
+def computed_once(tree: Any) -> Any:
+    """For numbers that fit float32. XLA would repeat their work in each kernel that reads one."""
+    if not _tuned.value:
+        return tree
+
+    def joined(leaves: list[jax.Array]) -> jax.Array:
+        # With a spare number, so that the kernel is never empty.
+        return jnp.concatenate([*(jnp.float32(x).ravel() for x in leaves), jnp.zeros(1, "float32")])
+
+    leaves, structure = jax.tree.flatten(tree)
+    *pieces, _ = lax.split(one_kernel(joined, leaves), [*(x.size for x in leaves), 1])
+    pairs = zip(pieces, leaves, strict=True)
+    return jax.tree.unflatten(structure, [new.reshape(x.shape).astype(x.dtype) for new, x in pairs])

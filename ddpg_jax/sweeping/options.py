@@ -61,6 +61,6 @@ class Options:
             if digests:
                 names = " or ".join(map(shown, group.example.config.own_parts().values()))
                 about = about.with_program(folder, group.name, names, digests)
-            salted = group.env.salted((described[env]["programs"], digests))
+            salted = group.env.salted(repr((described[env]["programs"], digests)))
             current.append(dataclasses.replace(group, env=salted))
         return about, roster, current

@@ -89,10 +89,10 @@ class Recorder(Listener):
 
     def attend(self, trained: threading.Event) -> None:
         with futures.ThreadPoolExecutor(self.team.size) as pool:
-            training = [pool.submit(self._listen, rank) for rank in self.team.peers]
-            training.append(pool.submit(trained.wait))
+            others = [pool.submit(self._listen, rank) for rank in self.team.peers]
+            own = pool.submit(trained.wait)
             with self.guarding():
-                self._keep_committing(training)
+                self._keep_committing([own, *others])
         if self._work.together and self._finished < len(self._work.members):
             self._writer.drop_pending()  # The rest could not go on without these.
         self._writer.commit(self.cost)
