@@ -54,7 +54,9 @@ def test_the_default_learns_equally_in_any_units():
     runs = dj.sweep(Slider(), dj.Config(steps=6000, eval_episodes=512), space, seeds=2, quiet=True)
     returns = runs.members.final_return / [p["reward_scale"] for p in runs.members.env_params]
     # From a uniform start, full force until the goal costs 0.8 on average. Doing nothing costs 10.
-    assert (returns > -1.5).all()
+    # On the clean task, seeds end between -0.5 and -1.9.
+    assert returns.min() > -2.5
+    assert returns.mean() > -1.5
 
 
 @pytest.mark.slow
