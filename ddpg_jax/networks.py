@@ -148,4 +148,8 @@ def _parameters(module: nn.Module, layout: _Layout) -> dict[str, jax.Array]:
         shape, limit = layout[name]
         return limit * drawn()[name].reshape(shape)
 
-    return {name: module.variable("params", name, initial, name).value for name in layout}
+    params = {name: module.variable("params", name, initial, name).value for name in layout}
+    for name, (shape, _) in layout.items():
+        if (has := params[name].shape) != shape:
+            raise InputError(f"This {type(module).__name__}'s {name} must be {shape}, got {has}.")
+    return params

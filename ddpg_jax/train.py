@@ -26,7 +26,6 @@ from ddpg_jax.populations.placement import Placement, available_devices, should_
 from ddpg_jax.populations.population import Member
 from ddpg_jax.result import Origin, Result
 from ddpg_jax.support import keys, programs
-from ddpg_jax.support.fingerprints import Fingerprint
 
 _Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
 # Asking the system would be a noticeable part of a shorter run.
@@ -57,8 +56,7 @@ def train(
         _check_can_continue(config, seed, state)
     root, given, env = keys.root(0 if seed is None else seed), env, envs.resolve(env)
     prepared = agent.prepare(env, config)
-    if own := config.own_parts():
-        env = env.salted(Fingerprint.of(own))
+    env = env.with_parts(config.own_parts())
     schedule = Schedule.of(config, state.steps if state else 0)
     prefilled = max(state.cursor.filled - state.steps, 0) // config.num_envs if state else 0
     if state is not None:

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import tempfile
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 def pytest_configure(config):
     """Most of the suite's time is compiling, so its processes share what they have compiled."""
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")  # A fifth quicker.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     for name, value in [
         ("jax_numpy_rank_promotion", "raise"),
         ("jax_numpy_dtype_promotion", "strict"),

@@ -205,30 +205,31 @@ def test_scalars_and_vectors_of_one_are_the_same_run():
 
 
 class Nested(dj.Environment):
-    """Shows a bit, in the midst of other types, and pays for a matrix of actions that match it."""
+    """Shows a bit in each of four types, and pays for a matrix of actions that match them."""
 
     def observation_spec(self, params):
         pixels, count = Spec((2, 2), np.uint8), Spec((), np.int32, 0)
         return {"bit": Spec((), bool), "rest": (pixels, {"n": count, "x": Spec((1,), np.float64)})}
 
     def action_spec(self, params):
-        return Spec((2, 3), np.float64, -1, [1, 2, 3])
+        return Spec((2, 2), np.float64, -1, [1, 3])
 
     def reset(self, key, params):
-        bit, pixels = jax.random.bernoulli(key), jnp.full((2, 2), 255, jnp.uint8)
-        return {"bit": bit, "rest": (pixels, {"n": 7, "x": np.ones(1)})}, bit
+        bits = jax.random.bernoulli(key, shape=(4,))
+        pixels = jnp.full((2, 2), jnp.where(bits[1], 255, 3), jnp.uint8)
+        rest = {"n": jnp.where(bits[2], 7, 0), "x": jnp.where(bits[3:], 0.1, 0.2)}
+        return {"bit": bits[0], "rest": (pixels, rest)}, bits.reshape(2, 2)
 
-    def step(self, key, bit, action, params):
-        assert action.shape == (2, 3)
-        return dj.Step(*self.reset(key, params), jnp.where(bit, 1, -1) * action.mean(), True)
+    def step(self, key, bits, action, params):
+        assert action.shape == (2, 2)
+        return dj.Step(*self.reset(key, params), jnp.where(bits, action, -action).mean(), True)
 
 
 def test_nested_observations_of_any_dtype_and_matrix_actions_train():
     env = Nested()
-    run = dj.train(env, TINY.replace(steps=4000), 0)
-    obs, bits = jax.vmap(env.reset)(jax.random.split(jax.random.key(0), 8), None)
-    best = np.where(bits[:, None, None], np.ones((2, 1)) * [1, 2, 3], -1)
-    np.testing.assert_allclose(run.policy(obs), best, atol=0.3)
+    run = dj.train(env, TINY.replace(steps=12_000, hidden=(32, 32)), 0)
+    obs, bits = jax.vmap(env.reset)(jax.random.split(jax.random.key(0), 16), None)
+    np.testing.assert_allclose(run.policy(obs), np.where(bits, [1, 3], -1), atol=0.4)
 
 
 def changed(**methods):

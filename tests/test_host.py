@@ -3,6 +3,7 @@
 import functools
 import gc
 import operator
+import signal
 import sqlite3
 import sys
 import threading
@@ -218,7 +219,7 @@ def test_a_close_that_hangs_after_an_episode_holds_up_no_other_simulator(monkeyp
 def test_a_bad_close_loses_no_work_and_leaves_no_process(fault, monkeypatch):
     monkeypatch.setattr(closing, "PATIENCE_SECONDS", 0.1)
     lab = Lab(on_close=fault, has_child=True)
-    with pytest.warns(RuntimeWarning, match="Watched.close (raised OSError|took over)"):
+    with pytest.warns(RuntimeWarning, match="Watched(.close raised OSError| took over)"):
         result = dj.train(lab, TINY, 0)
     lab.release.set()
     assert_same_bits(result.state, dj.train(Lab(), TINY, 0).state)
@@ -292,6 +293,35 @@ def test_nested_discrete_observations_and_several_discrete_actions_are_learned()
     for seed in range(30):
         obs, _ = env.reset(seed=seed)
         assert env.step(policy(obs))[1] == 3
+
+
+def test_ctrl_c_stops_the_simulators_after_their_step_and_closes_them(monkeypatch):
+    steps, opened, is_closing = [], set(), threading.Event()
+
+    class Interrupting(Walk):
+        def reset(self, **keywords):
+            opened.add(self)
+            return super().reset(**keywords)
+
+        def step(self, action):
+            steps.append(action)
+            if len(steps) == 50:  # In the middle of a vector step.
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                assert is_closing.wait(4)
+            return super().step(action)
+
+        def close(self):
+            opened.discard(self)
+
+    def close(*all_opened, close=closing.close):
+        if len(steps) == 50:
+            is_closing.set()
+        return close(*all_opened)
+
+    monkeypatch.setattr(closing, "close", close)
+    with pytest.raises(KeyboardInterrupt):
+        dj.train(Interrupting, TINY, 0)
+    assert (len(steps), opened) == (50, set())
 
 
 SHARED = Walk()

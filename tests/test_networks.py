@@ -57,3 +57,10 @@ def test_a_critic_never_broadcasts(critic, leading):
     with pytest.raises(InputError) as error:
         critic.apply(critic.init(KEY, s, a), s, other)
     assert f"{s.shape} and {other.shape}" in str(error.value)
+
+
+def test_weights_of_another_network_are_refused():
+    obs = np.zeros((2, 3), np.float32)
+    weights = Actor(1, (4,)).init(jax.random.key(0), obs)
+    with pytest.raises(InputError, match=r"W1 must be \(3, 8\), got \(3, 4\)"):
+        Actor(1, (8,)).apply(weights, obs)

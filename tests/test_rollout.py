@@ -64,10 +64,19 @@ def test_termination_wins_over_the_time_limit():
     np.testing.assert_array_equal(outcomes[::4], (np.arange(100) % 10 == 9) * Outcome.TERMINATED)
 
 
-@pytest.mark.parametrize("fault", [{"bad_obs": np.inf}, {"bad_obs": 1e30}, {"bad_reward": -np.inf}])
-def test_a_bad_transition_is_dropped_and_counted_and_the_env_resets(fault):
-    faults = {"bad_obs": 0, "bad_reward": 0, "fault_rate": 0.02} | fault
-    run = dj.train(Slider(), TINY.replace(steps=6000, eval_episodes=256, env_params=faults), 0)
+class Rooted(Slider):
+    """Its faults are the square roots of its parameters, which cannot be NaN themselves."""
+
+    def step(self, key, x, action, params):
+        roots = {name: jnp.sqrt(params[name]) for name in ("bad_obs", "bad_reward")}
+        return super().step(key, x, action, params | roots)
+
+
+@pytest.mark.parametrize("name", ["bad_obs", "bad_reward"])
+@pytest.mark.parametrize("square", [np.inf, 1e38, -1], ids=["infinite", "enormous", "NaN"])
+def test_a_bad_transition_is_dropped_and_counted_and_the_env_resets(name, square):
+    faults = {"bad_obs": 0, "bad_reward": 0, "fault_rate": 0.02, name: square}
+    run = dj.train(Rooted(), TINY.replace(steps=6000, eval_episodes=256, env_params=faults), 0)
     kept = stored(run)
     dropped = np.flatnonzero(kept["outcome"] == Outcome.DROPPED)
     assert run.metrics["dropped"][-1] == len(dropped) == pytest.approx(120, abs=35)

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import TINY, Slider, Wide, assert_close, assert_same_bits, stored
+from toys import TINY, Slider, Wide, assert_close, assert_same_bits, slow, stored
 
 import ddpg_jax as dj
+from ddpg_jax.configuration.config import TRACED_FIELDS
 from ddpg_jax.support.counter import Counter
 
 ENV = Slider()
@@ -144,17 +145,32 @@ def test_updates_follow_warm_up_at_the_stated_rate():
     assert run.state.agent.learner.actor.optimizer[0].count == 3 * (400 - 40) // 4
 
 
-def test_changing_a_traced_number_compiles_nothing(count_compiles):
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {},
+        *slow({"target_noise": 1, "priority_exponent": 1, "gradient_clip": 1, "weight_decay": 1}),
+        *slow({"temperature": 1, "atoms": 3, "value_min": -1, "value_max": 1}),
+        *slow({"noise_scale_min": 1, "noise_decay_steps": 1, "lr_decay_steps": 1}),
+    ],
+)
+def test_changing_a_traced_number_compiles_nothing(parts, count_compiles):
+    def varied(kind):
+        def draw(name):
+            return kind(rng.uniform(0.001, 0.01) * (-1 if name == "value_min" else 1))
+
+        on = [name for name in TRACED_FIELDS if isinstance(getattr(base, name), int | float)]
+        entries = {"env_params": {"force": draw("")}, "extra": {"unread": draw("")}}
+        entries["env_ranges"] = {"constant": (0, draw(""))}
+        return base.replace(**{name: draw(name) for name in on}, **entries)
+
+    rng, base = np.random.default_rng(0), TINY.replace(steps=404, **parts)
     with count_compiles() as first:
-        dj.train(Slider(), TINY.replace(steps=404, env_params={"force": 1.0}), 0)
+        dj.train(Slider(), varied(float).replace(gamma=1), 0)
     assert first
-    rng = np.random.default_rng(0)
-    names = [name for name, value in vars(TINY).items() if isinstance(value, float)]
     with count_compiles() as later:
         for seed, kind in enumerate([float, np.float32, np.float64, np.array] * 25):
-            numbers = {name: kind(rng.uniform(0.001, 0.01)) for name in names} | {"gamma": 1}
-            config = TINY.replace(steps=404, env_params={"force": kind(seed + 1)}, **numbers)
-            dj.train(Slider(), config, seed)
+            dj.train(Slider(), varied(kind), seed)
     assert later == []
 
 

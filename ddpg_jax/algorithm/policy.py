@@ -11,7 +11,7 @@ from ddpg_jax.algorithm import models
 from ddpg_jax.algorithm.normalize import Units
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Packing
-from ddpg_jax.support.fingerprints import Fingerprint
+from ddpg_jax.support.fingerprints import Fingerprint, tracing
 from ddpg_jax.support.matmuls import multiplying_in
 
 
@@ -53,7 +53,8 @@ class Policy(_Trained):
 
     def choose(self, obs: jax.Array) -> jax.Array:
         """From flat observations to flat actions in [-1, 1]. A stochastic actor's mean."""
-        with multiplying_in("float32"):  # So that it acts alike on every device, and exported.
+        # In float32, so that it acts alike on every device, and exported.
+        with multiplying_in("float32"), tracing(self.version):
             output = self.network.apply(self.weights, self._rows(obs))
         choice = models.greedy(self.actions, self.units, output)
         return choice.reshape(*obs.shape[:-1], self.actions.size)
@@ -85,5 +86,6 @@ class QFunction(_Trained):
     @jax.jit
     def _value(self, obs: jax.Array, action: jax.Array) -> jax.Array:
         action = self.units.bounds.inverse(action.reshape(-1, self.actions.size))
-        values = self.network.values(self.weights, self.support, self._rows(obs), action)
+        with tracing(self.version):
+            values = self.network.values(self.weights, self.support, self._rows(obs), action)
         return self.value_unit * jnp.stack(values).mean(0).reshape(obs.shape[:-1])

@@ -56,7 +56,7 @@ def close(*opened: Opened) -> list[str]:
             # Even with nothing to close, this waits for a call that Ctrl-C left running.
             home.call(getattr(env, "close", lambda: None), seconds=seconds)
         except Overdue:
-            failures.append(f"{type(env).__name__}.close took over {PATIENCE_SECONDS:g} s")
+            failures.append(f"Closing {type(env).__name__} took over {PATIENCE_SECONDS:g} s")
             # The rest share one more wait, as they may all hang.
             deadline = min(deadline, time.monotonic() + PATIENCE_SECONDS)
         except Exception as error:

@@ -10,6 +10,7 @@ import numpy as np
 from ddpg_jax.configuration.settings import as_plain, identity
 from ddpg_jax.envs import StaticEnv, class_name, is_registered
 from ddpg_jax.envs.host import HostEnvironment
+from ddpg_jax.envs.identity import up_to_date
 from ddpg_jax.envs.params import Variation, flattened
 from ddpg_jax.envs.task import Task
 from ddpg_jax.support import digests, keys
@@ -49,6 +50,7 @@ def _arguments(env: StaticEnv) -> dict[str, str]:
     return {"arguments": env.env.arguments} if isinstance(env.env, HostEnvironment) else {}
 
 
+@up_to_date
 def _digests(env: StaticEnv, variation: Variation) -> dict[str, str]:
     def first_step(root: jax.Array, variation: Variation) -> Any:
         task, key = Task(env.env, variation), keys.wrap(root)

@@ -7,6 +7,7 @@ import itertools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import jax
@@ -58,7 +59,7 @@ class Pool:
         self._paths = [_keys(path) for path, _ in jax.tree.leaves_with_path(task.observation_spec)]
         self._columns = [np.zeros((rows, *part.shape), part.read_as) for part in self._parts]
         self._limit = task.env.time_limit(task.params)
-        self.slots, self.is_forgiving = range(len(owners)), False
+        self.slots, self.is_forgiving, self._is_closed = range(len(owners)), False, False
         self.reward, self.length = np.zeros(rows, np.float32), np.zeros(rows, np.int32)
         self.terminated, self.truncated = np.zeros((2, rows), bool)
 
@@ -95,6 +96,8 @@ class Pool:
 
     def _step(self, slots: Iterable[int], actions: np.ndarray) -> None:
         for slot in slots:
+            if self._is_closed:  # Ctrl-C has reached the caller, and not this thread.
+                raise futures.CancelledError
             self.length[slot] += 1
             outcome = _BROKEN
             if slot in self._simulators:
@@ -112,6 +115,8 @@ class Pool:
 
     def close(*pools: "Pool") -> None:
         """Of any number of pools, which then share one wait for simulators that hang."""
+        for pool in pools:
+            pool._is_closed = True
         closing.close(*(each for pool in pools for each in pool.opened.values()))
 
     def _fail(self, slot: int, error: Exception) -> None:

@@ -15,6 +15,7 @@ from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.configuration.fields import LARGEST_DENOMINATOR
 from ddpg_jax.envs import StaticEnv
+from ddpg_jax.envs.identity import up_to_date
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Episode, Task
 from ddpg_jax.experience.replay import Cursor, Replay
@@ -82,6 +83,7 @@ def with_variation(config: Config, checked: Variation) -> Config:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+@up_to_date
 def init(env: StaticEnv, capacity: int, config: Config, root: jax.Array) -> AgentState:
     task = Task.of(env, config)
     key = keys.derive(root, keys.Purpose.INIT, Counter.at(0))
@@ -99,6 +101,7 @@ def init(env: StaticEnv, capacity: int, config: Config, root: jax.Array) -> Agen
     )
 
 
+@up_to_date
 def advance(
     env: StaticEnv, config: Config, root: jax.Array, state: AgentState, span: Span
 ) -> AgentState:

@@ -13,6 +13,7 @@ from ddpg_jax.algorithm import models, sampling
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.envs import StaticEnv
+from ddpg_jax.envs.identity import up_to_date
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
 from ddpg_jax.one_agent import rollout
@@ -51,6 +52,7 @@ def score(returns: np.ndarray, diverged: np.ndarray) -> np.ndarray:
 
 
 @jax.named_scope("evaluation")
+@up_to_date
 def evaluate(
     env: StaticEnv,
     config: Config,

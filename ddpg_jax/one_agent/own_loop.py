@@ -28,7 +28,7 @@ def prefill(env: Any, config: Config, seed: Any, log: Transition) -> TrainState:
     env, steps = envs.resolve(env), log.as_steps(config.num_envs)
     prepared = agent.prepare(env, config)
     capacity = Schedule.capacity_for(config, len(steps.reward))
-    state = agent.init(env, capacity, prepared, keys.root(seed))
+    state = agent.init(env.with_parts(config.own_parts()), capacity, prepared, keys.root(seed))
     replay = Buffer.around(state.replay, state.learner.actions).add(steps).replay
     state = state.replace(learner=learner.observe(prepared, state.learner, steps), replay=replay)
     return TrainState(state, 0, Cursor().moved(capacity, capacity))

@@ -13,6 +13,7 @@ from ddpg_jax import envs
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.configuration.fields import whole_number
 from ddpg_jax.envs import StaticEnv
+from ddpg_jax.envs.identity import up_to_date
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.pool import Owner, Pool
 from ddpg_jax.envs.task import Task
@@ -89,12 +90,14 @@ def _choice(task: Task, policy: Policy, obs: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@up_to_date
 def _action(env: StaticEnv, variation: Variation, policy: Policy, obs: jax.Array) -> jax.Array:
     task = Task(env.env, variation)
     return task.executable(_choice(task, policy, obs))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+@up_to_date
 def _play(
     env: StaticEnv, episodes: int, variation: Variation, policy: Policy, root: jax.Array
 ) -> rollout.Scores:

@@ -15,6 +15,7 @@ from ddpg_jax import learner
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.envs import StaticEnv
+from ddpg_jax.envs.identity import up_to_date
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.pool import Owner, Pool
 from ddpg_jax.envs.task import Task
@@ -197,6 +198,7 @@ def _jitted(placement: Placement, *_program: Hashable) -> Programs:
     return Programs(jit_init(placement), jit(turn, donate_argnums=2), jit(greedy), jit(evaluate))
 
 
+@up_to_date
 def _turn(
     env: StaticEnv, config: Config, root: jax.Array, state: AgentState, rows: jax.Array, span: Span
 ) -> tuple[AgentState, jax.Array]:
@@ -221,6 +223,7 @@ def _turn(
 
 
 @jax.named_scope("evaluation")
+@up_to_date
 def _greedy(
     env: StaticEnv, config: Config, _root: Any, learned: LearnerState, obs: jax.Array, _span: None
 ) -> jax.Array:

@@ -8,20 +8,25 @@ import dataclasses
 import dis
 import functools
 import hashlib
+import itertools
 import pickle
 import sys
 import types
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 
-_CODE = (type, types.ModuleType, types.FunctionType, jax.stages.Wrapped, jax.core.Tracer)
+# Part of every `jit`'s cache key, so that one inside the user's code is traced anew too.
+tracing = jax.make_user_context(default_value=None)
+
+_Jitted = type(jax.jit(abs))
 
 
 @dataclasses.dataclass(frozen=True)
 class Fingerprint:
     digest: bytes = dataclasses.field(repr=False)
+    has_users_code: bool
     # Held so that no other object can take over an id that went into the digest.
     by_identity: list[Any] = dataclasses.field(compare=False, repr=False)
 
@@ -31,7 +36,13 @@ class Fingerprint:
         pickler = _Pickler(types.SimpleNamespace(write=hashed.update))
         with jax.ensure_compile_time_eval():
             pickler.dump(value)
-        return cls(hashed.digest(), pickler.by_identity)
+            while settings := pickler.named_in_modules():
+                pickler.dump(settings)
+        return cls(hashed.digest(), bool(pickler.names), pickler.by_identity)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A result holds one, and must pickle."""
+        return type(self), (self.digest, self.has_users_code, [])
 
 
 class _Pickler(pickle.Pickler):
@@ -40,6 +51,12 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: Any) -> None:
         super().__init__(file)
         self.by_identity: list[Any] = []
+        self.names: set[str] = set()
+        self._unwritten: list[dict[str, Any]] = []  # Of each of the user's modules.
+
+    def named_in_modules(self) -> list[Any]:
+        """What the code that has been written so far may take from those, each only once."""
+        return [own.pop(name) for own in self._unwritten for name in sorted(self.names & {*own})]
 
     def reducer_override(self, value: Any) -> Any:
         if value is int:
@@ -47,42 +64,59 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, nn.Module):  # Without the serial number that flax gives each.
             fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
             return int, (), [type(value), fields]
-        if not isinstance(value, _CODE):
+        if not isinstance(value, type | types.FunctionType | _Jitted | jax.core.Tracer):
             with contextlib.suppress(Exception):  # Each library refuses in its own way.
                 if isinstance(reduced := value.__reduce_ex__(4), tuple):
                     return reduced
         self.by_identity.append(value)
-        return int, (id(value),), _read_by(value)  # As state, since that may hold cycles.
+        return int, (id(value),), self._read_by(value)  # As state, since that may hold cycles.
+
+    def _read_by(self, code: Any) -> Any:
+        match code:
+            case type():
+                own = vars(code).items() if _is_users(code.__module__) else ()
+                return code.__bases__, [x for k, x in own if callable(x) or not k.startswith("__")]
+            case types.ModuleType() if _is_users(code.__name__):
+                self._unwritten.append({k: x for k, x in vars(code).items() if k[:2] != "__"})
+            case types.FunctionType() if _is_users(code.__globals__.get("__name__", "")):
+                uses = _uses(code.__code__)
+                self.names |= {code.__name__, *uses.names}
+                found = [code.__globals__.get(name) for name in uses.globals]
+                found += [sys.modules.get(name) for name in uses.imports if _is_users(name)]
+                given = code.__defaults__, code.__kwdefaults__, vars(code)
+                return code.__code__, code.__closure__, found, given
+            case types.FunctionType() if "<locals>" in code.__qualname__:
+                return code.__closure__  # A library made it, perhaps from the user's.
+            case types.CellType() if code != types.CellType():
+                return [code.cell_contents]
+            case types.MappingProxyType():
+                return dict(code)
+            case property():
+                return code.fget
+            case staticmethod() | classmethod():
+                return code.__func__
+            case _ if callable(code) and hasattr(code, "__dict__"):
+                return vars(code).get("__wrapped__")
+        return None
 
 
-def _read_by(code: Any) -> Any:
-    match code:
-        case type() if _is_users(code.__module__):
-            own = [x for name, x in vars(code).items() if callable(x) or not name.startswith("__")]
-            return code.__bases__, own
-        case type() | types.ModuleType() | jax.core.Tracer():
-            return None
-        case types.FunctionType() if _is_users(code.__globals__.get("__name__", "")):
-            names, attributes = _names(code.__code__)
-            found = [code.__globals__.get(name) for name in names]
-            modules = [x for x in found if type(x) is types.ModuleType and _is_users(x.__name__)]
-            inside = [vars(module).get(name) for module in modules for name in attributes]
-            return found, inside, code.__closure__, code.__defaults__, code.__kwdefaults__
-        case types.CellType() if code != types.CellType():
-            return [code.cell_contents]
-        case property():
-            return code.fget
-    return getattr(code, "__wrapped__", None) if callable(code) else getattr(code, "__func__", None)
+class _Uses(NamedTuple):
+    globals: list[str]
+    imports: list[str]
+    names: list[str]
 
 
 @functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """The globals that it and the functions inside it load, and every name that they use."""
-    loaded = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
-    used = list(code.co_names)
-    for inner in (_names(each) for each in code.co_consts if isinstance(each, types.CodeType)):
-        loaded, used = loaded + inner[0], used + inner[1]
-    return loaded, used
+def _uses(code: types.CodeType) -> _Uses:
+    """With those of the functions inside it. A list that it appends to is a log, and not read."""
+    pairs = list(itertools.pairwise(dis.get_instructions(code)))
+    own = _Uses(
+        [x.argval for x, then in pairs if x.opname == "LOAD_GLOBAL" and then.argval != "append"],
+        [x.argval for x, _ in pairs if x.opname == "IMPORT_NAME"],
+        list(code.co_names),
+    )
+    inner = [_uses(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    return _Uses(*([*itertools.chain(*lists)] for lists in zip(own, *inner, strict=True)))
 
 
 def _is_users(module: str) -> bool:

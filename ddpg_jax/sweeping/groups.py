@@ -195,8 +195,9 @@ def grouped(roster: Roster) -> list[Group]:
     order = np.argsort(of_member, kind="stable")
     for members in np.split(order, np.cumsum(np.bincount(of_member))[:-1]):
         index, name, _ = plan.place(members[0])
-        legs = plan.legs(plan.configuration(index))
-        groups.append(Group(roster.envs[name], legs, members, roster[members[0]]))
+        config = plan.configuration(index)
+        static = roster.envs[name].with_parts(config.own_parts())
+        groups.append(Group(static, plan.legs(config), members, roster[members[0]]))
     return sorted(groups, key=lambda group: group.members[0])
 
 
