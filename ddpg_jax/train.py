@@ -20,9 +20,14 @@ from ddpg_jax.one_agent import agent
 from ddpg_jax.one_agent.agent import AgentState, TrainState
 from ddpg_jax.one_agent.evaluation import Callback, Evaluation, evaluate
 from ddpg_jax.one_agent.schedule import Schedule, Span
-from ddpg_jax.populations import memory, snapshot
+from ddpg_jax.populations import memory, snapshot, turns
 from ddpg_jax.populations.host_wave import HostPopulation
-from ddpg_jax.populations.placement import Placement, available_devices, should_tune
+from ddpg_jax.populations.placement import (
+    Placement,
+    available_devices,
+    should_tune,
+    tile_under_vmap,
+)
 from ddpg_jax.populations.population import Member
 from ddpg_jax.result import Origin, Result
 from ddpg_jax.support import keys, programs
@@ -95,7 +100,9 @@ def _on_device(
     bounds = itertools.pairwise([schedule.first, *schedule.stops])
     legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
     tuned = should_tune(member.config, 1, programs.platform())
-    program = _program(tuned, env, schedule.capacity, programs.structure(member.config), len(legs))
+    tile = tile_under_vmap(programs.platform()) if programs.is_traced(member, state) else None
+    shape = env, schedule.capacity, programs.structure(member.config), len(legs)
+    program = _program(tuned, tile, *shape)
     run = functools.partial(program, env, schedule.capacity, *member)
     if callback is None:
         return run(state and state.agent, _stacked(legs))
@@ -195,8 +202,12 @@ def _resized(state: TrainState, capacity: int) -> TrainState:
 
 
 @programs.few_programs
-def _program(tuned: bool, *_program: Hashable) -> Any:
-    return programs.jit(_run, tuned, static_argnums=(0, 1))
+def _program(tuned: bool, tile: int | None, *_shape: Hashable) -> Any:
+    @functools.wraps(_run)
+    def run(*args: Any) -> _Outcome:
+        return turns.in_tiles(lambda: _run(*args), tile) if tile else _run(*args)
+
+    return programs.jit(run, tuned, static_argnums=(0, 1))
 
 
 def _run(

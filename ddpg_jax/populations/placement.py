@@ -130,6 +130,11 @@ def should_tune(config: Config, members: int, platform: str) -> bool:
     return programs.can_tune(platform) and not (is_large and 2 * members <= cores())
 
 
+def tile_under_vmap(platform: str) -> int | None:
+    """How many members of a user's own `vmap` to train at once, or None for all."""
+    return _CPU_TILES[0] * cores() if platform == "cpu" and jax.device_count() == 1 else None
+
+
 def available_devices() -> list[Any]:
     """Every local device, unless the user has chosen one, or a platform, with `default_device`."""
     chosen = jax.default_device.value
