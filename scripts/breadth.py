@@ -112,6 +112,7 @@ def rates(peak, env, preset, changes, count):
     limit = peak / flops_of_a_step(env, config)
     if is_hosted:  # Simulators take turns, as they hold Python's lock.
         limit = 1 / (1 / limit + config.num_envs / bare_steps_a_second(env.partition(":")[2]))
+        changes = changes | {"eval_episodes": 1}  # The usual 16 could outlast so short a run.
     updates = max(int(IDEAL_SECONDS * limit / count), 20)
     changes = changes | {"steps": updates * config.num_envs, "evals": 1, "warmup_steps": 0}
     config = config.replace(**changes)
