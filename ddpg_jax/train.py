@@ -100,9 +100,11 @@ def _on_device(
     bounds = itertools.pairwise([schedule.first, *schedule.stops])
     legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
     tuned = should_tune(member.config, 1, programs.platform())
-    tile = tile_under_vmap(programs.platform()) if programs.is_traced(member, state) else None
+    # Tiles of given states would be written beside them, at twice the memory.
+    vmaps = turns.vmaps_over(member) if state is None and programs.is_traced(member) else 0
+    tile = tile_under_vmap(programs.platform()) if vmaps else None
     shape = env, schedule.capacity, programs.structure(member.config), len(legs)
-    program = _program(tuned, tile, *shape)
+    program = _program(tuned, tile, vmaps, *shape)
     run = functools.partial(program, env, schedule.capacity, *member)
     if callback is None:
         return run(state and state.agent, _stacked(legs))
@@ -202,10 +204,10 @@ def _resized(state: TrainState, capacity: int) -> TrainState:
 
 
 @programs.few_programs
-def _program(tuned: bool, tile: int | None, *_shape: Hashable) -> Any:
+def _program(tuned: bool, tile: int | None, vmaps: int, *_shape: Hashable) -> Any:
     @functools.wraps(_run)
     def run(*args: Any) -> _Outcome:
-        return turns.in_tiles(lambda: _run(*args), tile) if tile else _run(*args)
+        return turns.in_tiles(lambda: _run(*args), tile, vmaps) if tile else _run(*args)
 
     return programs.jit(run, tuned, static_argnums=(0, 1))
 

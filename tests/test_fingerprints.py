@@ -24,9 +24,9 @@ class Attributes(dict):
     __getattr__ = dict.__getitem__
 
 PAY, TABLE, LOG, held, frozen, args, unread = 1.0, [1, 2], [], [1], {"a": 1}, Attributes(a=1), 0
-RATE = WIDTH = GAIN = 1
+RATE = WIDTH = GAIN = near.NEAR = lab.FAR = 1
 settings.MASS, settings.inner = 1, types.ModuleType("settings.inner")
-settings.inner.DRAG = settings.LATE = 1
+settings.inner.DRAG = settings.LATE = settings.BY_NAME = 1
 
 def helper(n):
     return [PAY for _ in range(n)] + helper(n - 1) if n else []
@@ -37,7 +37,9 @@ def closing_over(value):
 @jax.jit
 def jitted():
     import settings as late
-    return GAIN, late.LATE
+    from .near import NEAR
+    from .. import FAR
+    return GAIN, late.LATE, getattr(settings, "BY_NAME")
 
 class Net(nn.Module):
     def __call__(self):
@@ -59,7 +61,7 @@ class Mine(Base):
         return TABLE[0]
 """
 READ = "PAY TABLE[0] held[0] frozen['a'] args['a'] RATE WIDTH GAIN Base.gravity Mine.new helper.new"
-READ += " settings.MASS settings.inner.DRAG settings.LATE helper"
+READ += " settings.MASS settings.inner.DRAG settings.LATE helper settings.BY_NAME near.NEAR lab.FAR"
 NOT_READ = ["unread = 1", "settings.OTHER = 1", "TABLE = [1, 2]", "LOG.append(1)"]
 
 
@@ -72,8 +74,11 @@ NOT_READ = ["unread = 1", "settings.OTHER = 1", "TABLE = [1, 2]", "LOG.append(1)
     ],
 )
 def test_a_fingerprint_follows_all_that_the_code_reads_and_no_more(edit, monkeypatch):
-    monkeypatch.setitem(sys.modules, "settings", types.ModuleType("settings"))
-    exec(SOURCE, notebook := {"__name__": "notebook"})
+    for name in ("settings", "lab", "lab.own.near"):
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    notebook = {"lab": sys.modules["lab"], "near": sys.modules["lab.own.near"]}
+    notebook |= {"__name__": "lab.own.notebook", "__package__": "lab.own"}
+    exec(SOURCE, notebook)
     before = Fingerprint.of(notebook["Mine"]())
     exec(edit, notebook)
     assert (Fingerprint.of(notebook["Mine"]()) == before) == (edit in NOT_READ)

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from toys import TINY, Slider, assert_close, assert_same_bits
 
 import ddpg_jax as dj
-from ddpg_jax.populations.turns import in_tiles
+from ddpg_jax.populations.turns import in_tiles, vmaps_over
 
 TABLE = np.arange(3, dtype=np.float32)
 
@@ -21,7 +22,7 @@ def plain(x, key, shared):
 
 
 def tiled(*args):
-    return in_tiles(lambda: plain(*args), 4)
+    return in_tiles(lambda: plain(*args), 4, vmaps_over(args))
 
 
 @pytest.mark.parametrize("members", [0, 1, 4, 5, 11])
@@ -45,9 +46,52 @@ def test_tiles_give_what_one_batch_gives(wrap, members):
     assert_same_bits(outputs(tiled), outputs(plain))
 
 
+@pytest.mark.parametrize(
+    ("wrap", "count"),
+    [
+        (jax.jit, 0),
+        (lambda f: jax.vmap(jax.jit(f)), 0),
+        (lambda f: jax.jit(jax.vmap(f)), 1),
+        (lambda f: jax.vmap(jax.jacfwd(f)), 1),
+        (lambda f: jax.vmap(jax.vmap(f)), 2),
+    ],
+)
+def test_vmaps_are_counted_up_to_the_nearest_jit(wrap, count):
+    counts = []
+    wrap(lambda x: counts.append(vmaps_over({"x": x, "fixed": 1})) or x)(np.ones((2, 3)))
+    assert counts == [count]
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.vmap, lambda f: jax.vmap(jax.vmap(f))])
+def test_checkify_sees_inside_and_no_tracer_leaks(wrap):
+    def divided(x):
+        return in_tiles(lambda: 1 / x, 4, vmaps_over(x))
+
+    with jax.checking_leaks():
+        error, _ = checkify.checkify(wrap(divided), checkify.div_checks)(jnp.eye(5))
+    assert "division by zero" in error.get()
+
+
+def test_an_export_may_leave_the_number_of_members_open():
+    doubled = jax.jit(jax.vmap(lambda x: in_tiles(lambda: 2 * x, 4, 1)))
+    members = jax.ShapeDtypeStruct(jax.export.symbolic_shape("members"), np.int32)
+    assert jax.export.export(doubled)(members).call(jnp.arange(9)).tolist() == [*range(0, 18, 2)]
+
+
+def test_donated_states_go_on_in_place():
+    def run(seed, state=None, steps=10**5):
+        config = TINY.replace(steps=steps, buffer_size=10**5)
+        return dj.train(Slider(), config, seed, state=state).state
+
+    states = jax.eval_shape(jax.vmap(run), seeds := np.arange(200))
+    further = jax.jit(jax.vmap(lambda *args: run(*args, 10**6)), donate_argnums=1)
+    spare = further.lower(seeds, states).compile().memory_analysis().temp_size_in_bytes
+    assert spare < states.agent.replay.rows.size
+
+
 def test_a_mean_over_the_members_takes_in_all_of_them():
     def centred(x):
-        return in_tiles(lambda: x - jax.lax.pmean(x, "members"), 4)
+        return in_tiles(lambda: x - jax.lax.pmean(x, "members"), 4, 1)
 
     assert jax.vmap(centred, axis_name="members")(jnp.arange(9.0)).tolist() == [*range(-4, 5)]
 

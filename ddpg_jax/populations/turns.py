@@ -3,6 +3,7 @@
 In one batch, every kernel would sweep all members' networks through the cache.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,16 +14,35 @@ from jax import lax
 Leaves = Sequence[jax.Array]
 
 
-def in_tiles(run: Callable[[], Any], tile: int) -> Any:
-    """`run()`, of which any `vmap`s over what it closes over take at most `tile` at once."""
-    traced, shapes = jax.make_jaxpr(run, return_shape=True)()
+def vmaps_over(tree: Any) -> int:
+    """How many `vmap`s map any of these arrays, inside the nearest `jit`."""
+    depth = 0
 
-    def flat(*inputs: jax.Array) -> Leaves:
-        return jax.core.eval_jaxpr(traced.jaxpr, inputs)
+    @jax.custom_batching.custom_vmap
+    def probe(_flags: Leaves) -> None: ...
+
+    @probe.def_vmap
+    def once_mapped(_count: int, _is_batched: Any, flags: Leaves) -> tuple[None, None]:
+        nonlocal depth
+        depth = 1 + vmaps_over(flags)
+        return None, None
+
+    # As booleans, which are mapped alike but never differentiated.
+    probe([x == x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)])
+    return depth
+
+
+def in_tiles(run: Callable[[], Any], tile: int, vmaps: int) -> Any:
+    """`run()`, of which the next `vmaps` over what it closes over take at most `tile` at once.
+
+    Their number is given so that no rule for `vmap` is left over: `checkify` cannot see inside one.
+    """
+    traced, shapes = jax.make_jaxpr(run, return_shape=True)()
+    flat = functools.partial(_evaluated, traced.jaxpr)
 
     @jax.custom_jvp
     def tiled(*inputs: jax.Array) -> Leaves:
-        return [x[0] for x in _mapped(flat, tile, 1, [False] * len(inputs), inputs)]
+        return [x[0] for x in _mapped(flat, tile, vmaps, 1, [False] * len(inputs), inputs)]
 
     # JAX would recurse for ever in differentiating a rule for `vmap` that calls itself.
     tiled.defjvp(lambda primals, tangents: jax.jvp(flat, primals, tangents))
@@ -31,11 +51,20 @@ def in_tiles(run: Callable[[], Any], tile: int) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
+def _evaluated(jaxpr: Any, *inputs: jax.Array) -> Leaves:
+    return jax.core.eval_jaxpr(jaxpr, inputs)
+
+
 def _mapped(
-    run: Callable[..., Leaves], tile: int, members: int, is_own: Sequence[bool], inputs: Leaves
+    run: Callable[..., Leaves],
+    tile: int,
+    vmaps: int,
+    members: int,
+    is_own: Sequence[bool],
+    inputs: Leaves,
 ) -> Leaves:
     """The inputs that are the members' own have them on the first axis, as all outputs do."""
-    turns = max(-(-members // tile), 1)
+    turns = 1 if jax.export.is_symbolic_dim(members) else max(-(-members // tile), 1)
     size = -(-members // turns)
 
     def from_member(first: Any, inputs: Leaves) -> Leaves:
@@ -45,7 +74,6 @@ def _mapped(
         cut = [lax.dynamic_slice_in_dim(x, first, size) if own else x for x, own in pairs]
         return jax.vmap(run, tuple(0 if own else None for own in is_own))(*cut)
 
-    @jax.custom_batching.custom_vmap
     def each(inputs: Leaves) -> Leaves:
         if turns == 1:
             return from_member(0, inputs)
@@ -60,7 +88,6 @@ def _mapped(
         blank: Leaves = [jnp.zeros((members, *x.shape[1:]), x.dtype) for x in shapes]
         return lax.scan(turn, blank, jnp.arange(turns, dtype=jnp.int32))[0]
 
-    @each.def_vmap
     def with_another_axis(count: int, is_batched: Any, inputs: Leaves) -> Any:
         def merged(x: jax.Array, own: bool, batched: bool) -> jax.Array:
             x = x if batched else x[None]
@@ -70,7 +97,9 @@ def _mapped(
 
         axes = list(zip(is_own, is_batched[0], strict=True))
         inputs = [merged(x, *has) if any(has) else x for x, has in zip(inputs, axes, strict=True)]
-        outputs = _mapped(run, tile, count * members, list(map(any, axes)), inputs)
+        outputs = _mapped(run, tile, vmaps - 1, count * members, list(map(any, axes)), inputs)
         return [x.reshape(count, members, *x.shape[1:]) for x in outputs], [True] * len(outputs)
 
-    return each(list(inputs))
+    with_rule = jax.custom_batching.custom_vmap(each)
+    with_rule.def_vmap(with_another_axis)
+    return (with_rule if vmaps else each)(list(inputs))

@@ -82,7 +82,9 @@ class _Pickler(pickle.Pickler):
                 uses = _uses(code.__code__)
                 self.names |= {code.__name__, *uses.names}
                 found = [code.__globals__.get(name) for name in uses.globals]
-                found += [sys.modules.get(name) for name in uses.imports if _is_users(name)]
+                package = code.__globals__.get("__package__") or ""
+                imported = [_absolute(package, *each) for each in uses.imports]
+                found += [sys.modules.get(name) for name in imported if _is_users(name)]
                 given = code.__defaults__, code.__kwdefaults__, vars(code)
                 return code.__code__, code.__closure__, found, given
             case types.FunctionType() if "<locals>" in code.__qualname__:
@@ -102,21 +104,27 @@ class _Pickler(pickle.Pickler):
 
 class _Uses(NamedTuple):
     globals: list[str]
-    imports: list[str]
+    imports: list[tuple[int, str]]
     names: list[str]
 
 
 @functools.lru_cache(maxsize=1024)
 def _uses(code: types.CodeType) -> _Uses:
     """With those of the functions inside it. A list that it appends to is a log, and not read."""
-    pairs = list(itertools.pairwise(dis.get_instructions(code)))
+    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    pairs, levels = itertools.pairwise(steps), zip(steps, steps[2:], strict=False)
     own = _Uses(
         [x.argval for x, then in pairs if x.opname == "LOAD_GLOBAL" and then.argval != "append"],
-        [x.argval for x, _ in pairs if x.opname == "IMPORT_NAME"],
-        list(code.co_names),
+        [(level.argval, x.argval) for level, x in levels if x.opname == "IMPORT_NAME"],
+        [*code.co_names, *(x for x in code.co_consts if isinstance(x, str))],  # For `getattr`.
     )
     inner = [_uses(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return _Uses(*([*itertools.chain(*lists)] for lists in zip(own, *inner, strict=True)))
+
+
+def _absolute(package: str, dots: int, name: str) -> str:
+    """Unlike importlib's, it takes an import that would fail, which the code may never reach."""
+    return f"{package.rsplit('.', dots - 1)[0]}.{name}".rstrip(".") if dots else name
 
 
 def _is_users(module: str) -> bool:
