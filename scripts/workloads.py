@@ -11,6 +11,7 @@ from timing import TURNS, compiled, seconds
 import ddpg_jax as dj
 from ddpg_jax.populations import placement
 from ddpg_jax.populations.device_wave import traced_run
+from ddpg_jax.support.programs import PerThread
 
 
 class Workload(NamedTuple):
@@ -59,14 +60,14 @@ def engine(workload, config, tile=None, options=None):
     if options:
         own = population.env, population.schedule, population.example, population.placement
         run = traced_run(*own).lower().compile(options)
-        population.programs = population.programs._replace(run=run)
+        population.programs = population.programs._replace(run=PerThread(run))
     waves = [population.wave(members) for members in groups]
 
     def advance(steps=workload.updates):
         with ThreadPoolExecutor(workers) as pool:
             list(pool.map(lambda wave: wave.advance(steps), waves))
 
-    advance.program = population.programs.run
+    advance.program = population.programs.run.compiled
     return advance
 
 

@@ -95,9 +95,11 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
     members = [Member(agent.prepare(env, config), keys.root(0))]
     placement = Placement(tuple(jax.devices()[:1]), 1, tuned=True)
     population = DevicePopulation(env, Schedule.of(config), members[0], placement)
-    memory = population.programs.run.memory_analysis()
+    memory = population.programs.run.compiled.memory_analysis()
     assert memory.alias_size_in_bytes > 28 * config.buffer_size
-    assert not re.search(r"f32\[(3000,7|3008)\]\S* copy\(", population.programs.run.as_text())
+    assert not re.search(
+        r"f32\[(3000,7|3008)\]\S* copy\(", population.programs.run.compiled.as_text()
+    )
 
     first = population.wave(members)
     first.advance(877)

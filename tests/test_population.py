@@ -77,7 +77,7 @@ def test_no_evaluation_is_skipped_however_other_waves_change_the_pace():
 @pytest.mark.parametrize("tile", [1, 3])
 @pytest.mark.without_nan_check
 def test_replay_is_updated_in_place(tile):
-    memory = population(TINY.replace(steps=10**6), tile).programs.run.memory_analysis()
+    memory = population(TINY.replace(steps=10**6), tile).programs.run.compiled.memory_analysis()
     assert memory.alias_size_in_bytes > tile * 28 * 10**6
     assert memory.temp_size_in_bytes < 10**6
 
@@ -172,7 +172,7 @@ spread = population(TEN_UPDATES, 2, devices=3)
 wave, placed = spread.wave(members(TEN_UPDATES, range(6))).state, spread.placement
 one = jax.device_get(rows.read(placed, wave, 0))
 copying = rows.reader(placed).lower(wave, 0), rows.writer(placed).lower(wave, 0, one)
-for program in [*spread.programs, *(each.compile() for each in copying)]:
+for program in [*(each.compiled for each in spread.programs), *(each.compile() for each in copying)]:
     assert not any(op in program.as_text() for op in ("all-", "collective"))
 before = jax.tree.map(lambda x: x.copy(), jax.device_get(wave))
 after = rows.written(placed, wave, 2, rows.read(placed, wave, 5))

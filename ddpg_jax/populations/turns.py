@@ -3,13 +3,13 @@
 In one batch, every kernel would sweep all members' networks through the cache.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
 Leaves = Sequence[jax.Array]
 
@@ -38,7 +38,9 @@ def in_tiles(run: Callable[[], Any], tile: int, vmaps: int) -> Any:
     Their number is given so that no rule for `vmap` is left over: `checkify` cannot see inside one.
     """
     traced, shapes = jax.make_jaxpr(run, return_shape=True)()
-    flat = functools.partial(_evaluated, traced.jaxpr)
+    # Traced again with what it closed over as arguments, so that no rule keeps a tracer alive.
+    opened = jax.make_jaxpr(lambda *inputs: jax.core.eval_jaxpr(traced.jaxpr, inputs))
+    flat = jaxpr_as_fun(opened(*traced.consts))
 
     @jax.custom_jvp
     def tiled(*inputs: jax.Array) -> Leaves:
@@ -49,10 +51,6 @@ def in_tiles(run: Callable[[], Any], tile: int, vmaps: int) -> Any:
     # An effect may be a mean over the members, which needs them all.
     outputs = (flat if traced.effects else tiled)(*traced.consts)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
-
-
-def _evaluated(jaxpr: Any, *inputs: jax.Array) -> Leaves:
-    return jax.core.eval_jaxpr(jaxpr, inputs)
 
 
 def _mapped(

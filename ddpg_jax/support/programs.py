@@ -6,8 +6,10 @@ agent's working set moves to another core's cache. So tuning is mostly about mak
 """
 
 import contextlib
+import copy
 import functools
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -65,6 +67,20 @@ def jit(function: Callable[..., Any], tuned: bool, **settings: Any) -> Any:
             return function(*args)
 
     return jax.jit(traced, compiler_options=_CPU_OPTIONS if tuned else None, **settings)
+
+
+class PerThread(threading.local):
+    """A compiled program, of which each thread calls its own handle, with its own cache of calls.
+
+    jaxlib compares static fields in Python while it searches that cache, and crashes if another
+    thread adds to it meanwhile.
+    """
+
+    def __init__(self, never_called: jax.stages.Compiled) -> None:
+        self.compiled = copy.copy(never_called)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.compiled(*args)
 
 
 def few_programs(make: Callable[..., Any]) -> Any:

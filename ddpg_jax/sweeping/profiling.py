@@ -53,7 +53,7 @@ def record(stage: Stage, roster: Roster, folder: Path) -> str:
 def _parts(population: Population) -> dict[tuple[str, str], str]:
     """By program and kernel. Loops and branches are left out, as their time is their kernels'."""
     parts, scope = {}, re.compile(rf"[/(]({'|'.join(PARTS)})(?=[/)])")
-    for text in (program.as_text() for program in population.programs):
+    for text in (program.compiled.as_text() for program in population.programs):
         module = text.split(maxsplit=2)[1].rstrip(",")
         for kernel, line in re.findall(r"^\s+(?:ROOT )?%(\S+) = (.*)", text, re.M):
             if not re.search(r" (while|conditional)\(", line):
