@@ -172,7 +172,7 @@ spread = population(TEN_UPDATES, 2, devices=3)
 wave, placed = spread.wave(members(TEN_UPDATES, range(6))).state, spread.placement
 one = jax.device_get(rows.read(placed, wave, 0))
 copying = rows.reader(placed).lower(wave, 0), rows.writer(placed).lower(wave, 0, one)
-for program in [*(each.compiled for each in spread.programs), *(each.compile() for each in copying)]:
+for program in [*(x.compiled for x in spread.programs), *(x.compile() for x in copying)]:
     assert not any(op in program.as_text() for op in ("all-", "collective"))
 before = jax.tree.map(lambda x: x.copy(), jax.device_get(wave))
 after = rows.written(placed, wave, 2, rows.read(placed, wave, 5))
