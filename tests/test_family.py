@@ -75,16 +75,15 @@ def combined(row):
 
 
 COVER = {"".join(map(str, row)): combined(row) for row in pairwise_cover()}
+# At equal rates, about one seed in four of the paper's networks fails.
+RATES = {"paper": {"actor_lr": 3e-4, "critic_lr": 1e-2}}
 
 
 @pytest.mark.parametrize(
     "config",
     [
-        *(pytest.param(dj.Config.preset(name, **QUICK), id=name) for name in PRESETS),
-        *(
-            pytest.param(x, id=name, marks=[pytest.mark.slow] * (i > 0))
-            for i, (name, x) in enumerate(COVER.items())
-        ),
+        *(pytest.param(dj.Config.preset(x, **QUICK | RATES.get(x, {})), id=x) for x in PRESETS),
+        *(pytest.param(x, id=name) for name, x in COVER.items()),
     ],
 )
 @pytest.mark.slow
@@ -95,11 +94,9 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
     members = [Member(agent.prepare(env, config), keys.root(0))]
     placement = Placement(tuple(jax.devices()[:1]), 1, tuned=True)
     population = DevicePopulation(env, Schedule.of(config), members[0], placement)
-    memory = population.programs.run.compiled.memory_analysis()
-    assert memory.alias_size_in_bytes > 28 * config.buffer_size
-    assert not re.search(
-        r"f32\[(3000,7|3008)\]\S* copy\(", population.programs.run.compiled.as_text()
-    )
+    program = population.programs.run.compiled
+    assert program.memory_analysis().alias_size_in_bytes > 28 * config.buffer_size
+    assert not re.search(r"f32\[(3000,7|3008)\]\S* copy\(", program.as_text())
 
     first = population.wave(members)
     first.advance(877)

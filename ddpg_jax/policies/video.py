@@ -16,6 +16,7 @@ from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.errors import InputError, missing_extra
 from ddpg_jax.policies import playing
 from ddpg_jax.store import files
+from ddpg_jax.support.programs import as_libraries_expect
 
 # A GIF can go no faster.
 _MOST_PER_SECOND = 50
@@ -47,11 +48,12 @@ def record(
 def _picture(env: envs.StaticEnv, render: Any) -> np.ndarray:
     name = envs.class_name(env)
     try:
-        picture = render()
+        with as_libraries_expect():
+            picture = render()
     except Exception as error:
         raise InputError(
-            f"{name} could not render: {type(error).__name__}: {error}. If it uses MuJoCo and "
-            f"there is no screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
+            f"{name} could not render: {type(error).__name__}: {str(error).rstrip('.')}. If it "
+            f"uses MuJoCo and there is no screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
         ) from error
     if picture is None:
         raise InputError(
