@@ -343,7 +343,7 @@ def rejax():
 def family():
     """Each preset at its own sizes."""
     header("Preset", "Steps", "Median", "Worst")
-    for preset in ("plain", "d4pg", "sac", "td3", "paper"):
+    for preset in ("plain", "d4pg", "sac", "td3", "paper", "large"):
         steps = 40_000 if preset == "paper" else 25_000
         config = dj.Config.preset(preset, steps=steps, evals=1, eval_episodes=128)
         runs = dj.sweep(ENV, config, seeds=8, quiet=True)
