@@ -24,15 +24,27 @@ def pytest_configure(config):
         jax.config.update("jax_compilation_cache_dir", folder.name)
 
 
-@pytest.fixture(autouse=True)
-def _nan_check(request, monkeypatch):
+@pytest.fixture(scope="session")
+def without_nan_check():
     """JAX_DEBUG_NANS=1 turns it on. This reaches every thread, which `jax.debug_nans` would not."""
-    is_asked = jax.config.jax_debug_nans
-    if request.node.get_closest_marker("without_nan_check"):
-        monkeypatch.delenv("JAX_DEBUG_NANS", raising=False)
-        jax.config.update("jax_debug_nans", False)
-    yield
-    jax.config.update("jax_debug_nans", is_asked)
+
+    @contextlib.contextmanager
+    def turned_off():
+        is_asked = jax.config.jax_debug_nans
+        with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+            patch.delenv("JAX_DEBUG_NANS", raising=False)
+            stack.callback(jax.config.update, "jax_debug_nans", is_asked)
+            jax.config.update("jax_debug_nans", False)
+            yield
+
+    return turned_off
+
+
+@pytest.fixture(autouse=True)
+def _nan_check(request, without_nan_check):
+    is_marked = request.node.get_closest_marker("without_nan_check")
+    with without_nan_check() if is_marked else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

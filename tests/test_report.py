@@ -45,10 +45,11 @@ def large(name):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, without_nan_check):
     out = tmp_path_factory.mktemp("runs") / "<b>mine & co"
     space = {"critic_lr": [1e30, 1e-3, 1e-2], "noise_correlation": [0.5, None]}
-    return sweep({HOSTILE: Slider(), "flat": Constant()}, TINY, space, 5, out).folder
+    with without_nan_check():
+        return sweep({HOSTILE: Slider(), "flat": Constant()}, TINY, space, 5, out).folder
 
 
 def test_a_sweep_ends_with_a_page_in_which_users_text_stays_text(folder):

@@ -80,9 +80,9 @@ def _write_mp4(path: Path, pictures: Iterator[np.ndarray], rate: float) -> None:
     import av
 
     first = next(pictures)
+    height, width = (size + size % 2 for size in first.shape[:2])  # H.264's rule.
     with av.open(path, "w", "mp4") as container:
-        stream = container.add_stream("h264", max(round(rate), 1))
-        stream.height, stream.width = (size + size % 2 for size in first.shape[:2])  # H.264's rule.
+        stream = container.add_stream("h264", max(round(rate), 1), width=width, height=height)
         for picture in itertools.chain([first], pictures):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
         container.mux(stream.encode())
