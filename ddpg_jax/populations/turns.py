@@ -46,7 +46,7 @@ def in_tiles(run: Callable[[], Any], tile: int, vmaps: int) -> Any:
     def tiled(*inputs: jax.Array) -> Leaves:
         return [x[0] for x in _mapped(flat, tile, vmaps, 1, [False] * len(inputs), inputs)]
 
-    # JAX would recurse for ever in differentiating a rule for `vmap` that calls itself.
+    # A `grad` around the run fails on a rule for `vmap`, even if no gradient goes through it.
     tiled.defjvp(lambda primals, tangents: jax.jvp(flat, primals, tangents))
     # An effect may be a mean over the members, which needs them all.
     outputs = (flat if traced.effects else tiled)(*traced.consts)
