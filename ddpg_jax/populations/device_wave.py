@@ -59,7 +59,7 @@ class DevicePopulation(Population):
         with ThreadPoolExecutor(1) as pool:  # Tracing the other leaves a core idle.
             init = pool.submit(jitted.init.lower(env, capacity, members).compile)
             run = traced_run(env, self.schedule, self.example, self.placement).lower().compile()
-        return Programs(programs.PerThread(init.result()), programs.PerThread(run))
+        return Programs(init.result(), run)
 
 
 class DeviceWave(Wave):

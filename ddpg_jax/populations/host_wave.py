@@ -64,7 +64,7 @@ class HostPopulation(Population):
             init = compiling(jitted.init, capacity, members)
             greedy = compiling(jitted.greedy, members, state.learner, playing)
             evaluate = compiling(jitted.evaluate, members, state, scores, clock)
-        return Programs(*(programs.PerThread(x.result()) for x in (init, turn, greedy, evaluate)))
+        return Programs(init.result(), turn.result(), greedy.result(), evaluate.result())
 
 
 class HostWave(Wave):

@@ -39,7 +39,7 @@ class Population(abc.ABC):
     ) -> None:
         self.env, self.schedule, self.example, self.placement = env, schedule, example, placement
         self._x64 = jax.enable_x64.value
-        self.programs = self._compile(placement.in_wave(example))
+        self.programs = jax.tree.map(programs.PerThread, self._compile(placement.in_wave(example)))
 
     @abc.abstractmethod
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "Wave": ...
