@@ -1,5 +1,7 @@
 """The learner of the whole DDPG family: pure functions that start it, act and update it."""
 
+import contextlib
+import functools
 from typing import Any
 
 import jax
@@ -17,12 +19,13 @@ from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.errors import InputError
 from ddpg_jax.experience.transitions import Batch, Outcome, Transition
+from ddpg_jax.kernels import availability, perceptron
+from ddpg_jax.kernels.shapes import Tiling
 from ddpg_jax.losses import Info
 from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import BoundedArraySpec, flat_bounds
-from ddpg_jax.support import keys, matmuls
-from ddpg_jax.support.loops import only_if
+from ddpg_jax.support import keys, loops, programs
 
 # Adam moves a weight by about the learning rate per update, so sound training stays far below.
 _LARGEST_WEIGHT = 1e4
@@ -42,31 +45,42 @@ def update(
     Returns:
         The new state, and what the critic's loss reports, such as each transition's `error`.
     """
-    batch, is_due = in_network_units(config, state.units, batch), _is_due(config, step)
+    with _asked_kernels(config):
+        return masked_update(config, state, batch, is_due_at(config, step))
 
-    with jax.named_scope("critic"), matmuls.multiplying_in(config.precision):
-        weights = state.critic.weights
-        gradient, info = jax.grad(critic_loss, has_aux=True)(weights, config, state, batch)
-    tau = config.tau if is_due is True else jnp.where(is_due, config.tau, 0)
+
+def masked_update(
+    config: Config, state: LearnerState, batch: Batch, is_due: Any, is_taken: Any = True
+) -> tuple[LearnerState, Info]:
+    """`update`, in which the actor and the targets move if `is_due`, and nothing unless `is_taken`.
+
+    Each may be traced. As a Python bool, it leaves no branch or mask in the program.
+    """
+    batch = in_network_units(config, state.units, batch)
+
+    if isinstance(is_due, bool):
+        tau: Any = config.tau if is_due else None
+    else:
+        tau = jnp.where(is_due, config.tau, 0)
     with jax.named_scope("critic"):
-        critic = descent.step(config, state.critic, gradient, config.critic_lr, tau)
+        loss = functools.partial(critic_loss, config=config, state=state, batch=batch)
+        critic, info = descent.descend(config, loss, state.critic, config.critic_lr, tau, is_taken)
     state = state.replace(critic=critic)
 
     @jax.named_scope("actor")
     def improve(learned: tuple[Network, Any]) -> tuple[Network, Any]:
         actor, temperature = learned
         now = state.replace(actor=actor, temperature=temperature)
-        with matmuls.multiplying_in(config.precision):
-            gradient, info = jax.grad(actor_loss, has_aux=True)(actor.weights, config, now, batch)
-        actor = descent.step(config, actor, gradient, config.actor_lr, config.tau)
+        loss = functools.partial(actor_loss, config=config, state=now, batch=batch)
+        actor, info = descent.descend(config, loss, actor, config.actor_lr, config.tau, is_taken)
         if temperature is not None:
             given = temperature.weights, config, now, batch, info["log_prob"]
             gradient = jax.grad(losses.temperature_loss)(*given)
-            temperature = descent.adam_step(temperature, gradient, config.temperature_lr)
+            stepped = descent.adam_step(temperature, gradient, config.temperature_lr)
+            temperature = loops.kept_if(is_taken, stepped, temperature)
         return actor, temperature
 
-    learned = state.actor, state.temperature
-    actor, temperature = improve(learned) if is_due is True else only_if(is_due, improve, learned)
+    actor, temperature = loops.only_if(is_due, improve, (state.actor, state.temperature))
     return state.replace(actor=actor, temperature=temperature), info
 
 
@@ -196,12 +210,22 @@ def is_sound(state: LearnerState) -> jax.Array:
     return (abs(weights) < _LARGEST_WEIGHT).all() & jnp.isfinite(others).all()
 
 
-def _is_due(config: Config, step: Any) -> Any:
+def is_due_at(config: Config, step: Any) -> Any:
+    """Whether the actor and the targets move in the update with this number."""
     if config.policy_delay == 1:
         return True
     if step is None:
         raise InputError("With a policy_delay, `update` needs `step`, the update's number.")
     return jnp.asarray(step) % config.policy_delay == 0
+
+
+def _asked_kernels(config: Config) -> contextlib.AbstractContextManager[Any]:
+    """In a loop of the user's own, which nothing has timed: fused kernels only if they insist."""
+    if config.kernels != "fused":
+        return contextlib.nullcontext()
+    if obstacle := availability.obstacle(programs.default_device()):
+        raise availability.refusal(obstacle)
+    return perceptron.using(Tiling())
 
 
 def _checked(name: str, result: Any, batch: Batch, needs: Any) -> tuple[jax.Array, Info]:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from ddpg_jax.errors import InputError
+from ddpg_jax.kernels import perceptron
 from ddpg_jax.support.matmuls import compute_dtype, dense
 
 # The paper's range for output layers: actions start central and values near zero.
@@ -36,7 +37,7 @@ class Actor(nn.Module):
     def __call__(self, obs: jax.Array) -> jax.Array:
         if self.residual:
             return _residual(self, obs, self.action_size)
-        return _perceptron(self, obs, self.action_size, layer_norm=False)
+        return _perceptron(self, (obs,), self.action_size, layer_norm=False)
 
 
 class Critic(nn.Module):
@@ -50,12 +51,10 @@ class Critic(nn.Module):
     @nn.compact
     def __call__(self, obs: jax.Array, action: jax.Array) -> jax.Array:
         check_leading_axes(obs, action)
-        x, size = jnp.concatenate([obs, action], -1), self.atoms or 1
-        y = (
-            _residual(self, x, size)
-            if self.residual
-            else _perceptron(self, x, size, self.layer_norm)
-        )
+        if self.residual:
+            y = _residual(self, jnp.concatenate([obs, action], -1), self.atoms or 1)
+        else:
+            y = _perceptron(self, (obs, action), self.atoms or 1, self.layer_norm)
         return y if self.atoms else y[..., 0]
 
 
@@ -79,6 +78,18 @@ class PaperCritic(nn.Module):
         return y if self.atoms else y[..., 0]
 
 
+def apply_critics(
+    critic: nn.Module, weights: Sequence[Any], obs: jax.Array, action: jax.Array
+) -> list[Any]:
+    """A critic's output with each of `weights`: in one launch, where fused kernels are in use."""
+    if type(critic) is Critic and not critic.residual and len(weights) > 1:
+        each = [own["params"] for own in weights]
+        y = perceptron.apply(_layers, each, (obs, action), critic.layer_norm)
+        if y is not None:
+            return list(y if critic.atoms else y[..., 0])
+    return [critic.apply(own, obs, action) for own in weights]
+
+
 def check_leading_axes(obs: jax.Array, action: jax.Array) -> None:
     """Refuses flat observations and actions that do not pair up one to one."""
     if min(obs.ndim, action.ndim) == 0 or obs.shape[:-1] != action.shape[:-1]:
@@ -88,12 +99,25 @@ def check_leading_axes(obs: jax.Array, action: jax.Array) -> None:
         )
 
 
-def _perceptron(module: Actor | Critic, x: jax.Array, size: int, layer_norm: bool) -> jax.Array:
-    params = _parameters(module, _chain([x.shape[-1], *module.hidden], size))
-    for layer in range(1, len(module.hidden) + 1):
+def _perceptron(
+    module: Actor | Critic, inputs: tuple[jax.Array, ...], size: int, layer_norm: bool
+) -> jax.Array:
+    width = sum(x.shape[-1] for x in inputs)
+    params = _parameters(module, _chain([width, *module.hidden], size))
+    y = (
+        None
+        if module.is_initializing()
+        else perceptron.apply(_layers, [params], inputs, layer_norm)
+    )
+    return _layers(params, jnp.concatenate(inputs, -1), layer_norm) if y is None else y[0]
+
+
+def _layers(params: dict[str, jax.Array], x: jax.Array, layer_norm: bool) -> jax.Array:
+    last = len(params) // 2
+    for layer in range(1, last):
         x = _dense(params, layer, x, relu=not layer_norm)
         x = nn.relu(_normalized(x)) if layer_norm else x
-    return _output(params, len(module.hidden) + 1, x)
+    return _output(params, last, x)
 
 
 def _residual(module: Actor | Critic, x: jax.Array, size: int) -> jax.Array:

@@ -13,6 +13,7 @@ from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.errors import InputError
 from ddpg_jax.experience.transitions import Transition
+from ddpg_jax.kernels.shapes import Tiling
 from ddpg_jax.one_agent.agent import TrainState
 from ddpg_jax.one_agent.evaluation import Evaluation, Finished
 from ddpg_jax.store.single import save_one
@@ -27,6 +28,7 @@ class Origin:
     settings: tuple[tuple[str, Any], ...]
     steps: tuple[int, ...]
     sealed: bool
+    tiling: Tiling | None
 
 
 class Result(struct.PyTreeNode):
@@ -58,6 +60,11 @@ class Result(struct.PyTreeNode):
         return np.array(self._origin.steps, np.int64)
 
     @property
+    def kernels(self) -> str:
+        """Which the run took: "fused" or "xla"."""
+        return "fused" if self._origin.tiling else "xla"
+
+    @property
     def transitions(self) -> Transition:
         """What replay holds, as a log: each environment's steps in turn, oldest first."""
         self.policy.check_one_agent()
@@ -79,4 +86,5 @@ class Result(struct.PyTreeNode):
         history = Evaluation(self.returns, self.metrics, diverged).columns() | {"step": self.steps}
         outcome = jax.tree.map(lambda x: np.asarray(x)[None], Finished(history, self.policy))
         state = self.state if keep_state else None
-        save_one(out, origin.env, config, keys.seed_of(self._root), outcome, state, origin.sealed)
+        seed = keys.seed_of(self._root)
+        save_one(out, origin.env, config, seed, outcome, state, origin.sealed, origin.tiling)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -16,11 +17,13 @@ from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.configuration.config import TRACED_FIELDS, Config, or_default
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.experience.replay import Cursor
-from ddpg_jax.one_agent import agent
+from ddpg_jax.kernels import perceptron
+from ddpg_jax.kernels.shapes import Tiling
+from ddpg_jax.one_agent import agent, loop
 from ddpg_jax.one_agent.agent import AgentState, TrainState
 from ddpg_jax.one_agent.evaluation import Callback, Evaluation, evaluate
 from ddpg_jax.one_agent.schedule import Schedule, Span
-from ddpg_jax.populations import memory, snapshot, turns
+from ddpg_jax.populations import kernel_choice, memory, snapshot, turns
 from ddpg_jax.populations.host_wave import HostPopulation
 from ddpg_jax.populations.placement import (
     Placement,
@@ -69,12 +72,12 @@ def train(
         roomy = Schedule.capacity_for(config, 1 << (prefilled + schedule.last - 1).bit_length())
         state = _resized(state, roomy)
         schedule = dataclasses.replace(schedule, capacity=roomy, first_cursor=state.cursor)
-    _check_memory(env, schedule, Member(prepared, root))
+    member = Member(prepared, root)
+    _check_memory(env, schedule, member)
+    tiling = _tiling(env, member, state)
     run = _on_host if envs.is_hosted(env) else _on_device
     with config.naming_missing_extras():
-        final, evaluations, (policy, q) = run(
-            env, schedule, Member(prepared, root), state, callback
-        )
+        final, evaluations, (policy, q) = run(env, schedule, member, tiling, state, callback)
     returns, metrics, diverged = evaluations
     steps, last = schedule.eval_steps[: len(returns)], schedule.stops[len(returns) - 1]
     static = tuple(
@@ -82,7 +85,7 @@ def train(
     )
     numbers = {name: getattr(prepared, name) for name in TRACED_FIELDS}
     is_whole = state is None and last == schedule.last
-    origin = Origin(given if isinstance(given, str) else env, static, steps, not is_whole)
+    origin = Origin(given if isinstance(given, str) else env, static, steps, not is_whole, tiling)
     state = _resized(
         TrainState(final, steps[-1], schedule.cursor(last)),
         Schedule.capacity_for(config, prefilled + last),
@@ -90,10 +93,25 @@ def train(
     return Result(returns, metrics, diverged, policy, q, state, root, numbers, origin)
 
 
+def _tiling(env: envs.StaticEnv, member: Member, state: TrainState | None) -> Tiling | None:
+    """Of the fused kernels, for as many members as the user's own `vmap`s make."""
+    device = available_devices()[0]
+    if choice := kernel_choice.without_trial(env, member.config, device):
+        return choice.tiling
+    sizes = turns.vmaps_over((member, state))
+    # XLA cannot split a kernel of ours between devices, as it can its own. `shard_map` does that.
+    may_be_split = sizes and jax.device_count() > 1 and not programs.is_under_shard_map()
+    if may_be_split and member.config.kernels == "auto":
+        return None
+    members = math.prod(1 if jax.export.is_symbolic_dim(size) else size for size in sizes)
+    return kernel_choice.choose(env, member.config, members, device).tiling
+
+
 def _on_device(
     env: envs.StaticEnv,
     schedule: Schedule,
     member: Member,
+    tiling: Tiling | None,
     state: TrainState | None,
     callback: Callback | None,
 ) -> _Outcome:
@@ -101,10 +119,11 @@ def _on_device(
     legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
     tuned = should_tune(member.config, 1, programs.platform())
     # Tiles of given states would be written beside them, at twice the memory.
-    vmaps = turns.vmaps_over(member) if state is None and programs.is_traced(member) else 0
+    vmaps = len(turns.vmaps_over(member)) if state is None and programs.is_traced(member) else 0
     tile = tile_under_vmap(programs.platform()) if vmaps else None
     shape = env, schedule.capacity, programs.structure(member.config), len(legs)
-    program = _program(tuned, tile, vmaps, *shape)
+    for_gpu = programs.platform() == "gpu" and not programs.is_under_jit()
+    program = _program(tuned, for_gpu, tiling, tile, vmaps, *shape)
     run = functools.partial(program, env, schedule.capacity, *member)
     if callback is None:
         return run(state and state.agent, _stacked(legs))
@@ -126,6 +145,7 @@ def _on_host(
     env: envs.StaticEnv,
     schedule: Schedule,
     member: Member,
+    tiling: Tiling | None,
     state: TrainState | None,
     callback: Callback | None,
 ) -> _Outcome:
@@ -138,7 +158,7 @@ def _on_host(
     if state is not None:
         _check_fits(state.agent, agent.init.eval_shape(env, schedule.capacity, *member))
     device = available_devices()[0]
-    placement = Placement((device,), 1, should_tune(member.config, 1, device.platform))
+    placement = Placement((device,), 1, should_tune(member.config, 1, device.platform), tiling)
     start = None if state is None else snapshot.take_one(state, {})
     with HostPopulation(env, schedule, member, placement).wave([member], start) as wave:
         try:
@@ -204,12 +224,20 @@ def _resized(state: TrainState, capacity: int) -> TrainState:
 
 
 @programs.few_programs
-def _program(tuned: bool, tile: int | None, vmaps: int, *_shape: Hashable) -> Any:
+def _program(
+    tuned: bool,
+    for_gpu: bool,
+    tiling: Tiling | None,
+    tile: int | None,
+    vmaps: int,
+    *_shape: Hashable,
+) -> Any:
     @functools.wraps(_run)
     def run(*args: Any) -> _Outcome:
-        return turns.in_tiles(lambda: _run(*args), tile, vmaps) if tile else _run(*args)
+        with perceptron.using(tiling):
+            return turns.in_tiles(lambda: _run(*args), tile, vmaps) if tile else _run(*args)
 
-    return programs.jit(run, tuned, static_argnums=(0, 1))
+    return programs.jit(run, tuned, for_gpu, static_argnums=(0, 1))
 
 
 def _run(
@@ -228,7 +256,7 @@ def _run(
         state = state.replace(stock=state.stock and state.stock.emptied())
 
     def leg(state: AgentState, spans: tuple[Span, Span]) -> tuple[AgentState, Evaluation]:
-        state = agent.advance(env, config, root, state, spans[0])
+        state = loop.advance(env, config, root, state, spans[0])
         return state, evaluate(env, config, root, state, spans[1])
 
     state, evaluations = jax.lax.scan(leg, state, spans)

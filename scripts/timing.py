@@ -14,7 +14,7 @@ import numpy as np
 
 from ddpg_jax import envs
 from ddpg_jax.plans.plan import Plan
-from ddpg_jax.populations import memory, placement
+from ddpg_jax.populations import kernel_choice, memory, placement
 from ddpg_jax.sweeping.groups import Roster, grouped
 
 ENV = "Pendulum-v1"
@@ -59,7 +59,11 @@ def compiled(config, count, env=ENV, tile=None):
     """A population placed as `sweep` would, the members of each wave, and the worker count."""
     roster = Roster(Plan.of([env], config, {}, count), {env: envs.resolve(env)})
     (group,), devices = grouped(roster), placement.available_devices()
-    placed = group.place(count, count, devices, memory.free_bytes(devices), None)
+
+    def tiling(group, placed):
+        return kernel_choice.choose(group.env, config, placed.tile, devices[0]).tiling
+
+    placed = group.place(count, count, devices, memory.free_bytes(devices), None, tiling)
     placed = dataclasses.replace(placed, tile=tile or placed.tile)
     members, size = [roster[member] for member in range(count)], placed.wave_size
     groups = [members[first : first + size] for first in range(0, count, size)]

@@ -153,9 +153,9 @@ class Critics:
 
     def outputs(self, weights: Any, obs: jax.Array, action: jax.Array) -> list[jax.Array]:
         """Each critic's values `[B]`, or its logits `[B, atoms]`."""
-        outputs = []
-        for own in [weights] if self.count == 1 else weights:
-            output, batch = self.module.apply(own, obs, action), obs.shape[:-1]
+        outputs, batch = [], obs.shape[:-1]
+        each = [weights] if self.count == 1 else weights
+        for output in networks.apply_critics(self.module, each, obs, action):
             if self.atoms is None and jnp.shape(output) == (*batch, 1):
                 output = output[..., 0]
             _check_output("critic", output, obs, (*batch, self.atoms) if self.atoms else batch)
@@ -186,6 +186,8 @@ def value(
     reduction: Reduction = "mean",
 ) -> jax.Array:
     """The critics' values `[B]`, combined."""
+    if reduction == "first" and config.critics > 1:  # A fused kernel would compute them all.
+        weights = weights[:1]
     return reduced(
         Critics.of(config).values(weights, support(config, state), obs, action), reduction
     )

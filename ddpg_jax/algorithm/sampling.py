@@ -1,7 +1,7 @@
 """From replay to the batch of one update, and from its errors back to priorities."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,14 +72,14 @@ def sample(
 
 @jax.named_scope("sampling")
 def reprioritized(
-    config: Config, replay: Replay, batch: Batch, info: dict[str, jax.Array]
+    config: Config, replay: Replay, batch: Batch, info: dict[str, jax.Array], is_taken: Any = True
 ) -> Replay:
     if replay.priorities is None or config.priority_exponent is None:
         return replay
     # A dropped row has weight 0. It keeps an ordinary priority, so as not to skew the importances.
     error = jnp.clip(jnp.nan_to_num(abs(info["error"])), *_ERRORS)
     priority = jnp.where(batch.weight > 0, error, error.mean()) ** config.priority_exponent
-    return replay.replace(priorities=replay.priorities.written(batch.rows, priority))
+    return replay.replace(priorities=replay.priorities.written(batch.rows, priority, is_taken))
 
 
 def _strays(config: Config, state: LearnerState, obs: jax.Array, action: jax.Array) -> jax.Array:

@@ -23,6 +23,7 @@ Architecture = Literal["layer_norm", "plain", "paper", "residual"]
 Reduction = Literal["min", "mean", "first"]
 Noise = Literal["gaussian", "pink"]
 Precision = Literal["default", "float32", "bfloat16"]
+Kernels = Literal["auto", "fused", "xla"]
 Decay = Literal["linear", "cosine"]
 
 
@@ -135,6 +136,8 @@ class Config(struct.PyTreeNode):
     """Decay of every weight per unit of learning rate, as in AdamW. None: no decay."""
     precision: Precision = choice("default", get_args(Precision))
     """Of the matmuls in an update. By default the device's: float32, TF32 or bfloat16."""
+    kernels: Kernels = choice("auto", get_args(Kernels))
+    """Run the networks on fused GPU kernels or on XLA's. auto: those that the card runs faster."""
 
     actor: Part | None = part(parts.MODULE)
     critic: Part | None = part(parts.MODULE)

@@ -53,8 +53,8 @@ class PhysicsEnvironment(Environment):
         self._mj_model, self._model, self._limit, self._repeat = mj_model, model, limit, repeat
         self.step_seconds = float(env.dt) * repeat
         # Tracing physics takes seconds, and `jit` remembers a trace.
-        self._reset = jax.jit(lambda factors, key: self._with(factors).reset(key))
-        self._step = jax.jit(lambda factors, *args: self._with(factors).step(*args))
+        self._reset = jax.jit(_in_float32(lambda factors, key: self._with(factors).reset(key)))
+        self._step = jax.jit(_in_float32(lambda factors, *args: self._with(factors).step(*args)))
 
         start = self._reset.eval_shape({}, np.zeros(2, np.uint32))
         action = jax.ShapeDtypeStruct((env.action_size,), jnp.float32)
@@ -134,6 +134,16 @@ def adapted(env: Any, mj_model: Any, model: str | None, limit: int, repeat: int 
         layer = layer.env
     own = PhysicsEnvironment(env, mj_model, model if env is layer else None, limit, repeat)
     return StaticEnv.of(own, traits=env)
+
+
+def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Playground's authors found that physics in a GPU's default of TF32 can harm training."""
+
+    def traced(*args: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*args)
+
+    return traced
 
 
 def _read_later(like: Any, step: Callable[..., Any], action: Any) -> list[bool]:

@@ -5,13 +5,14 @@ always summed afresh from its children, so rounding never builds up.
 """
 
 import functools
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from ddpg_jax.support.programs import one_kernel
+from ddpg_jax.support import loops
+from ddpg_jax.support.programs import one_kernel, platform
 
 _CHILDREN = 16
 
@@ -34,17 +35,17 @@ class Priorities(struct.PyTreeNode):
             levels.append(_parents(levels[-1]))
         return cls(tuple(levels), largest)
 
-    def written(self, rows: jax.Array, priorities: jax.Array) -> Self:
-        levels = [self.levels[0].at[rows].set(priorities, mode="promise_in_bounds")]
+    def written(self, rows: jax.Array, priorities: jax.Array, is_taken: Any = True) -> Self:
+        """With these rows' priorities set, if `is_taken`."""
+        levels = [_set(self.levels[0], rows, priorities, is_taken)]
         for level in self.levels[1:]:
             rows, below = rows // _CHILDREN, levels[-1]
             if len(level) <= 2 * len(rows):  # One kernel for all of them beats three for some.
                 levels.append(_parents(below))
             else:
-                totals = _total(_children(below, rows))
-                levels.append(level.at[rows].set(totals, mode="promise_in_bounds"))
+                levels.append(_set(level, rows, _total(_children(below, rows)), is_taken))
         largest = jnp.maximum(self.largest, priorities.max())
-        return type(self)(tuple(levels), largest)
+        return type(self)(tuple(levels), loops.kept_if(is_taken, largest, self.largest))
 
     def draw(self, uniforms: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A row for each column of `uniforms` `[depth, B]`, and its priority.
@@ -58,6 +59,15 @@ class Priorities(struct.PyTreeNode):
             # from the tree later, XLA would copy the tree to keep it from being written first.
             rows, priority = one_kernel(_pick, _children(level, rows), uniform, rows)
         return rows, priority
+
+
+def _set(level: jax.Array, rows: jax.Array, values: jax.Array, is_taken: Any) -> jax.Array:
+    """A row that is given twice gets its last value, where a GPU's threads would race for it."""
+    if platform() != "gpu" and is_taken is True:
+        return level.at[rows].set(values, mode="promise_in_bounds")
+    place = jnp.arange(len(rows))
+    comes_again = ((rows[:, None] == rows[None]) & (place[:, None] < place[None])).any(1)
+    return loops.scattered(level, rows.astype(jnp.uint32), values, ~comes_again & is_taken)
 
 
 def _padded(level: jax.Array) -> jax.Array:

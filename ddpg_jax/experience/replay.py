@@ -14,6 +14,7 @@ from flax import struct
 
 from ddpg_jax.experience.priorities import Priorities
 from ddpg_jax.experience.transitions import Batch, Outcome, Transition
+from ddpg_jax.support import loops
 
 # From flat observations and actions to whether the policy would have done otherwise.
 Strays = Callable[[jax.Array, jax.Array], jax.Array]
@@ -67,16 +68,19 @@ class Replay(struct.PyTreeNode):
         return self.rows.shape[-2]
 
     @jax.named_scope("storing")
-    def add(self, cursor: Cursor, transition: Transition) -> Self:
-        """Writes one vector step at `cursor`, which the caller then moves."""
+    def add(self, cursor: Cursor, transition: Transition, is_taken: Any = True) -> Self:
+        """Writes one vector step at `cursor`, which the caller then moves, if `is_taken`."""
         columns = [field.reshape(self.num_envs, -1).astype(jnp.float32) for field in transition]
         rows = jnp.concatenate(columns, 1)
-        rows = jax.lax.dynamic_update_slice_in_dim(
-            self.rows, rows, cursor.row, 0, allow_negative_indices=False
-        )
+        if is_taken is True:
+            rows = jax.lax.dynamic_update_slice_in_dim(
+                self.rows, rows, cursor.row, 0, allow_negative_indices=False
+            )
+        else:
+            rows = loops.scattered(self.rows, self._next_rows(cursor), rows, is_taken)
         if (tree := self.priorities) is not None:  # So that each row is soon seen once.
-            new = jnp.uint32(cursor.row) + jnp.arange(self.num_envs, dtype=jnp.uint32)
-            tree = tree.written(new, jnp.full(self.num_envs, tree.largest))
+            largest = jnp.full(self.num_envs, tree.largest)
+            tree = tree.written(self._next_rows(cursor), largest, is_taken)
         return self.replace(rows=rows, priorities=tree)
 
     def windows(
@@ -157,6 +161,9 @@ class Replay(struct.PyTreeNode):
         ends = steps.outcome != float(Outcome.RUNNING)
         length = jnp.maximum(jnp.where(missing, offset, jnp.where(ends, offset + 1, n)).min(0), 1)
         return length, jnp.where(offset < length[None], steps.reward, 0)
+
+    def _next_rows(self, cursor: Cursor) -> jax.Array:
+        return jnp.uint32(cursor.row) + jnp.arange(self.num_envs, dtype=jnp.uint32)
 
     def _after(self, row: jax.Array, steps: jax.Array) -> jax.Array:
         return (row + steps * self.num_envs) % self.capacity

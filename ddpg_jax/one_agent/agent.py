@@ -1,6 +1,5 @@
-"""One agent's whole life in pure functions: `init`, then `advance` any number of times."""
+"""One agent's whole life in pure functions: `init`, then `step` any number of times."""
 
-import fractions
 import functools
 import math
 from typing import Any, NamedTuple
@@ -13,23 +12,17 @@ from ddpg_jax import learner
 from ddpg_jax.algorithm import noise, sampling
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.configuration.config import Config
-from ddpg_jax.configuration.fields import LARGEST_DENOMINATOR
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.identity import up_to_date
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Episode, Task
 from ddpg_jax.experience.replay import Cursor, Replay
 from ddpg_jax.experience.transitions import Outcome, Transition
-from ddpg_jax.one_agent import rollout
-from ddpg_jax.one_agent.schedule import Span
+from ddpg_jax.one_agent import cadence, rollout
 from ddpg_jax.one_agent.stock import Stock
 from ddpg_jax.support import keys, loops
 from ddpg_jax.support.counter import Counter
 from ddpg_jax.support.programs import computed_once
-
-# Random numbers are drawn for a block of steps at once: about this many, so that they stay cached.
-_BLOCK_NUMBERS = 2**14
-_LONGEST_BLOCK = 64
 
 
 class AgentState(struct.PyTreeNode):
@@ -50,11 +43,18 @@ class TrainState(struct.PyTreeNode):
 
 
 class Moment(NamedTuple):
-    """Where a run stands as a vector step begins."""
+    """Where a run stands as a vector step begins.
+
+    Attributes:
+        updates: If they are known while tracing: for each, whether the actor moves in it.
+        is_taken: If false, the step only fills a block, and changes nothing.
+    """
 
     step: Counter
     cursor: Cursor
     warming_up: Any
+    updates: cadence.Updates | None = None
+    is_taken: Any = True
 
 
 class Draws(NamedTuple):
@@ -101,52 +101,6 @@ def init(env: StaticEnv, capacity: int, config: Config, root: jax.Array) -> Agen
     )
 
 
-@up_to_date
-def advance(
-    env: StaticEnv, config: Config, root: jax.Array, state: AgentState, span: Span
-) -> AgentState:
-    """Trains through `span`. Its bounds are traced, and cutting it in two changes nothing."""
-    task, capacity = Task.of(env, config), state.replay.capacity
-
-    def draw(index: jax.Array) -> Draws:
-        return draws_at(task, config, capacity, root, span.start.plus(index))
-
-    numbers = sum(leaf.size for leaf in jax.tree.leaves((state.episodes, state.noise)))
-    per_update = sum(map(math.prod, sampling.shapes(config, task.actions)))
-    numbers += math.ceil(config.updates_per_step) * per_update
-    block_size = min(max(_BLOCK_NUMBERS // numbers, 1), _LONGEST_BLOCK)
-
-    def run_block(block: jax.Array, carry: Any) -> Any:
-        first = block * block_size
-        draws = jax.vmap(draw)(first + jnp.arange(block_size, dtype=jnp.int32))
-
-        def run_step(index: jax.Array, carry: Any) -> Any:
-            step, warming_up = span.start.plus(first + index), first + index < span.warmup
-            now = Moment(step, carry[1], warming_up)
-            return _step(task, config, root, carry[0], now, _entry(index, draws))
-
-        steps, state = jnp.minimum(block_size, span.length - first), carry[0]
-        in_place = (
-            state.learner.actor,
-            state.learner.critic,
-            state.learner.temperature,
-            state.replay,
-            state.stock,
-        )
-        return loops.packed_loop(steps, run_step, carry, leave_alone=in_place)
-
-    # The bounds may follow a parameter that has changed since the last leg.
-    units = state.learner.units.replace(bounds=task.bounds)
-    state = state.replace(learner=state.learner.replace(units=units))
-    blocks = -(-span.length // block_size)
-    return jax.lax.fori_loop(0, blocks, run_block, (state, span.cursor))[0]
-
-
-def updates_between(config: Config, start: int, stop: int) -> int:
-    """In these vector steps, if none of them is warm-up."""
-    return math.floor(stop * _ratio(config)) - math.floor(start * _ratio(config))
-
-
 def draws_at(task: Task, config: Config, capacity: int, root: jax.Array, step: Counter) -> Draws:
     key = keys.derive(root, keys.Purpose.TRAIN, step)
     return _draw(task, config, capacity, key, with_spares=not task.env.costly_reset)
@@ -168,27 +122,38 @@ def learn(
     config: Config, state: AgentState, now: Moment, draws: Draws, seen: Transition
 ) -> tuple[AgentState, Cursor]:
     """The second half: store what the actions led to, then update."""
-    config = config.at(steps := now.step.as_float() * config.num_envs)
-    replay = state.replay.add(now.cursor, seen)
-    cursor = now.cursor.moved(config.num_envs, replay.capacity)
-    first, count = _updates_at(config, now.step)
+    config, is_taken = config.at(steps := now.step.as_float() * config.num_envs), now.is_taken
+    replay = state.replay.add(now.cursor, seen, is_taken)
+    cursor = loops.kept_if(is_taken, now.cursor.moved(config.num_envs, replay.capacity), now.cursor)
 
-    def update(index: jax.Array, carry: tuple[LearnerState, Any]) -> tuple[LearnerState, Any]:
-        current = replay.replace(priorities=carry[1])
-        batch = sampling.sample(config, current, cursor, _entry(index, draws.updates), carry[0])
-        learned, info = learner.update(config, carry[0], batch._replace(steps=steps), first + index)
-        return learned, sampling.reprioritized(config, current, batch, info).priorities
+    def update(is_due: Any, index: Any, carry: tuple[LearnerState, Any]) -> Any:
+        learned, current = carry[0], replay.replace(priorities=carry[1])
+        drawn = loops.entry(index, draws.updates)
+        batch = sampling.sample(config, current, cursor, drawn, learned)._replace(steps=steps)
+        learned, info = learner.masked_update(config, learned, batch, is_due, is_taken)
+        return learned, sampling.reprioritized(config, current, batch, info, is_taken).priorities
 
-    carry = learner.observe(config, state.learner, seen), replay.priorities
-    learned, priorities = jax.lax.fori_loop(0, jnp.where(now.warming_up, 0, count), update, carry)
-    dropped = state.dropped.plus((seen.outcome == int(Outcome.DROPPED)).sum())
+    observed = loops.kept_if(is_taken, learner.observe(config, state.learner, seen), state.learner)
+    carry = observed, replay.priorities
+    if now.updates is None:
+        first, count = cadence.updates_at(config, now.step)
+        learned, priorities = jax.lax.fori_loop(
+            0,
+            jnp.where(now.warming_up, 0, count),
+            lambda index, carry: update(learner.is_due_at(config, first + index), index, carry),
+            carry,
+        )
+    else:
+        learned, priorities = loops.over_pattern(now.updates, update, carry)
+    dropped = state.dropped.plus(((seen.outcome == int(Outcome.DROPPED)) & is_taken).sum())
     replay = replay.replace(priorities=priorities)
     return state.replace(learner=learned, replay=replay, dropped=dropped), cursor
 
 
-def _step(
+def step(
     task: Task, config: Config, root: jax.Array, state: AgentState, now: Moment, draws: Draws
 ) -> tuple[AgentState, Cursor]:
+    """One whole vector step."""
     noise_state, action = act(task, config, state, now, draws)
     episodes, seen = rollout.collect(task, draws.env_keys, state.episodes, computed_once(action))
     seen = computed_once(seen)
@@ -197,8 +162,8 @@ def _step(
         episodes = rollout.where(is_over, draws.spares, episodes)
     else:
         episodes, stock = stock.restart(task, root, is_over, episodes)
-    state = state.replace(episodes=episodes, noise=noise_state, stock=stock)
-    return learn(config, state, now, draws, seen)
+    stepped = state.replace(episodes=episodes, noise=noise_state, stock=stock)
+    return learn(config, loops.kept_if(now.is_taken, stepped, state), now, draws, seen)
 
 
 def _draw(task: Task, config: Config, capacity: int, key: jax.Array, with_spares: bool) -> Draws:
@@ -215,27 +180,3 @@ def _draw(task: Task, config: Config, capacity: int, key: jax.Array, with_spares
         jax.vmap(task.reset)(keys.wrap(reset_keys)) if with_spares else None,
         jax.vmap(functools.partial(sampling.draws, config, capacity))(*for_updates),
     )
-
-
-def _updates_at(config: Config, step: Counter) -> tuple[Any, Any]:
-    """The number of a vector step's first update, modulo `policy_delay`, and how many it has."""
-    delay, denominator = config.policy_delay, _ratio(config).denominator
-    whole, rest = divmod(_ratio(config).numerator, denominator)
-    if delay == denominator == 1:
-        return 0, whole
-    phase = step.modulo(delay * denominator)
-    before, after = phase * rest // denominator, (phase + 1) * rest // denominator
-    return phase * (whole % delay) + before, whole + after - before
-
-
-def _ratio(config: Config) -> fractions.Fraction:
-    return fractions.Fraction(config.updates_per_step).limit_denominator(LARGEST_DENOMINATOR)
-
-
-def _entry(index: jax.Array, tree: Any) -> Any:
-    def of(array: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_index_in_dim(
-            array, index, keepdims=False, allow_negative_indices=False
-        )
-
-    return jax.tree.map(of, tree)

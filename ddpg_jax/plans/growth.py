@@ -32,7 +32,10 @@ def differences(stored: Plan, asked: Plan, kept_state: bool, finished: np.ndarra
             yield f"{name} had {values}, which this sweep lacks"
 
     was, now = _fixed(stored), _fixed(asked)
-    for name in [name for name in was | now if name not in stored.space | asked.space]:
+    # Which kernels run is a matter of the machine, and a sweep may go on with another.
+    for name in [
+        name for name in was | now if name not in {*stored.space, *asked.space, "kernels"}
+    ]:
         old, new = was.get(name, "not set"), now.get(name, "not set")
         could_go_on = name == "steps" and new > old and not competed
         if identity(old) != identity(new) and not (could_go_on and kept_state):
@@ -48,6 +51,7 @@ def grown(stored: Plan, asked: Plan) -> Plan:
     *space, envs, seeds = [(*old, *_without(new, old)) for _, old, new in _axes(stored, asked)]
     plan = dataclasses.replace(
         stored,
+        config=stored.config | {"kernels": asked.config["kernels"]},
         envs=envs,
         presets=asked.presets | stored.presets,
         space=dict(zip(stored.space, space, strict=True)),
@@ -59,7 +63,7 @@ def grown(stored: Plan, asked: Plan) -> Plan:
         plan = dataclasses.replace(plan, earlier_shapes=(*stored.earlier_shapes, stored.shape))
     if "steps" not in stored.space and (steps := stored.config["steps"]) < asked.config["steps"]:
         longer, earlier = {"steps": asked.config["steps"]}, (*stored.earlier_steps, steps)
-        plan = dataclasses.replace(plan, config=stored.config | longer, earlier_steps=earlier)
+        plan = dataclasses.replace(plan, config=plan.config | longer, earlier_steps=earlier)
     return plan
 
 

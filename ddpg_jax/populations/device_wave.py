@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ddpg_jax.envs import StaticEnv
-from ddpg_jax.one_agent import agent, evaluation
+from ddpg_jax.one_agent import agent, evaluation, loop
 from ddpg_jax.one_agent.agent import AgentState
 from ddpg_jax.one_agent.evaluation import Evaluation
 from ddpg_jax.one_agent.schedule import LONGEST_SPAN, Schedule, Span
@@ -117,9 +117,7 @@ def _jitted(placement: Placement, *_program: Hashable) -> Programs:
     def run(env: StaticEnv, members: Member, state: AgentState, legs: jax.Array) -> Any:
         return placement.spread(functools.partial(_run_legs, env))((members, state), legs)
 
-    return Programs(
-        jit_init(placement), programs.jit(run, placement.tuned, static_argnums=0, donate_argnums=2)
-    )
+    return Programs(jit_init(placement), placement.jit(run, static_argnums=0, donate_argnums=2))
 
 
 def _run_legs(
@@ -131,7 +129,7 @@ def _run_legs(
     shapes = evaluate.eval_shape(state, Span.of(legs[0]))
 
     def leg(i: jax.Array, carry: tuple[AgentState, Evaluation]) -> tuple[AgentState, Evaluation]:
-        state, so_far = agent.advance(env, config, root, carry[0], Span.of(legs[i])), carry[1]
+        state, so_far = loop.advance(env, config, root, carry[0], Span.of(legs[i])), carry[1]
 
         def with_another() -> Evaluation:
             new = evaluate(state, Span.of(legs[i + 1]))

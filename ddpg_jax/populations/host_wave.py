@@ -177,7 +177,7 @@ _cut = jax.jit(jax.vmap(Replay.cut, (0, None, 0)), donate_argnums=0)
 @programs.few_programs
 def _jitted(placement: Placement, *_program: Hashable) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
-    jit = functools.partial(programs.jit, tuned=placement.tuned, static_argnums=0)
+    jit = functools.partial(placement.jit, static_argnums=0)
 
     def spread(function: Callable[..., Any], env: StaticEnv, *own: Any, clock: Any = None) -> Any:
         def of_one(own: Any, clock: Any) -> Any:

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, get_args
 
 import jax
@@ -12,6 +13,8 @@ import numpy as np
 
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.kernels import availability, perceptron
+from ddpg_jax.kernels.shapes import Tiling
 from ddpg_jax.networks import RESIDUAL_EXPANSION
 from ddpg_jax.support import programs
 
@@ -28,16 +31,20 @@ AXIS = "members"
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Each call trains `tile` members on each of `devices`. All three fields affect rounding.
+    """Each call trains `tile` members on each of `devices`. Every field affects rounding.
 
     An accelerator wants one large batch. A CPU wants each core to have only the members whose
     networks fit in its cache. Host threads give it that with JAX's one CPU device, so no setting
     has to be made before JAX starts.
+
+    Attributes:
+        tiling: Of the fused kernels, or None for XLA's.
     """
 
     devices: tuple[Any, ...]
     tile: int
     tuned: bool
+    tiling: Tiling | None = None
 
     @classmethod
     def choose(
@@ -88,6 +95,16 @@ class Placement:
             lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype, sharding=sharding), tree
         )
 
+    def jit(self, function: Callable[..., Any], **settings: Any) -> Any:
+        """`jax.jit`, with this placement's kernels and compiler options."""
+
+        @functools.wraps(function)
+        def with_kernels(*args: Any) -> Any:
+            with perceptron.using(self.tiling):
+                return function(*args)
+
+        return programs.jit(with_kernels, self.tuned, self.devices[0].platform == "gpu", **settings)
+
     def spread(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Maps `function(own, shared)` over the first axis of `own`, with no communication."""
 
@@ -106,8 +123,26 @@ class Placement:
     def describe(self, workers: int) -> str:
         if self.on_cpu:
             used = min(workers * len(self.devices), cores()) if self.tuned else cores()
-            return f"{used} CPU core{'s' * (used > 1)}"
-        return f"{len(self.devices)} x {self.devices[0].device_kind}"
+            where = f"{used} CPU core{'s' * (used > 1)}"
+        else:
+            where = f"{len(self.devices)} x {self.devices[0].device_kind}"
+        if self.tiling:
+            return f"{where} with fused kernels"
+        return f"{where} with XLA kernels" if self.devices[0].platform == "gpu" else where
+
+
+def layout_of(placement: Placement) -> dict[str, Any]:
+    """What a run folder records of a placement."""
+    kind, count = placement.devices[0].device_kind, len(placement.devices)
+    layout = {"device": kind, "devices": count, "tile": placement.tile, "tuned": placement.tuned}
+    return layout | ({"kernels": placement.tiling._asdict()} if placement.tiling else {})
+
+
+def placed_as(layout: Mapping[str, Any], devices: Sequence[Any]) -> Placement:
+    tuned = layout["tuned"] and programs.can_tune(devices[0].platform)
+    is_fused = "kernels" in layout and not availability.obstacle(devices[0])
+    tiling = Tiling(**layout["kernels"]) if is_fused else None
+    return Placement(tuple(devices[: layout["devices"]]), layout["tile"], tuned, tiling)
 
 
 def workers(waves: int, lanes: int) -> int:

@@ -157,4 +157,4 @@ def jit_init(placement: Placement) -> Any:
     def init(env: StaticEnv, capacity: int, members: Member) -> AgentState:
         return placement.spread(lambda own, _: agent.init(env, capacity, *own))(members, None)
 
-    return programs.jit(init, placement.tuned, static_argnums=(0, 1))
+    return placement.jit(init, static_argnums=(0, 1))

@@ -14,22 +14,21 @@ from jax.extend.core import jaxpr_as_fun
 Leaves = Sequence[jax.Array]
 
 
-def vmaps_over(tree: Any) -> int:
-    """How many `vmap`s map any of these arrays, inside the nearest `jit`."""
-    depth = 0
+def vmaps_over(tree: Any) -> list[int]:
+    """The size of each `vmap` that maps any of these arrays, inside the nearest `jit`."""
+    sizes: list[int] = []
 
     @jax.custom_batching.custom_vmap
     def probe(_flags: Leaves) -> None: ...
 
     @probe.def_vmap
-    def once_mapped(_count: int, _is_batched: Any, flags: Leaves) -> tuple[None, None]:
-        nonlocal depth
-        depth = 1 + vmaps_over(flags)
+    def once_mapped(count: int, _is_batched: Any, flags: Leaves) -> tuple[None, None]:
+        sizes[:] = count, *vmaps_over(flags)
         return None, None
 
     # As booleans, which are mapped alike but never differentiated.
     probe([x == x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)])
-    return depth
+    return sizes
 
 
 def in_tiles(run: Callable[[], Any], tile: int, vmaps: int) -> Any:

@@ -10,12 +10,13 @@ from ddpg_jax.envs.description import describe
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import FolderError
+from ddpg_jax.kernels.shapes import Tiling
 from ddpg_jax.one_agent.agent import TrainState
 from ddpg_jax.one_agent.evaluation import Finished
 from ddpg_jax.plans.plan import Plan
 from ddpg_jax.populations import snapshot
 from ddpg_jax.populations.machines import Machines
-from ddpg_jax.populations.placement import available_devices
+from ddpg_jax.populations.placement import Placement, available_devices, layout_of
 from ddpg_jax.store import folder
 from ddpg_jax.store.checkpoints import Checkpoints, Saver
 from ddpg_jax.store.manifest import Manifest
@@ -31,12 +32,16 @@ def save_one(
     outcome: Finished,
     state: TrainState | None,
     sealed: bool,
+    tiling: Tiling | None,
 ) -> None:
     path, (name,), resolved = folder.path_of(out), envs.by_name(env), envs.resolve(env)
     plan = dataclasses.replace(Plan.of([name], config, {}, 1), seeds=(seed,))
     described = describe(env, resolved, Task.checked(resolved, Variation.of(config)).variation)
-    about = Manifest(plan, {name: described}, keep_state=state is not None, sealed=sealed)
-    about = about.with_machine(Machines(available_devices()[:1], math.inf).name)
+    devices = tuple(available_devices()[:1])
+    layout = layout_of(Placement(devices, 1, False, tiling)) if tiling else None
+    layouts = {"0": layout} if layout else {}
+    about = Manifest(plan, {name: described}, state is not None, layouts, sealed=sealed)
+    about = about.with_machine(Machines(devices, math.inf).name)
 
     folder.is_used(path)  # Refuses another's folder before a lock is put in it.
     with folder.locked(path):
@@ -52,7 +57,7 @@ def save_one(
         writer = Writer(path, about, results, checkpoints, 0)
         if state is not None:
             saver = Saver(checkpoints.root, checkpoints.next_number, 1, checkpoints.add)
-            saver.save([0], snapshot.take_one(state, outcome.history), None, final=True)
+            saver.save([0], snapshot.take_one(state, outcome.history), layout, final=True)
         writer.add(
             [0], rows_of([0], outcome.history, [outcome.history["step"].max()]), outcome.policy
         )

@@ -25,11 +25,13 @@ def differ(stored: Mapping[str, str], now: Mapping[str, str]) -> bool:
     return any(stored.get(name, digest) != digest for name, digest in now.items())
 
 
+def of_source(folder: Path) -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:12]
+
+
 @functools.cache
 def _libraries() -> str:
     # Our source and not our version, which an install from git does not raise.
-    sources = b"".join(
-        path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))
-    )
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "flax", "optax")]
-    return ", ".join([*versions, f"ddpg-jax {hashlib.sha256(sources).hexdigest()[:12]}"])
+    return ", ".join([*versions, f"ddpg-jax {of_source(Path(__file__).parents[1])}"])

@@ -6,7 +6,7 @@ The CPU's form makes few kernels. On a GPU it would make more, and move more byt
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ _in_bfloat16 = jax.make_user_context(default_value=False)
 _THIN = 8
 # Past this many numbers, adding a row while transposing is slower than summing the gradient.
 _LARGEST_WITH_ONES = 2**14
+# Of JAX's names for a matmul's precision.
+_AT_MOST_TF32 = {None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32"}
 
 
 @contextlib.contextmanager
@@ -33,6 +35,14 @@ def multiplying_in(precision: str) -> Iterator[None]:
 def compute_dtype() -> Any:
     """Of the built-in networks' hidden layers."""
     return jnp.bfloat16 if _in_bfloat16.value else jnp.float32
+
+
+def gpu_operands() -> Literal["tf32", "float32", "bfloat16"]:
+    """What a kernel of ours rounds to here: never fewer bits than XLA's matmul would keep."""
+    if _in_bfloat16.value:
+        return "bfloat16"
+    asked = jax.default_matmul_precision.value
+    return "tf32" if asked in _AT_MOST_TF32 else "float32"
 
 
 def dense(x: jax.Array, weights: jax.Array, bias: jax.Array, relu: bool) -> jax.Array:

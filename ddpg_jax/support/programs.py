@@ -26,6 +26,8 @@ _CPU_OPTIONS = {
     # also fails on what `one_kernel` makes.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+# Without this, XLA adds with atomics, and picks matmul kernels by timings that vary between runs.
+GPU_OPTIONS = {"xla_gpu_deterministic_ops": True}
 # Whoever sets one of these in XLA_FLAGS is tuning the same things, and gets no tuning from us.
 _RIVAL_FLAGS = ("vector_width", "hlo_pass", "fusion_type", "onednn")
 # Part of every `jit`'s cache key, so a tuned trace is never reused in an untuned program.
@@ -46,6 +48,12 @@ def platform() -> str:
     return getattr(chosen, "platform", chosen)
 
 
+def default_device() -> Any:
+    """On which a program runs, unless its arguments are elsewhere."""
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
 def is_tuned() -> bool:
     return _tuned.value
 
@@ -54,19 +62,30 @@ def is_under_jit() -> bool:
     return isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
 
 
+def is_under_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def jit(function: Callable[..., Any], tuned: bool, **settings: Any) -> Any:
-    """`jax.jit`, if `tuned` with the CPU's options and the kernels that depend on them."""
+def jit(function: Callable[..., Any], tuned: bool, for_gpu: bool = False, **settings: Any) -> Any:
+    """`jax.jit`, with the options that only an outermost one takes.
+
+    If `tuned`, those are the CPU's, with the kernels that depend on them.
+    """
 
     @functools.wraps(function)
     def traced(*args: Any) -> Any:
         with _tuned(tuned):
             return function(*args)
 
-    return jax.jit(traced, compiler_options=_CPU_OPTIONS if tuned else None, **settings)
+    options: Any = _CPU_OPTIONS if tuned else None
+    if for_gpu:  # The user's own choice in XLA_FLAGS stands.
+        flags = os.environ.get("XLA_FLAGS", "")
+        options = {name: value for name, value in GPU_OPTIONS.items() if name not in flags}
+    return jax.jit(traced, compiler_options=options, **settings)
 
 
 class PerThread(threading.local):

@@ -9,8 +9,9 @@ from concurrent import futures
 import jax
 
 from ddpg_jax.errors import PeerError, SimulatorError, counted
-from ddpg_jax.one_agent.agent import updates_between
+from ddpg_jax.one_agent.cadence import updates_between
 from ddpg_jax.populations import memory
+from ddpg_jax.populations.placement import layout_of
 from ddpg_jax.populations.population import Population, Wave
 from ddpg_jax.populations.snapshot import Snapshot
 from ddpg_jax.store import states
@@ -19,7 +20,7 @@ from ddpg_jax.support import signals
 from ddpg_jax.support.programs import MOST_PROGRAMS
 from ddpg_jax.support.signals import WAKE_SECONDS
 from ddpg_jax.sweeping import news
-from ddpg_jax.sweeping.groups import Roster, layout_of
+from ddpg_jax.sweeping.groups import Roster
 from ddpg_jax.sweeping.news import Listener
 from ddpg_jax.sweeping.work import Job, Stage, Work
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import uuid
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,19 +18,23 @@ from ddpg_jax.envs import StaticEnv, is_hosted
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
-from ddpg_jax.one_agent import agent
+from ddpg_jax.kernels.shapes import Tiling
+from ddpg_jax.one_agent import agent, loop
 from ddpg_jax.one_agent.agent import AgentState
 from ddpg_jax.one_agent.evaluation import evaluate
 from ddpg_jax.one_agent.schedule import Schedule, Span
 from ddpg_jax.plans.plan import Plan
 from ddpg_jax.populations.device_wave import DevicePopulation
 from ddpg_jax.populations.host_wave import HostPopulation
-from ddpg_jax.populations.placement import Placement, should_tune, working_bytes
+from ddpg_jax.populations.placement import Placement, placed_as, should_tune, working_bytes
 from ddpg_jax.populations.population import Member, Population
 from ddpg_jax.support import digests, keys, programs
 
 # The rest is left for the allocator's fragments, and for what the estimate misses.
 SHARE_OF_MEMORY = 0.7
+
+# Gives the fused kernels' tiles for a group's placement, or None for XLA's kernels.
+TilingChooser = Callable[["Group", Placement], Tiling | None]
 
 
 class Roster:
@@ -132,7 +136,7 @@ class Group:
         def life(member: Member, span: Span) -> Any:
             env = self.env.salted(uuid.uuid4())  # So that no earlier trace is reused.
             state = agent.init(env, member.config.num_envs, *member)
-            state = agent.advance(env, *member, state, span)
+            state = loop.advance(env, *member, state, span)
             return state, evaluate(env, *member, state, span)
 
         with self.example.config.naming_missing_extras():
@@ -143,7 +147,13 @@ class Group:
         return self.env, self.schedule.capacity, programs.structure(self.example.config), placement
 
     def place(
-        self, count: int, in_all: int, devices: Sequence[Any], free: float, layout: Any
+        self,
+        count: int,
+        in_all: int,
+        devices: Sequence[Any],
+        free: float,
+        layout: Any,
+        choose: TilingChooser,
     ) -> Placement:
         """For `count` of its members, of `in_all` in the sweep.
 
@@ -161,11 +171,12 @@ class Group:
         if layout and layout["device"] == devices[0].device_kind:
             kept = placed_as(layout, devices)
             if kept.sharing_memory * size.total <= free:
-                return kept
+                is_as_asked = config.kernels in ("auto", "fused" if kept.tiling else "xla")
+                return kept if is_as_asked else dataclasses.replace(kept, tiling=choose(self, kept))
         fitting = max(math.floor(min(SHARE_OF_MEMORY * free / size.total, 2**40)), 1)
-        return Placement.choose(
-            config, count, devices, fitting, should_tune(config, in_all, platform)
-        )
+        tuned = should_tune(config, in_all, platform)
+        placed = Placement.choose(config, count, devices, fitting, tuned)
+        return dataclasses.replace(placed, tiling=choose(self, placed))
 
 
 def grouped(roster: Roster) -> list[Group]:
@@ -199,17 +210,6 @@ def grouped(roster: Roster) -> list[Group]:
         static = roster.envs[name].with_parts(config.own_parts())
         groups.append(Group(static, plan.legs(config), members, roster[members[0]]))
     return sorted(groups, key=lambda group: group.members[0])
-
-
-def layout_of(placement: Placement) -> dict[str, Any]:
-    """What a run folder records of a placement."""
-    kind, count = placement.devices[0].device_kind, len(placement.devices)
-    return {"device": kind, "devices": count, "tile": placement.tile, "tuned": placement.tuned}
-
-
-def placed_as(layout: Mapping[str, Any], devices: Sequence[Any]) -> Placement:
-    tuned = layout["tuned"] and programs.can_tune(devices[0].platform)
-    return Placement(tuple(devices[: layout["devices"]]), layout["tile"], tuned)
 
 
 def _bytes(tree: Any) -> int:

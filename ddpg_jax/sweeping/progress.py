@@ -21,6 +21,18 @@ _SECONDS_BETWEEN_LINES = 5.0
 _LEADERS = 3
 
 
+class Messages(Console):
+    def __init__(self, quiet: bool) -> None:
+        super().__init__(stderr=True, quiet=quiet, highlight=False, markup=False, emoji=False)
+
+    def on_broken_pipe(self) -> None:
+        """A closed pipe must not end a sweep, as rich would have it."""
+
+    def say(self, message: str) -> None:
+        with contextlib.suppress(OSError):  # The log may be on the disk that has filled.
+            self.print(message, soft_wrap=True)
+
+
 class Progress:
     """A live bar on a terminal, and occasional plain lines anywhere else."""
 
@@ -31,11 +43,7 @@ class Progress:
         self._plan, self._steps, self._quiet = plan, steps, quiet
         self._scores, self._finished = scores.copy(), ~np.isnan(scores)
         self._in_all = self._finished.sum() + members
-        self._console = Console(
-            stderr=True, quiet=quiet, highlight=False, markup=False, emoji=False
-        )
-        # A closed pipe must not end a sweep, as rich would have it.
-        self._console.on_broken_pipe = lambda: None  # type: ignore[method-assign]
+        self._console = Messages(quiet)
         self._done = self._updates = 0
         self._started, self._next_line = 0.0, np.inf
         self._lock, self._exits = threading.Lock(), contextlib.ExitStack()
@@ -57,8 +65,7 @@ class Progress:
         self._exits.close()
 
     def say(self, message: str) -> None:
-        with contextlib.suppress(OSError):  # The log may be on the disk that has filled.
-            self._console.print(message, soft_wrap=True)
+        self._console.say(message)
 
     def add_steps(self, steps: int, updates: int) -> None:
         with self._lock:

@@ -11,17 +11,21 @@ import numpy as np
 
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.analysis.runs import Runs
+from ddpg_jax.kernels.shapes import Tiling
 from ddpg_jax.one_agent.evaluation import Callback
 from ddpg_jax.plans import growth
 from ddpg_jax.plans.plan import Plan
+from ddpg_jax.populations import kernel_choice
+from ddpg_jax.populations.placement import Placement
 from ddpg_jax.store import folder as run_folder
 from ddpg_jax.store.checkpoints import Checkpoints
 from ddpg_jax.store.manifest import Manifest
 from ddpg_jax.store.results import Results
 from ddpg_jax.store.writer import Writer
 from ddpg_jax.sweeping import delegation, profiling
+from ddpg_jax.sweeping.groups import Group
 from ddpg_jax.sweeping.options import Options
-from ddpg_jax.sweeping.progress import Progress
+from ddpg_jax.sweeping.progress import Messages, Progress
 from ddpg_jax.sweeping.recorder import Recorder
 from ddpg_jax.sweeping.work import Work
 from ddpg_jax.tracking.curves import Curves
@@ -38,6 +42,7 @@ class Sweeper:
         self.options, self.folder, self.stage = options, folder, stage
         self.stored: Manifest | None = None
         self._has_trained = False
+        self._explained: set[kernel_choice.KernelChoice] = set()
         self._results, self._policies = Results(), dict[int, tuple[Policy, int]]()
         self._held = contextlib.ExitStack()
         self._checkpoints: Checkpoints | None = None
@@ -76,7 +81,7 @@ class Sweeper:
         unfinished = np.isnan(self._results.scores(len(plan), leg)) & self._covered & wanted
         machines = options.machines()
         idle = Work(self._about, (), machines.free, leg, self.folder, options.checkpoint_seconds)
-        work = idle.planned(self._groups, unfinished, self._stored_states(), machines)
+        work = idle.planned(self._groups, unfinished, self._stored_states(), machines, self._tiling)
         work.check_room()
         return work
 
@@ -105,6 +110,18 @@ class Sweeper:
     def drop_states(self, members: np.ndarray) -> None:
         if checkpoints := self._stored_states():
             checkpoints.discard(np.flatnonzero(members).tolist())
+
+    def _tiling(self, group: Group, placed: Placement) -> Tiling | None:
+        env, config, device = group.env, group.example.config, placed.devices[0]
+        say = Messages(self.options.quiet).say
+        if self.options.dry_run:  # It compiles nothing, so it tries nothing on the card.
+            choice = kernel_choice.without_trial(env, config, device)
+        else:
+            choice = kernel_choice.choose(env, config, placed.tile, device, say)
+        if choice and choice.reason and choice not in self._explained:
+            self._explained.add(choice)
+            say(str(choice))
+        return choice.tiling if choice else None
 
     def _writer_for(self, work: Work, progress: Progress) -> Writer:
         about, text = self._about, work.describe()

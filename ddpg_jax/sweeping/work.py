@@ -16,11 +16,11 @@ from rich.filesize import decimal
 from ddpg_jax.errors import InputError, StorageError, counted
 from ddpg_jax.populations import memory, placement
 from ddpg_jax.populations.machines import Machines
-from ddpg_jax.populations.placement import Placement
+from ddpg_jax.populations.placement import Placement, layout_of, placed_as
 from ddpg_jax.store.checkpoints import Checkpoints
 from ddpg_jax.store.manifest import Manifest
 from ddpg_jax.store.states import Checkpoint
-from ddpg_jax.sweeping.groups import SHARE_OF_MEMORY, Group, layout_of, placed_as
+from ddpg_jax.sweeping.groups import SHARE_OF_MEMORY, Group, TilingChooser
 
 
 class Job(NamedTuple):
@@ -72,6 +72,7 @@ class Work:
         unfinished: np.ndarray,
         stored: Checkpoints | None,
         machines: Machines,
+        choose: TilingChooser = lambda *_: None,
     ) -> Self:
         about, processes = self.manifest, machines.processes
         # Kept for the sake of rounding, but not at the price of idle accelerators.
@@ -85,7 +86,7 @@ class Work:
             for paused, steps, members in self._by_start(own, stored):
                 layout = paused[0].layout if paused and keeps_layouts else layouts.get(name)
                 count = math.ceil(len(members) / processes)
-                placed = group.place(count, in_all, machines.devices, machines.free, layout)
+                placed = group.place(count, in_all, machines.devices, machines.free, layout, choose)
                 for wave in _waves(members, placed.wave_size):
                     joined = [stored.holding(wave, step) for step in steps] if stored else []
                     by_placement[placed].append(Job(wave, [*([x] for x in paused), *joined]))
