@@ -40,7 +40,9 @@ gpu_device_info {
   shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
   shared_memory_per_core: 233472  l2_cache_size: 52428800
   memory_bandwidth: 3352320000000  device_memory_size: 84978434048
+  driver_version: "13.0.0"  runtime_version: "13.0.0"
 }
+runtime_version { major: 13 }
 platform_name: "CUDA"
 dnn_version_info { major: 9 minor: 7 }
 device_description_str: "NVIDIA H100 80GB HBM3"

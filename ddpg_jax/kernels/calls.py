@@ -8,7 +8,15 @@ import jax.numpy as jnp
 
 from ddpg_jax.kernels.device import adam, passes, weights
 from ddpg_jax.kernels.launch import Launch
-from ddpg_jax.kernels.shapes import LAYERS, OUTER_BLOCK, Inputs, Networks, Saved, Shape, Tile
+from ddpg_jax.kernels.shapes import (
+    LAYERS,
+    OUTER_BLOCK,
+    OUTER_LAYERS,
+    Inputs,
+    Networks,
+    Saved,
+    Shape,
+)
 
 # For an output that a kernel does not write in this use.
 _UNUSED = (1,)
@@ -17,17 +25,22 @@ _UNUSED = (1,)
 def forward(shape: Shape, saves: bool, networks: Networks, inputs: Inputs) -> tuple[Any, Any]:
     tile, count, batch = shape.forward_tile, shape.networks, shape.batch
     saves_norms = saves and shape.layer_norm
-    outputs = [
-        (count, batch, shape.outputs),
-        (count, batch, shape.second) if saves else _UNUSED,
-        (count, 3, batch) if saves_norms else _UNUSED,
-        (count, 2, batch, shape.outputs) if saves_norms else _UNUSED,
-    ]
-    given, parts = (_ordered(networks), inputs), _tiles(batch, tile.rows)
-    _, (y, *saved) = _launch(passes.forward, shape, tile, parts, (), given, outputs, saves=saves)
+    _, (y, hidden, *norms) = Launch(
+        passes.forward,
+        inputs=(_ordered(networks), inputs),
+        outputs=[
+            (count, batch, shape.outputs),
+            (count, batch, shape.second) if saves else _UNUSED,
+            (count, 3, batch) if saves_norms else _UNUSED,
+            (count, 2, batch, shape.outputs) if saves_norms else _UNUSED,
+        ],
+        constants={"S": shape, "T": tile, "saves": saves},
+        programs=count * _tiles(batch, tile.rows),
+        warps=tile.warps,
+    )()
     if not saves:
         return y, None
-    return y, Saved(*saved) if saves_norms else Saved(saved[0], None, None)
+    return y, Saved(hidden, *norms) if saves_norms else Saved(hidden, None, None)
 
 
 def input_gradient(
@@ -35,23 +48,28 @@ def input_gradient(
 ) -> tuple[Any, jax.Array]:
     tile, count, batch = shape.input_gradient_tile, shape.networks, shape.batch
     width = shape.inputs - skipped
-    outputs = [(count, batch, 1) if dy is None else _UNUSED, (count, batch, width)]
-    given = _ordered(networks), inputs, () if dy is None else (dy,)
-    parts = _tiles(batch, tile.rows) * _tiles(width, tile.inputs)
-    kernel = passes.input_gradient
-    _, (y, dx) = _launch(kernel, shape, tile, parts, (), given, outputs, skipped=skipped)
+    _, (y, dx) = Launch(
+        passes.input_gradient,
+        inputs=(_ordered(networks), inputs, () if dy is None else (dy,)),
+        outputs=[(count, batch, 1) if dy is None else _UNUSED, (count, batch, width)],
+        constants={"S": shape, "T": tile, "skipped": skipped},
+        programs=count * _tiles(batch, tile.rows) * _tiles(width, tile.inputs),
+        warps=tile.warps,
+    )()
     return y if dy is None else None, dx
 
 
 def weight_gradient(
     shape: Shape, networks: Networks, inputs: Inputs, saved: Saved, dy: jax.Array
 ) -> Networks:
-    _, outer, middle = _backward(shape, (_ordered(networks),), None, inputs, saved, dy)
-    w1, b1, b2, w3, b3 = jnp.split(outer, shape.outer_starts[1:], -1)
-    leaves = dict(zip(LAYERS, [w1, b1, middle, b2, w3, b3], strict=True))
+    given = (_ordered(networks),), (), inputs, _with_gradient(shape, saved, dy)
+    middle_shape = shape.networks, shape.first, shape.second
+    _, (outer, middle) = _backward(shape, (), given, middle_shape)
+    parts = jnp.split(_centred(shape, outer), shape.outer_starts[1:], -1)
+    leaves = {"W2": middle, **dict(zip(OUTER_LAYERS, parts, strict=True))}
     return tuple(
-        {name: leaves[name][:, index].reshape(like.shape) for name, like in network.items()}
-        for index, network in enumerate(networks)
+        {name: leaves[name][:, index].reshape(like.shape) for name, like in layers.items()}
+        for index, layers in enumerate(networks)
     )
 
 
@@ -62,51 +80,68 @@ def step(
     inputs: Inputs,
     saved: Saved,
     dy: jax.Array,
-) -> Sequence[Networks]:
-    new, outer, _ = _backward(shape, tuple(map(_ordered, state)), numbers, inputs, saved, dy)
-    if shape.first > shape.weight_gradient_tile.first:
-        programs = shape.networks * _tiles(shape.outer_size, OUTER_BLOCK)
-        (new,), _ = Launch(adam.step_outer, (new,), (numbers, outer), (), {"S": shape}, programs)()
-    return tuple(tuple(dict(zip(LAYERS, own, strict=True)) for own in part) for part in new)
+) -> list[Networks]:
+    given = (numbers,), inputs, _with_gradient(shape, saved, dy)
+    (new,), (outer, _) = _backward(shape, (tuple(map(_ordered, state)),), given, _UNUSED)
+    state = _updated(state, LAYERS, new)
+    if _backward_programs(shape) == 1:
+        return state
+    (new,), _ = Launch(
+        adam.step_outer,
+        changed=(tuple(_ordered(part, OUTER_LAYERS) for part in state),),
+        inputs=(numbers, _centred(shape, outer)),
+        constants={"S": shape},
+        programs=shape.networks * _tiles(shape.outer_size, OUTER_BLOCK),
+    )()
+    return _updated(state, OUTER_LAYERS, new)
 
 
-def _backward(
-    shape: Shape, state: Any, numbers: Any, inputs: Inputs, saved: Saved, dy: jax.Array
-) -> tuple[Any, jax.Array, jax.Array]:
-    """The state after its step if there are `numbers`, the outer layers' gradient, and W2's."""
-    tile, count = shape.weight_gradient_tile, shape.networks
-    statistics = means = dy  # Never read without LayerNorm.
-    if shape.layer_norm:
-        statistics, means = saved.statistics, (saved.slopes * dy[:, :, None]).sum(-1) / shape.second
-    given: Any = inputs, (saved.hidden, statistics, means, dy)
-    changed: Any
-    middle_shape: tuple[int, ...]
-    if numbers is None:
-        changed, given, middle_shape = (), (state, (), *given), (count, shape.first, shape.second)
-    else:
-        changed, given, middle_shape = (state,), ((numbers,), *given), _UNUSED
-    outputs, parts = [(count, shape.outer_size), middle_shape], _tiles(shape.first, tile.first)
-    kernel = weights.weight_gradient
-    changed, (outer, middle) = _launch(kernel, shape, tile, parts, changed, given, outputs)
-    if shape.layer_norm and parts > 1:
-        first, others = jnp.split(outer, [shape.outer_starts[2]], -1)
-        rows = first.reshape(*first.shape[:-1], -1, shape.first)
-        centred = rows - rows.mean(-1, keepdims=True)
-        outer = jnp.concatenate([centred.reshape(first.shape), others], -1)
-    return changed[0] if changed else state, outer, middle
+def _backward(shape: Shape, changed: Any, given: Any, middle_shape: tuple[int, ...]) -> Any:
+    return Launch(
+        weights.weight_gradient,
+        changed=changed,
+        inputs=given,
+        outputs=[(shape.networks, shape.outer_size), middle_shape],
+        constants={"S": shape, "T": shape.weight_gradient_tile},
+        programs=shape.networks * _backward_programs(shape),
+        warps=shape.weight_gradient_tile.warps,
+    )()
 
 
-def _launch(
-    kernel: Any, shape: Shape, tile: Tile, parts: int, *arrays: Any, **constants: Any
-) -> tuple[Any, Any]:
-    constants |= {"S": shape, "T": tile}
-    changed, inputs, outputs = arrays
-    programs = shape.networks * parts
-    return Launch(kernel, changed, inputs, outputs, constants, programs, tile.warps, tile.stages)()
+def _backward_programs(shape: Shape) -> int:
+    """For each network."""
+    return _tiles(shape.first, shape.weight_gradient_tile.first)
 
 
-def _ordered(networks: Networks) -> tuple[tuple[jax.Array, ...], ...]:
-    return tuple(tuple(network[name] for name in LAYERS) for network in networks)
+def _with_gradient(shape: Shape, saved: Saved, dy: jax.Array) -> tuple[jax.Array, ...]:
+    """What `device/weights.py` calls `saved`."""
+    if not shape.layer_norm:
+        return saved.hidden, dy, dy, dy  # The middle two are never read.
+    means = (saved.slopes * dy[:, :, None]).sum(-1) / shape.second
+    return saved.hidden, saved.statistics, means, dy
+
+
+def _centred(shape: Shape, outer: jax.Array) -> jax.Array:
+    """Finishes the first LayerNorm's gradient, if no one program had a whole row of it."""
+    if not shape.layer_norm or _backward_programs(shape) == 1:
+        return outer
+    first, others = jnp.split(outer, [shape.outer_starts[2]], -1)
+    rows = first.reshape(*first.shape[:-1], -1, shape.first)
+    centred = rows - rows.mean(-1, keepdims=True)
+    return jnp.concatenate([centred.reshape(first.shape), others], -1)
+
+
+def _ordered(networks: Networks, names: Sequence[str] = LAYERS) -> tuple[tuple[Any, ...], ...]:
+    return tuple(tuple(layers[name] for name in names) for layers in networks)
+
+
+def _updated(state: Sequence[Networks], names: Sequence[str], new: Any) -> list[Networks]:
+    """With the arrays of these names from `new`, which is `_ordered`."""
+
+    def of_one(layers: dict[str, jax.Array], arrays: Any) -> dict[str, jax.Array]:
+        return layers | dict(zip(names, arrays, strict=True))
+
+    return [tuple(map(of_one, old, own)) for old, own in zip(state, new, strict=True)]
 
 
 def _tiles(size: int, tile: int) -> int:

@@ -12,6 +12,12 @@ from triton.runtime.interpreter import GridExecutor
 
 from ddpg_jax.kernels.availability import capability_to_compile_for
 
+OPTIONS = {
+    "num_stages": 2,
+    "enable_fp_fusion": True,
+    # JAX assembles the kernels, with a ptxas that may be older than Triton's. This is CUDA 12.9's.
+    "ptx_version": 88,
+}
 # The interpreter keeps its place in the grid in a global.
 _interpreting = threading.Lock()
 
@@ -26,13 +32,12 @@ class Launch(NamedTuple):
     """
 
     kernel: Any
-    changed: Sequence[Any]
     inputs: Sequence[Any]
-    outputs: Sequence[tuple[int, ...]]
     constants: Mapping[str, Any]
     programs: int
+    changed: Sequence[Any] = ()
+    outputs: Sequence[tuple[int, ...]] = ()
     warps: int = 4
-    stages: int = 1
 
     def __call__(self) -> tuple[Any, Any]:
         """Returns `changed` with its new values, and the outputs."""
@@ -56,9 +61,8 @@ def _on_card(launch: Launch, grid: tuple[int], outputs: Sequence[Any]) -> tuple[
             out_type=outputs,
             grid=grid,
             num_warps=launch.warps,
-            num_stages=launch.stages,
             compute_capability=capability_to_compile_for.value,
-            backend_options={"enable_fp_fusion": True},
+            backend_options=OPTIONS,
             **launch.constants,
         )
         return jax.tree.map(jax.freeze, references), written

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 LAYERS = ("W1", "b1", "W2", "b2", "W3", "b3")
+OUTER_LAYERS = ("W1", "b1", "b2", "W3", "b3")
 # Each network's arrays by those names, and the one or two arrays that make their input.
 Networks = tuple[dict[str, jax.Array], ...]
 Inputs = tuple[jax.Array, ...]
@@ -76,7 +77,7 @@ class StepNumbers(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """How much of each axis a program takes at once, and Triton's options for it."""
+    """How much of each axis a program takes at once, and with how many warps."""
 
     rows: int
     inputs: int
@@ -84,7 +85,6 @@ class Tile:
     second: int
     outputs: int
     warps: int
-    stages: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,14 +111,18 @@ class Shape:
         return sum(self.parts)
 
     @property
+    def outer_sizes(self) -> tuple[int, ...]:
+        """Of the outer layers' arrays, whose gradients lie end to end in one."""
+        first, second, outputs = self.first, self.second, self.outputs
+        return self.inputs * first, first, second, second * outputs, outputs
+
+    @property
     def outer_starts(self) -> tuple[int, ...]:
-        """Of W1, b1, b2, W3 and b3, the outer layers, whose gradients are joined in one array."""
-        sizes = self.inputs * self.first, self.first, self.second, self.second * self.outputs
-        return tuple(itertools.accumulate(sizes, initial=0))
+        return tuple(itertools.accumulate(self.outer_sizes[:-1], initial=0))
 
     @property
     def outer_size(self) -> int:
-        return self.outer_starts[-1] + self.outputs
+        return sum(self.outer_sizes)
 
     @property
     def forward_tile(self) -> Tile:
@@ -154,7 +158,7 @@ class Shape:
     def _tile(self, rows: int, first: int, second: int, warps: int) -> Tile:
         rows, first = _within(self.batch, rows), _within(self.first, first)
         outputs = 1 if self.outputs == 1 else _SMALLEST
-        return Tile(rows, _within(self.inputs + 1, 32), first, second, outputs, warps, stages=2)
+        return Tile(rows, _within(self.inputs + 1, 32), first, second, outputs, warps)
 
 
 def covered(

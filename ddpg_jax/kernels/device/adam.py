@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ddpg_jax.kernels import shapes
-from ddpg_jax.kernels.device.blocks import layers_of, locate
+from ddpg_jax.kernels.device.blocks import leaf_of, locate, places
 
 _FIRST_DECAY, _SECOND_DECAY = map(tl.constexpr, shapes.ADAM_DECAYS)
 _EPSILON = tl.constexpr(shapes.ADAM_EPSILON)
@@ -17,7 +17,7 @@ BLOCK = tl.constexpr(shapes.OUTER_BLOCK)
 
 
 @triton.jit
-def step(
+def _step(
     pointers: tl.tuple,
     inside: tl.tensor,
     gradient: tl.tensor,
@@ -25,7 +25,7 @@ def step(
     member: tl.tensor,
     has_target: tl.constexpr,
 ) -> None:
-    """`pointers` are those of some weights, their moments and their targets."""
+    """`pointers` are those of some weights, their moments and, if `has_target`, their targets."""
     numbers += member * _NUMBERS
     rate, decay, tau = tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 2)
     first_correction, second_correction = tl.load(numbers + 3), tl.load(numbers + 4)
@@ -48,51 +48,70 @@ def step(
 
 
 @triton.jit
-def state_of(state: tl.tuple, member: tl.tensor, network: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """One network's `layers` in each part of `state`. With no target, the last is never used."""
-    return (
-        layers_of(state[0], member, network, S),
-        layers_of(state[1], member, network, S),
-        layers_of(state[2], member, network, S),
-        layers_of(state[len(state) - 1], member, network, S),
+def step_middle(
+    state: tl.tuple,
+    gradient: tl.tensor,
+    k: tl.tensor,
+    j: tl.tensor,
+    numbers: tl.tensor,
+    member: tl.tensor,
+    network: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Steps a tile of W2."""
+    at, inside = places(k, j, S.first, S.second)
+    start = member * (S.first * S.second)
+    pointers = (
+        leaf_of(state[0], network, 2) + start + at,
+        leaf_of(state[1], network, 2) + start + at,
+        leaf_of(state[2], network, 2) + start + at,
+        leaf_of(state[len(state) - 1], network, 2) + start + at,
     )
+    _step(pointers, inside, gradient, numbers, member, len(state) == 4)
 
 
 @triton.jit
 def step_outer_block(
-    own: tl.tuple,
+    state: tl.tuple,
     gradients: tl.tensor,
     start: tl.tensor,
     numbers: tl.tensor,
     member: tl.tensor,
-    has_target: tl.constexpr,
+    network: tl.tensor,
     S: tl.constexpr,
 ) -> None:
     """Steps a block of W1, b1, b2, W3 and b3, taken as one array so that their loads overlap."""
     index = start + tl.arange(0, BLOCK)
     pointers = (
-        _outer_pointers(own[0], index, S),
-        _outer_pointers(own[1], index, S),
-        _outer_pointers(own[2], index, S),
-        _outer_pointers(own[3], index, S),
+        _outer_pointers(state[0], index, member, network, S),
+        _outer_pointers(state[1], index, member, network, S),
+        _outer_pointers(state[2], index, member, network, S),
+        _outer_pointers(state[len(state) - 1], index, member, network, S),
     )
     inside = index < S.outer_size
-    step(pointers, inside, tl.load(gradients + index, inside, 0.0), numbers, member, has_target)
+    gradient = tl.load(gradients + index, inside, 0.0)
+    _step(pointers, inside, gradient, numbers, member, len(state) == 4)
 
 
 @triton.jit
-def _outer_pointers(layers: tl.tuple, index: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    pointers = layers[0] + index
+def _outer_pointers(
+    networks: tl.tuple, index: tl.tensor, member: tl.tensor, network: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """Each network's outer layers are its first two arrays and its last three."""
+    pointers = leaf_of(networks, network, 0) + member * S.outer_sizes[0] + index
     for n in tl.static_range(1, 5):
-        leaf = layers[n + (n > 1)]  # W2 is not among them.
-        pointers = tl.where(index < S.outer_starts[n], pointers, leaf + (index - S.outer_starts[n]))
+        leaf = leaf_of(networks, network, n + (n > 1) * (len(networks[0]) - 5))
+        own = leaf + member * S.outer_sizes[n] + (index - S.outer_starts[n])
+        pointers = tl.where(index < S.outer_starts[n], pointers, own)
     return pointers
 
 
 @triton.jit
 def step_outer(state: tl.tuple, numbers: tl.tensor, gradients: tl.tensor, S: tl.constexpr) -> None:
-    """For networks whose gradient took several programs, which all read these layers."""
+    """For networks whose gradient took several programs, which all read these layers.
+
+    Its `state` leaves W2 out.
+    """
     member, network, part = locate((S.outer_size + BLOCK - 1) // BLOCK, S)
     gradients += (member * S.networks + network) * S.outer_size
-    own = state_of(state, member, network, S)
-    step_outer_block(own, gradients, part * BLOCK, numbers, member, len(state) == 4, S)
+    step_outer_block(state, gradients, part * BLOCK, numbers, member, network, S)

@@ -18,9 +18,7 @@ def locate(parts: tl.constexpr, S: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def leaf_of(
-    networks: tl.tuple, network: tl.tensor, leaf: tl.constexpr, S: tl.constexpr
-) -> tl.tensor:
+def leaf_of(networks: tl.tuple, network: tl.tensor, leaf: tl.constexpr) -> tl.tensor:
     """Each network has arrays of its own, which stacking would copy."""
     pointer = networks[0][leaf]
     for other in tl.static_range(1, len(networks)):
@@ -33,12 +31,12 @@ def layers_of(
     networks: tl.tuple, member: tl.tensor, network: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
     return (
-        leaf_of(networks, network, 0, S) + member * (S.inputs * S.first),
-        leaf_of(networks, network, 1, S) + member * S.first,
-        leaf_of(networks, network, 2, S) + member * (S.first * S.second),
-        leaf_of(networks, network, 3, S) + member * S.second,
-        leaf_of(networks, network, 4, S) + member * (S.second * S.outputs),
-        leaf_of(networks, network, 5, S) + member * S.outputs,
+        leaf_of(networks, network, 0) + member * (S.inputs * S.first),
+        leaf_of(networks, network, 1) + member * S.first,
+        leaf_of(networks, network, 2) + member * (S.first * S.second),
+        leaf_of(networks, network, 3) + member * S.second,
+        leaf_of(networks, network, 4) + member * (S.second * S.outputs),
+        leaf_of(networks, network, 5) + member * S.outputs,
     )
 
 

@@ -62,20 +62,16 @@ def weight_gradient(
         if turn + part * T.second < S.second:
             _last_gradients(outer, layers, own_saved, turn + part * T.second, S, T)
 
-    if len(state) > 1:
-        own = adam.state_of(state, member, network, S)
     for start in range(0, S.second, T.second):
         j = start + tl.arange(0, T.second)
         dw2 = _middle_gradient(x, layers, own_saved, k, j, S, T)
-        at, inside = places(k, j, S.first, S.second)
         if len(state) == 1:
-            tl.store(middle + pair * (S.first * S.second) + at, dw2, inside)
+            store(middle + pair * (S.first * S.second), dw2, k, j, S.first, S.second)
         else:
-            pointers = own[0][2] + at, own[1][2] + at, own[2][2] + at, own[3][2] + at
-            adam.step(pointers, inside, dw2, numbers[0], member, len(state) == 4)
+            adam.step_middle(state, dw2, k, j, numbers[0], member, network, S)
     if len(state) > 1 and parts == 1:  # The barrier in W2's step has made `outer` visible.
         for start in range(0, S.outer_size, adam.BLOCK):
-            adam.step_outer_block(own, outer, start, numbers[0], member, len(state) == 4, S)
+            adam.step_outer_block(state, outer, start, numbers[0], member, network, S)
 
 
 @triton.jit
