@@ -13,7 +13,7 @@ import numpy as np
 
 from ddpg_jax.errors import FolderError, InputError, StorageError
 
-VERSION = 3
+VERSION = 4
 _FIRST_WITH_CHECKSUMS = 3
 PARTIAL = ".partial"
 
