@@ -387,7 +387,6 @@ SECTIONS = {
         packages,
         rejax,
         cold,
-        accelerators.card,
         accelerators.processes,
         accelerators.bfloat16,
         environments.hopper,

@@ -29,12 +29,13 @@ class Drift(dj.Environment):
     """Next to no work of its own, with an observation of any size."""
 
     size: int
+    actions: int = 4
 
     def observation_spec(self, params):
         return dj.BoundedArraySpec((self.size,), np.float32)
 
     def action_spec(self, params):
-        return dj.BoundedArraySpec((4,), np.float32, -1, 1)
+        return dj.BoundedArraySpec((self.actions,), np.float32, -1, 1)
 
     def time_limit(self, params):
         return 100

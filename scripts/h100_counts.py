@@ -1,25 +1,30 @@
 """Compiles for an H100 without one, and counts what one update of 1,024 members takes.
 
-    pip install ".[bench,cuda]"
-    python scripts/h100_counts.py [--list]
+    pip install ".[bench,cuda]"  # With Python 3.12.
+    python scripts/h100_counts.py [--list] [small] [wide]
 
 These are counts from a program that is not autotuned. They are no timings.
 """
 
+import argparse
+import json
 import math
 import os
 import re
-import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import kernel_resources
 import numpy as np
-from baselines import textbook
 from jax.experimental import topologies
 from timing import ENV, header, row
 
 import ddpg_jax as dj
 from ddpg_jax import envs
+from ddpg_jax.kernels.availability import capability_to_compile_for
+from ddpg_jax.kernels.shapes import Tiling
 from ddpg_jax.one_agent import agent
 from ddpg_jax.one_agent.schedule import Schedule
 from ddpg_jax.populations import device_wave
@@ -29,7 +34,8 @@ from ddpg_jax.support import keys
 from ddpg_jax.support.programs import shaped_for
 
 MEMBERS, CAPACITY = 1024, 100_000
-# The published figures of an H100 SXM, in the form that XLA takes.
+# The published figures of an H100 SXM, in the form that XLA takes. Without CUDA's versions, XLA
+# would keep custom calls out of command buffers.
 H100 = """
 gpu_device_info {
   cuda_compute_capability { major: 9 }
@@ -47,6 +53,9 @@ platform_name: "CUDA"
 dnn_version_info { major: 9 minor: 7 }
 device_description_str: "NVIDIA H100 80GB HBM3"
 """
+# Asked for the same bits in every run, XLA gives matmuls to cuBLAS. With no card it must be told.
+OURS = {"xla_gpu_enable_triton_gemm": False}
+LOOPS = ("while", "call")
 NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 
 
@@ -86,11 +95,12 @@ def kernels(program, name):
     """
     shapes = {op.name: op.result for op in program[name]}
     for op in program[name]:
-        if op.kind in ("while", "call"):
+        if op.kind in LOOPS:
             for inner in re.findall(r"(?:body|condition|to_apply)=%([\w.-]+)", op.rest):
                 yield from kernels(program, inner)
         elif op.kind not in NO_KERNEL:
-            results = arrays(op.result)[: 1 if op.kind == "custom-call" else None]  # No workspace.
+            has_workspace = "__cublas" in op.rest
+            results = arrays(op.result)[: 1 if has_workspace else None]
             yield op, sum(results) + sum(read(program, op, shapes))
 
 
@@ -106,59 +116,106 @@ def read(program, op, shapes):
     yield from () if inner else (sum(arrays(shapes[name])) for name in op.operands)
 
 
-def step(compiled):
-    """The kernels in one turn of the innermost loop that writes to replay."""
-    program = computations(compiled.as_text())
-    loops = (op for ops in program.values() for op in ops if op.kind == "while")
-    turns = [
-        [
-            k
-            for inner in re.findall(r"(?:body|condition)=%([\w.-]+)", op.rest)
-            for k in kernels(program, inner)
-        ]
-        for op in loops
-    ]
-    writing = (turn for turn in turns if any(f",{CAPACITY}," in op.result for op, _ in turn))
-    return min(writing, key=len)
+def step_loop(program):
+    """The shortest loop that writes to replay and multiplies, which is the loop over steps."""
+
+    def turn(loop):
+        # XLA counts a loop of known length on the host, and never runs its condition.
+        parts = "body" if "known_trip_count" in loop.rest else "body|condition"
+        inner = re.findall(rf"(?:{parts})=%([\w.-]+)", loop.rest)
+        return [kernel for name in inner for kernel in kernels(program, name)]
+
+    def trains(turn):
+        writes = any(f",{CAPACITY}," in op.result for op, _ in turn)
+        return writes and any("critic" in op.rest or "dot_general" in op.rest for op, _ in turn)
+
+    turns = [(op, turn(op)) for ops in program.values() for op in ops if op.kind == "while"]
+    return min(((op, own) for op, own in turns if trains(own)), key=lambda pair: len(pair[1]))
 
 
-def ours(device, hidden, batch, precision):
-    sizes = {"hidden": (hidden, hidden), "batch_size": batch, "buffer_size": CAPACITY}
-    config = dj.Config.preset("plain", **sizes, steps=10**9, precision=precision)
-    env = envs.resolve(ENV)
+def waits(program, op):
+    """How often the host must read a number from the device in one turn of a loop."""
+    own = op.kind == "conditional" or (op.kind == "while" and "known_trip_count" not in op.rest)
+    called = re.findall(r"(?:body|to_apply)=%([\w.-]+)", op.rest)
+    inner = [each for name in called for each in program[name]] if op.kind in LOOPS else []
+    return own + sum(waits(program, each) for each in inner)
+
+
+def launches(thunks, kernel_count):
+    """What the host launches for one step: command buffers, loops, and kernels outside those."""
+    bodies = re.findall(r"^(?=( *)body:\n((?:\1 .*\n|condition:\n)+))", thunks, re.M)
+
+    def distance(body):
+        return abs(len(re.findall(r"\d+: k(?!CommandBuffer|While)", body[1])) - kernel_count)
+
+    indent, lines = min(bodies, key=distance)
+    return len(re.findall(rf"^{indent}  \d+: k", lines, re.M))
+
+
+def ours(device, workload, tiling, precision="default"):
+    preset, changes, *_ = kernel_resources.WORKLOADS[workload]
+    config = dj.Config.preset(preset, **changes, buffer_size=CAPACITY, precision=precision)
+    config, env = config.replace(steps=10**9), envs.resolve(ENV)
     member = Member(agent.prepare(env, config), keys.root(0))
-    placement = Placement((device,), MEMBERS, tuned=False)
-    with shaped_for("gpu"):
-        return device_wave.traced_run(env, Schedule.of(config), member, placement).lower().compile()
+    placement = Placement((device,), MEMBERS, False, tiling)
+    with shaped_for("gpu"), capability_to_compile_for(90):
+        return device_wave.traced_run(env, Schedule.of(config), member, placement).lower()
 
 
-def baseline(device, hidden, batch):
-    init, run = textbook.programs(hidden, batch, CAPACITY, updates=100)
+def baseline(device, workload):
+    from baselines import textbook  # It starts JAX, which must not be before `main` has set it up.
+
+    config = dj.Config(**kernel_resources.WORKLOADS[workload][1])
+    init, run = textbook.programs(config.hidden[0], config.batch_size, CAPACITY, updates=100)
     state = init.eval_shape(jax.random.split(jax.random.key(0), MEMBERS))
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), "x"), jax.P())
-    state = jax.tree.map(lambda x: x.update(sharding=sharding), state)
-    return run.lower(state).compile()
+    return run.lower(jax.tree.map(lambda x: x.update(sharding=sharding), state))
+
+
+def counts(lowered, options, listed=False):
+    with tempfile.TemporaryDirectory() as dump:
+        compiled = lowered.compile({"xla_dump_to": dump, **options})
+        (thunks,) = Path(dump).glob("*thunk_sequence_after_thunk_passes.txt")
+        thunks = thunks.read_text()
+    program, use = computations(compiled.as_text()), compiled.memory_analysis()
+    loop, turn = step_loop(program)
+    for op, size in turn if listed else ():
+        print(f"{size / MEMBERS / 1e3:9.1f} kB  {op.name}  {op.result[:90]}")
+    peak = use.argument_size_in_bytes + use.temp_size_in_bytes
+    return {
+        "kernels": len(turn),
+        "megabytes": round(sum(size for _, size in turn) / MEMBERS / 1e6, 2),
+        "launches": launches(thunks, len(turn)),
+        "waits": waits(program, loop),
+        "peak": round((peak + use.output_size_in_bytes - use.alias_size_in_bytes) / 1e9, 1),
+    }
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["small", "wide"])
+    parser.add_argument("--list", action="store_true", help="print each kernel")
+    parser.add_argument("--json", action="store_true", help="only the fused kernels' counts")
+    args = parser.parse_args()
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # It needs a driver.
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # A hit would leave no dump.
     card = topologies.get_topology_desc("h100", "cuda", topology="1x1x1", target_config=H100)
     device = card.devices[0]
-    header("Workload", "Program", "Kernels", "MB moved per member", "Peak memory, GB")
-    for name, hidden, batch in [("small", 64, 128), ("wide", 256, 256)]:
-        for side, compiled in [
-            ("baseline", baseline(device, hidden, batch)),
-            ("ours", ours(device, hidden, batch, "default")),
-            ("ours, bfloat16", ours(device, hidden, batch, "bfloat16")),
+    if args.json:
+        for name in args.workloads:
+            print(json.dumps(counts(ours(device, name, Tiling()), OURS)))
+        return
+    columns = "Kernels", "MB per member", "Launches", "Waits", "Peak memory, GB"
+    header("Workload", "Program", *columns, "Most bytes spilled")
+    for name in args.workloads:
+        spilled = max(each["spilled"] for each in kernel_resources.of_workload(name, 90))
+        for side, lowered, options, spills in [
+            ("baseline", baseline(device, name), {}, ""),
+            ("ours, XLA kernels", ours(device, name, None), OURS, ""),
+            ("ours, fused kernels", ours(device, name, Tiling()), OURS, spilled),
         ]:
-            turn, use = step(compiled), compiled.memory_analysis()
-            moved = sum(size for _, size in turn) / MEMBERS / 1e6
-            peak = use.argument_size_in_bytes + use.temp_size_in_bytes
-            peak += use.output_size_in_bytes - use.alias_size_in_bytes
-            row(name, side, len(turn), f"{moved:.2f}", f"{peak / 1e9:.1f}")
-            for op, size in turn if "--list" in sys.argv else ():
-                print(f"{size / MEMBERS / 1e3:9.1f} kB  {op.name}  {op.result[:90]}")
+            row(name, side, *map(str, counts(lowered, options, args.list).values()), spills)
 
 
 if __name__ == "__main__":

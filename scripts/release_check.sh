@@ -33,7 +33,7 @@ readme() {
 
 # The tests, with each dependency at the lowest version that pyproject.toml allows.
 lowest() {
-    extras=(brax dm-control gymnasium onnx optuna playground tensorboard video wandb)
+    extras=(brax dm-control gymnasium onnx optuna playground tensorboard triton video wandb)
     uv pip compile --quiet --resolution lowest-direct --no-deps "${extras[@]/#/--extra=}" \
         --python-version 3.11 clone/pyproject.toml --output-file lowest.txt
     uv venv --quiet --python 3.11 lowest

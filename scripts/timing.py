@@ -1,7 +1,6 @@
 """What the benchmarks share: taking turns, printing tables, and a sweep's own calls."""
 
 import contextlib
-import dataclasses
 import os
 import statistics
 import subprocess
@@ -55,16 +54,15 @@ def header(*names):
     row(*["---"] * len(names))
 
 
-def compiled(config, count, env=ENV, tile=None):
+def compiled(config, count, env=ENV):
     """A population placed as `sweep` would, the members of each wave, and the worker count."""
-    roster = Roster(Plan.of([env], config, {}, count), {env: envs.resolve(env)})
+    roster = Roster(Plan.of(["env"], config, {}, count), {"env": envs.resolve(env)})
     (group,), devices = grouped(roster), placement.available_devices()
 
     def tiling(group, placed):
-        return kernel_choice.choose(group.env, config, placed.tile, devices[0]).tiling
+        return kernel_choice.choose(group.env, group.example.config, placed.tile, devices[0]).tiling
 
     placed = group.place(count, count, devices, memory.free_bytes(devices), None, tiling)
-    placed = dataclasses.replace(placed, tile=tile or placed.tile)
     members, size = [roster[member] for member in range(count)], placed.wave_size
     groups = [members[first : first + size] for first in range(0, count, size)]
     return group.population(placed), groups, placement.workers(len(groups), placed.lanes)

@@ -10,8 +10,6 @@ from timing import TURNS, compiled, seconds
 
 import ddpg_jax as dj
 from ddpg_jax.populations import placement
-from ddpg_jax.populations.device_wave import traced_run
-from ddpg_jax.support.programs import PerThread
 
 
 class Workload(NamedTuple):
@@ -54,20 +52,18 @@ BETWEEN = [
 ]
 
 
-def engine(workload, config, tile=None, options=None):
+def engine(workload, config):
     """The calls that `sweep` makes, with every member kept so that turns can go on from it."""
-    population, groups, workers = compiled(config, workload.members, tile=tile)
-    if options:
-        own = population.env, population.schedule, population.example, population.placement
-        run = traced_run(*own).lower().compile(options)
-        population.programs = population.programs._replace(run=PerThread(run))
+    return started(workload, *compiled(config, workload.members))
+
+
+def started(workload, population, groups, workers):
     waves = [population.wave(members) for members in groups]
 
     def advance(steps=workload.updates):
         with ThreadPoolExecutor(workers) as pool:
             list(pool.map(lambda wave: wave.advance(steps), waves))
 
-    advance.program = population.programs.run.compiled
     return advance
 
 

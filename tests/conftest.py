@@ -10,6 +10,8 @@ import pytest
 def pytest_configure(config):
     """Most of the suite's time is compiling, so its processes share what they have compiled."""
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")  # A fifth quicker.
+    if os.environ.get("JAX_PLATFORMS") != "cuda":
+        os.environ.setdefault("TRITON_INTERPRET", "1")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     for name, value in [
         ("jax_numpy_rank_promotion", "raise"),

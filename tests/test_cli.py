@@ -130,7 +130,7 @@ def test_a_folder_that_cannot_be_written_gives_exit_code_75(tmp_path, capsys):
 def test_importing_starts_no_backend_and_loads_nothing_heavy():
     script = """
 import sys, ddpg_jax.cli, jax
-assert not {"gymnax", "pandas", "matplotlib", "orbax.checkpoint"} & set(sys.modules)
+assert not {"gymnax", "pandas", "matplotlib", "orbax.checkpoint", "triton"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
 """
     subprocess.run([sys.executable, "-c", script], check=True)

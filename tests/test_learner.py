@@ -55,7 +55,12 @@ def as_dicts(weights):
 
 @pytest.mark.parametrize("case", CASES)
 def test_updates_equal_the_numpy_oracle(case):
+    assert_updates_equal_the_oracle(case, kernels="xla")
+
+
+def assert_updates_equal_the_oracle(case, kernels):
     rng, (preset, changes) = np.random.default_rng(0), CASES[case]
+    changes = changes | {"kernels": kernels, "precision": "float32"}
     config = dj.Config.preset(preset, **SMALL | {"num_envs": 50, "temperature_lr": 0.1} | changes)
     seen = random_batch(rng, 50)
 
@@ -73,8 +78,9 @@ def test_updates_equal_the_numpy_oracle(case):
     @jax.jit
     def update(state, batch, step):
         given = config, state, learner.in_network_units(config, state.units, batch)
-        critic_loss = dj.losses.critic_loss(state.critic.weights, *given)[0]
-        actor_loss = dj.losses.actor_loss(state.actor.weights, *given)[0]
+        with jax.default_matmul_precision("highest"):
+            critic_loss = dj.losses.critic_loss(state.critic.weights, *given)[0]
+            actor_loss = dj.losses.actor_loss(state.actor.weights, *given)[0]
         state, info = learner.update(config, state, batch, step)
         return state, (critic_loss, actor_loss, info["error"])
 

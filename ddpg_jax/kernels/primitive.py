@@ -99,7 +99,7 @@ def _result_types(*_: Any, call: _Call, members: tuple[int, ...]) -> list[Any]:
 def _batched(leaves: Sequence[Any], axes: Sequence[Any], call: _Call, members: Any) -> Any:
     size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
     leaves = [
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        jnp.broadcast_to(x, (size, *jnp.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(leaves, axes, strict=True)
     ]
     results = _primitive.bind(*leaves, call=call, members=(size, *members))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -204,8 +205,16 @@ class Trial:
 
 
 def _under_way(network: Network) -> Network:
-    """As in mid-run. Adam's first step is a gradient's sign, which rounding would flip."""
-    weights, optimizer = jax.tree.map(lambda x: 1.5 * x, network.weights), network.optimizer
+    """As in mid-run.
+
+    At first the last layer is so small that little gradient passes it, and Adam's step is a
+    gradient's sign, which rounding would flip.
+    """
+
+    def grown(x: jax.Array) -> jax.Array:
+        return x / (1e-6 + jnp.linalg.norm(x) / math.sqrt(x.shape[1])) if x.ndim == 2 else x
+
+    weights, optimizer = jax.tree.map(grown, network.weights), network.optimizer
     if optax.tree.get(optimizer, "nu") is not None:
         squares = optax.tree.full_like(weights, 0.01)
         optimizer = optax.tree.set(optimizer, nu=squares, count=jnp.int32(1000))
@@ -225,11 +234,10 @@ def _differences(after: LearnerState, before: LearnerState) -> dict[str, Any]:
 
 @jax.jit
 def _error(got: Any, right: Any) -> jax.Array:
-    """The largest relative error of any array. One that is small counts as one of typical size."""
-    typical = jnp.mean(ravel_pytree(right)[0] ** 2)
+    """The largest relative error of any array."""
 
     def relative(x: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.sqrt(jnp.mean((x - y) ** 2) / jnp.maximum(jnp.mean(y**2), typical / 100))
+        return jnp.linalg.norm(x - y) / (jnp.linalg.norm(y) + 1e-30)
 
     return jnp.stack(jax.tree.leaves(jax.tree.map(relative, got, right))).max()
 
