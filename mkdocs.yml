@@ -26,6 +26,7 @@ nav:
   - environments.md
   - policies.md
   - accelerators.md
+  - kernels.md
   - coming-from.md
   - benchmarks.md
   - Reference: [configuration.md, algorithms.md, run-folder.md, api.md]
