@@ -18,9 +18,6 @@ import gpu_jobs
 import psutil
 from timing import header, row
 
-# What the turns that are still to come need at least, when a job is late in compiling.
-TURN_SECONDS, COLD_SECONDS = 8, 90
-
 
 def work(job, scratch, pipe):
     """A job is a function that prepares, and returns one that gives its row."""
@@ -80,12 +77,12 @@ def main():
         for name in names:
             jobs.append(Job(name, scratch))
             running.callback(jobs[-1].end)
-        reserved = TURN_SECONDS * len(jobs) + COLD_SECONDS * ("cold" in names)
+        turns = [gpu_jobs.TURN_SECONDS[name] for name in names]
         for job in jobs:
-            job.wait(end - reserved)
+            job.wait(end - sum(turns))
         header("Job", "Ours", "Against", "Ratio", "Target", "Notes")
-        for left, job in zip(reversed(range(len(jobs))), jobs, strict=True):
-            job.take_turn(end - TURN_SECONDS * left)
+        for taken, job in enumerate(jobs, 1):
+            job.take_turn(end - sum(turns[taken:]))
             row(job.name, *[""] * (5 - len(job.cells)), *job.cells)
     return any(str(job.cells[-1]).startswith("FAILED") for job in jobs)
 

@@ -45,14 +45,17 @@ def share_the_card(scratch):
 
 
 def tests(scratch):
+    """They run in their turn, so as to hold up no timing and disturb none."""
     command = [sys.executable, "-m", "pytest", "-q", "--maxprocesses", "8", *TESTS]
     command += ["-k", "cycle"] if IS_REHEARSAL else []
-    with the_card(scratch):
+
+    def verdict():
         ended = subprocess.run(command, capture_output=True, text=True)
-    if ended.returncode:
-        print(ended.stdout, ended.stderr, file=sys.stderr)
-    verdict = ended.stdout.strip().splitlines()[-1]
-    return lambda: [f"FAILED: {verdict}" if ended.returncode else verdict]
+        if ended.returncode:
+            print(ended.stdout, ended.stderr, file=sys.stderr)
+        return ["FAILED: " * bool(ended.returncode) + ended.stdout.strip().splitlines()[-1]]
+
+    return verdict
 
 
 def resume(scratch):
@@ -202,8 +205,8 @@ def cold(scratch):
 
 
 TARGETS = {1024: ("4x", "2.5x"), 64: ("3x", "2x"), 1: ("2x", "1.3x")}
+# In the order of their turns.
 JOBS = {
-    "tests": tests,
     "resume": resume,
     **{
         f"{workload.name}-{members}": functools.partial(against_baseline, workload, members, target)
@@ -212,5 +215,8 @@ JOBS = {
     },
     **{f"{name}-17x6": functools.partial(against_xla, name) for name in ("default", "sac")},
     "cheetah": cheetah,
+    "tests": tests,
     "cold": cold,
 }
+# What a job's turn needs, which is kept free for it.
+TURN_SECONDS = dict.fromkeys(JOBS, 6) | {"resume": 1, "tests": 80, "cold": 80}

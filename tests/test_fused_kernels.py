@@ -157,6 +157,22 @@ def test_the_epilogue_is_adamw_and_the_polyak_update(shape):
     assert_close(member(new, 1), member([weights, mean, square, target][: len(state)], 1), 3e-5)
 
 
+@pytest.mark.parametrize("operands", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("outputs", [1, *slow(20)])
+def test_on_tensor_cores_the_gradients_are_right_to_rounding(operands, outputs):
+    """Half of the units are far above zero and half far below, so that rounding flips no ReLU."""
+    shape = Shape(70, (17, 6), 128, 80, outputs, False, 1, operands, Tiling())
+    nets, inputs, dy = random_arrays(shape)
+    for name, size in [("b1", 8), ("b2", 60)]:
+        nets[0][name] = size * np.sign(nets[0][name])
+    saved = calls.forward(shape, True, nets, inputs)[1]
+    to_weights = calls.weight_gradient(shape, nets, inputs, saved, dy)
+    to_inputs = calls.input_gradient(shape, 0, nets, inputs, dy)[1].sum(1)
+    error = relative_error((to_weights, to_inputs), plain_gradients(shape, nets, inputs, dy))
+    bits = {"tf32": 11, "bfloat16": 8}[operands]
+    assert 2.0 ** -(bits + 3) < error < 2.0 ** -(bits - 2)
+
+
 @pytest.mark.parametrize(("operands", "bits"), [("float32", 24), ("tf32", 11), ("bfloat16", 8)])
 def test_operands_are_rounded_to_the_nearest_with_their_bits_over_float32s_range(operands, bits):
     """The network passes each input on as it is, so its output shows what became of that."""

@@ -117,7 +117,9 @@ def test_a_gradient_can_go_through_an_update():
 
     config, state, batch = started({})
     right = jax.grad(value_after)(0.01, config.replace(kernels="xla"), state, batch)
-    assert jax.grad(value_after)(0.01, config, state, batch) == pytest.approx(right, rel=1e-3)
+    assert jax.grad(value_after)(0.01, config, state, batch) == pytest.approx(
+        float(right), rel=1e-3
+    )
 
 
 def test_a_run_in_a_gpus_loop_equals_one_on_xla_and_records_its_kernels(tmp_path):
@@ -197,11 +199,8 @@ def test_a_run_that_blows_up_shows_as_diverged():
 
 @pytest.mark.slow
 def test_a_short_run_learns_in_the_default_precision():
-    config = TINY.replace(steps=1200, evals=1, eval_episodes=16, gamma=0.8, kernels="fused")
-    result = dj.train(Slider(), config, 0)
-    on_xla = dj.train(Slider(), config.replace(kernels="xla"), 0)
-    print(result.returns, on_xla.returns)
-    assert result.returns[-1] > -3
+    config = TINY.replace(steps=800, evals=1, eval_episodes=16, gamma=0.8, kernels="fused")
+    assert dj.train(Slider(), config, 0).returns[-1] > -2  # At best -0.8. Doing nothing costs 10.
 
 
 @pytest.mark.parametrize(
@@ -220,6 +219,7 @@ def test_fused_is_refused_where_no_network_is_covered(changes, tmp_path, count_c
     assert not [name for name in compiles if re.search("run|init", name)]
 
 
+@pytest.mark.skipif(not availability.is_interpreted(), reason="JAX may have no CPU beside a card.")
 def test_fused_is_refused_on_a_cpu_without_the_interpreter(monkeypatch, capsys):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert main(["train", "Pendulum-v1", "--kernels", "fused", "--device", "cpu"]) == 2

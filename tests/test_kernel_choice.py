@@ -4,6 +4,7 @@ import sys
 import types
 
 import jax
+import numpy as np
 import pytest
 from toys import TINY, Slider
 
@@ -58,7 +59,9 @@ def trials(monkeypatch):
         ("CardGame-v0", {}),
     ],
 )
-def test_sound_kernels_pass_the_trial_and_are_taken_only_if_faster(env, changes):
+def test_sound_kernels_pass_the_trial_and_are_taken_only_if_faster(env, changes, monkeypatch):
+    if changes or env == "CardGame-v0":  # Once through the other tiles is enough.
+        monkeypatch.setattr(kernel_choice, "_other_sizes", lambda _: ())
     choice = choose(TINY.replace(**changes), 8, envs.resolve(env))
     speed = float(choice.reason.removeprefix("fused ones ran at ").split()[0])
     assert bool(choice.tiling) == (speed >= 1.03)
@@ -83,6 +86,14 @@ def test_kernels_that_leave_one_array_as_it_was_are_never_taken(part, name, name
     choice = choose()
     assert choice.tiling is None
     assert f"'s {named} differ from XLA's" in choice.reason
+
+
+def test_a_fault_in_one_member_of_many_shows():
+    right = {"w": np.random.default_rng(0).normal(size=(512, 4, 8)).astype("f")}
+    got = {"w": right["w"] * (np.arange(512) != 77)[:, None, None]}
+    of_array, of_member = kernel_trial._errors(got, right)
+    assert of_array < kernel_trial._TOLERANCE["tf32"]
+    assert of_member > kernel_trial._MEMBERS_TOLERANCE
 
 
 class Scripted:

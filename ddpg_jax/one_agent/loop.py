@@ -44,13 +44,33 @@ def advance(
     state = state.replace(learner=state.learner.replace(units=units))
     loop, carry = _Loop(task, config, root, span, state.replay.capacity), (state, span.cursor)
 
-    # A physics engine's solver asks the host in any case, and each copy of it is slow to compile.
-    asks_the_host = programs.platform() == "gpu" and not task.env.costly_reset
-    if not asks_the_host or (cycle := cadence.cycle(config)) is None:
+    if (cycle := _fixed_cycle(env, config)) is None:
         return loop.in_traced_blocks(carry)[0]
     warmup = jnp.minimum(span.warmup, span.length)
     carry = loop.in_fixed_blocks(carry, jnp.int32(0), warmup, [()], warming_up=True)
     return loop.in_fixed_blocks(carry, warmup, span.length, cycle, warming_up=False)[0]
+
+
+def steps_at_no_waste(env: StaticEnv, config: Config) -> int:
+    """A span between two multiples of this has no masked steps."""
+    cycle = _fixed_cycle(env, config)
+    return 1 if cycle is None else len(cycle) * _cycles_in_block(_LONGEST_FIXED_BLOCK, cycle)
+
+
+def _fixed_cycle(env: StaticEnv, config: Config) -> list[Updates] | None:
+    """What the steps of a block of fixed length repeat, if the run has such blocks.
+
+    With a costly reset it has not. Each step then branches on whether any episode has ended, a
+    physics engine's solver asks the host too, and each copy of the step is slow to compile.
+    """
+    if programs.platform() != "gpu" or env.env.costly_reset:
+        return None
+    return cadence.cycle(config)
+
+
+def _cycles_in_block(most_steps: int, cycle: Sequence[Updates]) -> int:
+    """A power of two, so that a shorter block divides a longer one."""
+    return 2 ** int(math.log2(max(most_steps // len(cycle), 1)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +107,7 @@ class _Loop:
     ) -> _Carry:
         """From `start` to `stop`. A block is whole cycles, so a step always runs the same code."""
         wanted = self._block_size(carry[0], _FIXED_BLOCK_NUMBERS, _LONGEST_FIXED_BLOCK)
-        kinds = [*cycle] * max(wanted // len(cycle), 1)
+        kinds = [*cycle] * _cycles_in_block(wanted, cycle)
         origin = start - self.span.start.plus(start).modulo(len(cycle))
 
         def run_block(block: jax.Array, carry: _Carry) -> _Carry:

@@ -129,8 +129,10 @@ def fastest(trial: Trial, insists: bool) -> KernelChoice:
     ]
     pool = ThreadPoolExecutor(cores())
     try:
-        compiling = {each: trial.compiling(pool, each) for each in (None, default, *variants)}
-        programs = {each: compiling[each].result() for each in (None, default)}
+        compiling = {each: trial.compiling(pool, each) for each in (None, default)}
+        programs = {each: future.result() for each, future in compiling.items()}
+        # Only now, so that each finds the kernels that it shares with the default compiled.
+        compiling = {each: trial.compiling(pool, each) for each in variants}
         trial.check(programs[default], programs[None])
 
         def admit(tiling: Tiling) -> None:

@@ -38,6 +38,8 @@ _SWITCHES = {"temperature": 0.2, "target_noise": 0.2, "gradient_clip": 1.0, "wei
 # Rounding flips a few ReLUs, which moves a gradient by the square root of their share: 2% in TF32
 # and 6% in bfloat16. A wrong tile or a race moves some layer's by its whole size.
 _TOLERANCE = {"float32": 0.03, "tf32": 0.15, "bfloat16": 0.4}
+# A lone member can be unlucky in its flips, but not so far off as one that was left out.
+_MEMBERS_TOLERANCE = 0.9
 _FEWEST_CHECKED = 8
 _UPDATES, _TURNS, _TURN_SECONDS = 16, 5, 0.02
 
@@ -113,7 +115,9 @@ class Trial:
             with matmuls.multiplying_in(self._config.precision):
                 tolerance = _TOLERANCE[matmuls.gpu_operands()]
             for name in right:
-                if not (error := float(_error(got[name], right[name]))) <= tolerance:
+                of_array, of_member = map(float, _errors(got[name], right[name]))
+                if not (of_array <= tolerance and of_member <= _MEMBERS_TOLERANCE):
+                    error = max(of_array, of_member)
                     raise DisagreementError(f"their {name} differ from XLA's by {error:.0%}")
             if not _are_equal(got, changes(program)):
                 raise DisagreementError("they gave other bits when run again")
@@ -233,13 +237,21 @@ def _differences(after: LearnerState, before: LearnerState) -> dict[str, Any]:
 
 
 @jax.jit
-def _error(got: Any, right: Any) -> jax.Array:
-    """The largest relative error of any array."""
+def _errors(got: Any, right: Any) -> tuple[jax.Array, jax.Array]:
+    """The largest relative error of any array over all members, and of any member's whole part.
+
+    The first would hide a fault in a few members of many, and the second one in a small array.
+    """
 
     def relative(x: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.linalg.norm(x - y) / (jnp.linalg.norm(y) + 1e-30)
 
-    return jnp.stack(jax.tree.leaves(jax.tree.map(relative, got, right))).max()
+    def norms(tree: Any) -> jax.Array:
+        return jax.vmap(optax.tree.norm)(tree)
+
+    by_array = jnp.stack(jax.tree.leaves(jax.tree.map(relative, got, right)))
+    sizes = jnp.maximum(norms(right), norms(right).mean() / 4)  # A lone action may be near zero.
+    return by_array.max(), (norms(optax.tree.sub(got, right)) / sizes).max()
 
 
 @jax.jit

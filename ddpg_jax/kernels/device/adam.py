@@ -98,9 +98,10 @@ def _outer_pointers(
     networks: tl.tuple, index: tl.tensor, member: tl.tensor, network: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """Each network's outer layers are its first two arrays and its last three."""
+    middle: tl.constexpr = len(networks[0]) - 5  # 1 if W2 lies between them.
     pointers = leaf_of(networks, network, 0) + member * S.outer_sizes[0] + index
     for n in tl.static_range(1, 5):
-        leaf = leaf_of(networks, network, n + (n > 1) * (len(networks[0]) - 5))
+        leaf = leaf_of(networks, network, n if n < 2 else n + middle)
         own = leaf + member * S.outer_sizes[n] + (index - S.outer_starts[n])
         pointers = tl.where(index < S.outer_starts[n], pointers, own)
     return pointers
