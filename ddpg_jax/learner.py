@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
@@ -14,7 +15,7 @@ from ddpg_jax.algorithm import descent, models
 from ddpg_jax.algorithm.categorical import ReturnRange
 from ddpg_jax.algorithm.descent import Network
 from ddpg_jax.algorithm.models import Critics, LearnerState
-from ddpg_jax.algorithm.normalize import Moments, Units
+from ddpg_jax.algorithm.normalize import Extremes, Moments, Units
 from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.errors import InputError
@@ -90,10 +91,12 @@ def init(
     """A learner that has seen nothing. `seed` is an integer or a PRNG key."""
     actions, observations = Packing.of_action(action_spec), Packing.of_observation(observation_spec)
     config.as_arrays()
+    is_scaled = config.normalize_observations or config.reward_scale is not None
     units = Units(
         AffineBijector(*flat_bounds(action_spec, actions.size)),
         observations=Moments.empty((observations.size,)) if config.normalize_observations else None,
         rewards=None if config.reward_scale is None else Moments.empty(()),
+        extremes=Extremes.empty(observations.size) if is_scaled else None,
     )
     actor_key, critic_key = jax.random.split(keys.wrap(keys.root(seed)))
     obs, action = (jnp.zeros((1, each.size), jnp.float32) for each in (observations, actions))
@@ -128,7 +131,8 @@ def observe(config: Config, state: LearnerState, transitions: Transition) -> Lea
         units, returns = seen
         units = units.including(step.obs, step.reward, step.outcome != int(Outcome.DROPPED))
         terminated = step.outcome == int(Outcome.TERMINATED)
-        return (units, returns and returns.including(step.reward, terminated, config.gamma)), None
+        reward = units.without_outlier(step.reward)
+        return (units, returns and returns.including(reward, terminated, config.gamma)), None
 
     transitions.check(config.num_envs, state.observations.size, state.actions.size)
     over_steps = include if transitions.reward.ndim == 1 else lambda *x: jax.lax.scan(include, *x)
@@ -160,7 +164,8 @@ def choose(
 def policy(config: Config, state: LearnerState) -> Policy:
     """The actor as it stands, as a function of raw observations."""
     network = models.actor_module(config, state.actions)
-    made = Policy(network, state.observations, state.actions, state.actor.weights, state.units)
+    units = state.units.replace(extremes=None)
+    made = Policy(network, state.observations, state.actions, state.actor.weights, units)
     return made if config.actor is None else made.versioned()
 
 
@@ -185,6 +190,8 @@ def actor_loss(
     weights: Any, config: Config, state: LearnerState, batch: Batch
 ) -> tuple[jax.Array, Info]:
     """The configuration's own, or else the built-in one."""
+    if batch.key is not None:  # Not the critic's, nor any that a split of that gives.
+        batch = batch._replace(key=jax.random.fold_in(batch.key, np.uint32(2**31)))
     result = (config.actor_loss or losses.actor_loss)(weights, config, state, batch)
     needs = None if config.temperature is None else ("log_prob", "temperature")
     return _checked("actor_loss", result, batch, needs)
@@ -195,7 +202,8 @@ def in_network_units(config: Config, units: Units, batch: Batch) -> Batch:
     return batch._replace(
         obs=units.observation(batch.obs),
         action=units.bounds.inverse(batch.action),
-        reward=batch.reward / units.value_unit(config.reward_scale),
+        reward=units.without_outlier(batch.reward, config.n_step)
+        / units.value_unit(config.reward_scale),
         next_obs=units.observation(batch.next_obs),
     )
 

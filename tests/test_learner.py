@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import oracle
 import pytest
 from oracle import HIGH, LOW
@@ -124,3 +125,17 @@ def test_a_stochastic_actors_density_is_that_of_its_samples():
     assert mass == pytest.approx(0.8413, abs=2e-3)  # The chance that a normal number is below 1.
     far = dj.losses.choose(config, state, state.actor.weights, np.ones((1, 4)), 30 + noise[:1])
     assert np.isfinite(far.log_prob).all()
+
+
+def test_each_loss_gets_a_key_of_its_own():
+    seen = []
+
+    def loss(weights, config, state, batch):
+        seen.extend(map(jax.random.key_data, [batch.key, *jax.random.split(batch.key, 3)]))
+        return optax.tree.sum(weights)
+
+    config = dj.Config(hidden=(2,), critic_loss=loss, actor_loss=loss)
+    batch = dj.Batch(*[None] * 6, key=jax.random.key(0))
+    for each in (learner.critic_loss, learner.actor_loss):
+        each(np.float32(0), config, None, batch)
+    assert len({tuple(key.tolist()) for key in seen}) == 8

@@ -1,5 +1,6 @@
 """Learning reaches answers that are known in closed form, and the published targets."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import stats
@@ -39,6 +40,7 @@ def test_the_best_action_is_found(env):
     assert (abs(action - np.float32(env.best)) <= 0.06 * np.subtract(env.high, env.low)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.without_nan_check
 def test_the_default_learns_equally_in_any_units():
     changes = [
@@ -51,12 +53,34 @@ def test_the_default_learns_equally_in_any_units():
         {"reward_scale": 1e-4},
     ]
     space = {"env_params": [Slider.default_params | change for change in changes]}
-    runs = dj.sweep(Slider(), dj.Config(steps=6000, eval_episodes=512), space, seeds=2, quiet=True)
-    returns = runs.members.final_return / [p["reward_scale"] for p in runs.members.env_params]
+    config = dj.Config(steps=6000, evals=1, eval_episodes=128)
+    members = dj.sweep(Slider(), config, space, seeds=16, quiet=True).members
+    returns = members.final_return / [params["reward_scale"] for params in members.env_params]
+    clean, *others = stats.trim_mean(returns.to_numpy().reshape(len(changes), -1), 0.25, axis=1)
     # From a uniform start, full force until the goal costs 0.8 on average. Doing nothing costs 10.
-    # On the clean task, seeds end between -0.5 and -1.9.
-    assert returns.min() > -2.5
-    assert returns.mean() > -1.5
+    assert clean > -1.2
+    np.testing.assert_allclose(others, clean, atol=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("glitch", [-1e6, 1e12])
+def test_one_huge_reward_does_not_undo_a_solved_task(glitch):
+    config = dj.Config(steps=16_400, evals=1, eval_episodes=128)
+
+    def final_return(seed):
+        state = dj.train("Pendulum-v1", config, seed).state
+        learned, replay = state.agent.learner, state.agent.replay
+        step = jax.tree.map(lambda x: x[0], replay.newest(state.cursor, 1))
+        step = step._replace(reward=step.reward.at[0].set(glitch))
+        before = state.cursor.moved(-config.num_envs % replay.capacity, replay.capacity)
+        spoiled = state.agent.replace(
+            learner=dj.learner.observe(config, learned, step), replay=replay.add(before, step)
+        )
+        assert (spoiled.replay.rows == np.float32(glitch)).sum() == 1
+        longer = config.replace(steps=30_000)
+        return dj.train("Pendulum-v1", longer, seed, state=state.replace(agent=spoiled)).returns[-1]
+
+    assert min(map(final_return, range(6))) > -165  # About -145 without it.
 
 
 @pytest.mark.slow

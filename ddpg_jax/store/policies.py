@@ -89,8 +89,10 @@ def _with_metadata(tensors: dict[str, np.ndarray], **metadata: str) -> bytes:
 def _arrays(tensors: dict[str, np.ndarray]) -> tuple[Any, Units]:
     tree = traverse_util.unflatten_dict(tensors, sep="/")
     units = tree["units"]
-    moments = [Moments(**units[n]) if n in units else None for n in ("observations", "rewards")]
-    return tree["weights"], Units(AffineBijector(**units["bounds"]), *moments)
+    observations, rewards = [
+        Moments(**units[n]) if n in units else None for n in ("observations", "rewards")
+    ]
+    return tree["weights"], Units(AffineBijector(**units["bounds"]), observations, rewards)
 
 
 def _about(policy: Policy) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import safetensors.numpy
 
+from ddpg_jax.algorithm.normalize import Extremes
 from ddpg_jax.experience.replay import Cursor
 from ddpg_jax.populations import snapshot
 from ddpg_jax.populations.snapshot import Snapshot
@@ -19,6 +20,7 @@ _INDEX = "checkpoint.json"
 _HISTORY = "history/"
 _CHECKSUMS = "crc32"
 _LAST_WITH_ORBAX = 2
+_LAST_WITHOUT_EXTREMES = 3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,6 +74,8 @@ class Checkpoint:
         arrays = part("agent")
         names = [name for name in arrays if name.startswith(_HISTORY)]
         history = {name.removeprefix(_HISTORY): arrays.pop(name) for name in names}
+        if version <= _LAST_WITHOUT_EXTREMES:
+            arrays |= _extremes_for(arrays)
         return Snapshot(*place, history, arrays, (part(name)["rows"] for name in blocks))
 
     def _write(self, path: Path, state: Snapshot) -> None:
@@ -97,6 +101,22 @@ def read_wave(checkpoints: Sequence[Checkpoint], members: Sequence[int]) -> Snap
     holder = {member: each for each in checkpoints for member in each.members}
     runs = itertools.groupby(members, holder.__getitem__)
     return snapshot.joined([each.read(list(own)) for each, own in runs])
+
+
+def _extremes_for(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """For a state from before they were kept. Its scales stay, and no past reward is an outlier."""
+    units, obs = ".learner.units.", arrays[".episodes.obs"]
+    if not {f"{units}observations.count", f"{units}rewards.count"} & arrays.keys():
+        return {}
+    bound, moved = np.array([Extremes.empty(obs.shape[-1]).largest] * len(obs)), {}
+    if f"{units}rewards.count" in arrays:
+        # The largest reward is kept apart from the moments. It takes over their sum of squares.
+        count, mean, variance = (
+            arrays[f"{units}rewards.{x}"] for x in ("count", "mean", "variance")
+        )
+        bound[:, -1] = np.sqrt(count * (variance + mean**2))
+        moved = {f"{units}rewards.{name}": np.zeros_like(mean) for name in ("mean", "variance")}
+    return {f"{units}extremes.largest": bound, f"{units}extremes.second": bound, **moved}
 
 
 def _write_part(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
