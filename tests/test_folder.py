@@ -1,9 +1,13 @@
 import collections
 import dataclasses
+import errno
+import itertools
 import json
+import os
 import pickle
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -15,6 +19,9 @@ import safetensors.numpy
 from toys import TINY, Bandit, Slider, assert_same_bits, assert_same_runs, contents, slow, sweep
 
 import ddpg_jax as dj
+from ddpg_jax.experience.replay import Cursor
+from ddpg_jax.populations import snapshot
+from ddpg_jax.store import folder as run_folder
 from ddpg_jax.store.states import Checkpoint
 
 ENV, SPACE = Slider(), {"tau": [0.01, 0.1]}
@@ -86,13 +93,85 @@ def test_more_seeds_and_values_run_only_new_members_and_keep_old_numbers(folder)
 
 
 @pytest.mark.slow
-def test_a_mistyped_addition_can_be_left_out_again_and_nothing_of_it_is_lost(folder):
-    typo = sweep(ENV, TINY, SPACE, 2000, folder, callback=lambda row: True)
-    assert typo.cost.updates > 4 * 90
-    runs = sweep(ENV, TINY, SPACE, 5, folder)
-    assert (len(runs.members), runs.remaining) == (10, 3990)
-    with pytest.raises(dj.InputError, match="seeds had 3, 4"):
+def stop_after(evaluations):
+    calls = itertools.count(1)
+    return {"callback": lambda row: next(calls) >= evaluations}
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_mistyped_seeds_can_be_taken_back_and_nothing_of_them_is_lost(is_added, folder, capsys):
+    folder = folder if is_added else folder.parent / "new"
+    typo = sweep(ENV, TINY, SPACE, 30, folder, **stop_after(20))
+    before, policy = contents(folder), typo.policy(3)
+    with pytest.raises(dj.InputError, match=r"gamma was 0\.99"):
+        sweep(ENV, TINY.replace(gamma=0.9), SPACE, 5, folder)
+    sweep(ENV, TINY, SPACE, 5, folder, dry_run=True)
+    assert contents(folder) == before
+
+    runs, whole = sweep(ENV, TINY, SPACE, 5, folder), sweep(ENV, TINY, SPACE, 5)
+    assert (runs.remaining, runs.plan.seeds) == (0, whole.plan.seeds)
+    assert runs.summary.equals(whole.summary)
+    assert "--seeds 30" not in (folder / "report.html").read_text()
+    assert str(folder / "withdrawn-1") in capsys.readouterr().err
+    aside = dj.load(folder / "withdrawn-1")
+    assert (aside.remaining, len(aside.members)) == (typo.remaining, len(typo.members))
+    assert_same_bits(aside.policy(3), policy)
+    with pytest.raises(dj.InputError, match="seeds had 3, 4"):  # Those have finished.
         sweep(ENV, TINY, SPACE, 3, folder)
+
+
+@pytest.mark.parametrize("steps", [(400, 800), *slow((400, 400), (None, 800))])
+def test_mistyped_steps_can_be_taken_back_and_then_given_again(steps, tmp_path, monkeypatch):
+    def run(steps, out, **options):
+        return sweep(ENV, TINY.replace(steps=steps), seeds=2, out=out, keep_state=True, **options)
+
+    monkeypatch.setattr("ddpg_jax.populations.device_wave.Pace.learn", lambda *_: None)
+    (first, meant), folder, clean = steps, tmp_path / "a", tmp_path / "b"
+    for out in [folder, clean] if first else []:
+        run(first, out)
+    assert run(4000, folder, **stop_after(1)).remaining
+    if first:
+        with pytest.raises(dj.InputError, match="steps was 4000 and is now 200"):
+            run(200, folder)  # The first leg has finished.
+    assert_same_runs(run(meant, folder), run(meant, clean))
+    assert_same_bits(*(dj.load(out).state(1, ENV) for out in (folder, clean)))
+    assert any((folder / "withdrawn-1" / "checkpoints").iterdir())
+    assert run(4000, folder / "withdrawn-1").remaining == 0
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_without_flock_a_live_lock_holds_and_that_of_a_dead_node_is_taken_over(
+    code, tmp_path, monkeypatch
+):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    monkeypatch.setattr(run_folder, "_LEASE_SECONDS", 0.9)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr("socket.gethostname", lambda: "another-node")
+        with run_folder.locked(tmp_path), ThreadPoolExecutor(1) as other:
+            left_behind = (tmp_path / ".lease").read_bytes()
+            with pytest.raises(dj.InputError, match="in use"):
+                other.submit(run_folder.locked(tmp_path).__enter__).result()
+    (tmp_path / ".lease").write_bytes(left_behind)
+    with run_folder.locked(tmp_path):
+        assert (tmp_path / ".lease").read_bytes() != left_behind
+    assert not run_folder.is_used(tmp_path)
+
+
+def test_checkpoints_are_joined_a_block_at_a_time():
+    rows, read = np.arange(5 * 12 * 2).reshape(5, 12, 2), []
+
+    def saved(members, ends):
+        blocks = (read.append(x) or x for x in np.split(rows[members], ends, 1))
+        return snapshot.Snapshot(1, 12, Cursor(), {}, {"w": np.array(members)}, blocks)
+
+    joined = snapshot.joined([saved([0, 1], [5, 10]), saved([2], [3, 6, 9]), saved([3, 4], [])])
+    blocks = iter(joined.replay)
+    first = next(blocks)
+    assert len(read) == 3
+    np.testing.assert_array_equal(np.concatenate([first, *blocks], 1), rows)
 
 
 def test_kept_members_stay_in_their_own_layout_when_the_sweep_grows(tmp_path, capsys, monkeypatch):

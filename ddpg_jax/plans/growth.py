@@ -1,6 +1,7 @@
 """Adding to a stored sweep: whether a new plan is more of it, and the plan that holds both."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -65,6 +66,56 @@ def grown(stored: Plan, asked: Plan) -> Plan:
         longer, earlier = {"steps": asked.config["steps"]}, (*stored.earlier_steps, steps)
         plan = dataclasses.replace(plan, config=plan.config | longer, earlier_steps=earlier)
     return plan
+
+
+def taken_back(stored: Plan, asked: Plan, legs: np.ndarray) -> tuple[Plan, int, int] | None:
+    """Undoes a `steps` or `seeds` that `asked` lowers while it is unfinished, as after a typo.
+
+    Args:
+        stored: The plan in the folder.
+        asked: The plan of this call.
+        legs: For each stored member, the last leg that it has finished, or -1.
+
+    Returns:
+        The plan as it was before that change, or `asked` if the change was the sweep's start; and
+        the number of members and of legs whose results still belong to it. None if there is
+        nothing to take back, or if `asked` is another sweep in any case.
+    """
+    shapes = [*stored.earlier_shapes, stored.shape]
+    steps = [*stored.earlier_steps, stored.config["steps"]]
+    if stored.rungs and (legs == stored.last_leg).any():  # Halving has ended.
+        return None
+
+    while "steps" not in stored.space and steps and steps[-1] > asked.config["steps"]:
+        if not stored.rungs and (legs[: math.prod(shapes[0])] >= len(steps) - 1).all():
+            return None
+        steps.pop()
+    is_dropped = ~np.isin(np.array(stored.seeds, np.uint64), np.array(asked.seeds, np.uint64))
+    is_abandoned = is_dropped[stored.places[2]] & (legs < len(stored.rungs))
+    while shapes and is_abandoned[: math.prod(shapes[-1])].any():
+        shapes.pop()
+    if (len(steps), len(shapes)) == (len(stored.earlier_steps) + 1, len(stored.earlier_shapes) + 1):
+        return None
+
+    if not steps or not shapes:
+        anew: Any = {
+            "config": stored.config | {"steps": asked.config["steps"]},
+            "seeds": asked.seeds,
+        }
+        plan = dataclasses.replace(stored, **anew, earlier_shapes=(), earlier_steps=())
+        is_other = any(differences(plan, asked, False, np.zeros(0, int)))
+        return None if is_other else (asked, 0, 0)
+    *lengths, envs, seeds = shapes[-1]
+    plan = dataclasses.replace(
+        stored,
+        config=stored.config | {"steps": steps[-1]},
+        space={name: x[:n] for (name, x), n in zip(stored.space.items(), lengths, strict=True)},
+        envs=stored.envs[:envs],
+        seeds=stored.seeds[:seeds],
+        earlier_shapes=tuple(shapes[:-1]),
+        earlier_steps=tuple(steps[:-1]),
+    )
+    return plan, len(plan), plan.last_leg + 1
 
 
 def covered(stored: Plan, asked: Plan) -> np.ndarray:

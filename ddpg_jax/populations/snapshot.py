@@ -69,9 +69,22 @@ def joined(snapshots: Sequence[Snapshot]) -> Snapshot:
     """Of several batches at one step, as one."""
     if len(snapshots) == 1:
         return snapshots[0]
-    parts = [(x.history, x.arrays, np.concatenate(list(x.replay), 1)) for x in snapshots]
-    history, arrays, rows = jax.tree.map(lambda *each: np.concatenate(each), *parts)
-    return snapshots[0]._replace(history=history, arrays=arrays, replay=[rows])
+    parts = [(each.history, each.arrays) for each in snapshots]
+    history, arrays = jax.tree.map(lambda *each: np.concatenate(each), *parts)
+    replay = _joined_blocks([iter(each.replay) for each in snapshots])
+    return snapshots[0]._replace(history=history, arrays=arrays, replay=replay)
+
+
+def _joined_blocks(sources: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
+    """Their blocks end at different rows, since they were cut from waves of different sizes."""
+    rests: list[Any] = [next(source, None) for source in sources]
+    while rests[0] is not None:
+        length = min(rest.shape[1] for rest in rests)
+        yield np.concatenate([rest[:, :length] for rest in rests])
+        rests = [
+            rest[:, length:] if rest.shape[1] > length else next(source, None)
+            for rest, source in zip(rests, sources, strict=True)
+        ]
 
 
 def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:

@@ -1,7 +1,9 @@
 """Opening a run folder: to read at any time, or to write as its only writer."""
 
 import contextlib
+import errno
 import os
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,13 @@ from ddpg_jax.store import files, manifest, table
 from ddpg_jax.store.manifest import Manifest
 from ddpg_jax.store.results import Results
 
-_LOCK = ".lock"
+_LOCK, _LEASE = ".lock", ".lease"
+# Some cluster file systems are mounted without `flock`.
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+# Longer than NFS may keep showing a file's old time.
+_LEASE_SECONDS = 90
 # What a folder can hold and still count as empty.
-_HARMLESS = {_LOCK, manifest.NAME + files.PARTIAL, ".DS_Store", "lost+found"}
+_HARMLESS = {_LOCK, _LEASE, manifest.NAME + files.PARTIAL, ".DS_Store", "lost+found"}
 
 
 def path_of(folder: Any) -> Path:
@@ -53,17 +59,40 @@ def is_used(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock when its process ends, however that happens."""
+    """The system releases the lock when its process ends, however that happens.
+
+    Without `flock`, the lock is a lease that its holder keeps renewing, and that a later process
+    takes over once it has seen no renewal for a while.
+    """
     import filelock  # Slow to import.
 
     with contextlib.ExitStack() as stack:
         with files.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             try:
-                stack.enter_context(filelock.FileLock(folder / _LOCK, blocking=False))
+                try:
+                    lock = filelock.FileLock(folder / _LOCK, blocking=False, fallback_to_soft=False)
+                    stack.enter_context(lock)
+                except OSError as error:
+                    if error.errno not in _NO_FLOCK:
+                        raise
+                    lease = filelock.SoftFileLease(
+                        folder / _LEASE,
+                        lease_duration=_LEASE_SECONDS,
+                        heartbeat_interval=_LEASE_SECONDS / 9,
+                        timeout=1.2 * _LEASE_SECONDS,
+                        on_compromise=_stop_if_taken_over,
+                    )
+                    stack.enter_context(lease)
             except filelock.Timeout:
                 raise FolderError(f"{folder} is in use by another sweep that is running.") from None
         yield
+
+
+def _stop_if_taken_over(compromise: Any) -> None:
+    """As after a long suspension. Two writers would spoil the folder."""
+    if compromise.reason != "refresh-failed":
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 @contextlib.contextmanager

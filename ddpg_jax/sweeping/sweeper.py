@@ -21,6 +21,7 @@ from ddpg_jax.store import folder as run_folder
 from ddpg_jax.store.checkpoints import Checkpoints
 from ddpg_jax.store.manifest import Manifest
 from ddpg_jax.store.results import Results
+from ddpg_jax.store.withdrawal import Withdrawal
 from ddpg_jax.store.writer import Writer
 from ddpg_jax.sweeping import delegation, profiling
 from ddpg_jax.sweeping.groups import Group
@@ -64,15 +65,20 @@ class Sweeper:
         return Runs(self._about, self._results, self.folder, self._policies)
 
     def aim(self, plan: Plan) -> None:
-        """Checks a plan, against the folder too, and changes nothing."""
+        """Checks a plan, against the folder too. Only one that takes a change back alters that."""
         options, about = self.options, Manifest(plan, keep_state=self.options.keep_state)
-        if self.stored:
-            finished = np.unique(self._results.table["member"])
-            about = self.stored.extended(self.folder, plan, options.keep_state, finished)
+        withdrawal = self.stored and Withdrawal.of(self.stored, self._results, plan)
+        stored, results = withdrawal[:2] if withdrawal else (self.stored, self._results)
+        if stored:
+            finished = np.unique(results.table["member"])
+            about = stored.extended(self.folder, plan, options.keep_state, finished)
         if options.feeds and not about.tag:
             about = dataclasses.replace(about, tag=secrets.token_hex(4))
         self._covered = growth.covered(about.plan, plan)
         self._about, self._roster, self._groups = options.grouped(about, self.folder)
+        self.stored, self._results = stored, results
+        if withdrawal and self.folder:
+            self._withdraw(withdrawal, self.folder)
 
     def work(self, leg: int | None = None, wanted: np.ndarray | bool = True) -> Work:
         """What it takes for the `wanted` members to reach the end of a leg, by default the last."""
@@ -110,6 +116,17 @@ class Sweeper:
     def drop_states(self, members: np.ndarray) -> None:
         if checkpoints := self._stored_states():
             checkpoints.discard(np.flatnonzero(members).tolist())
+
+    def _withdraw(self, withdrawal: Withdrawal, folder: Path) -> None:
+        say = Messages(quiet=False).say  # Nobody must be left to wonder where their work went.
+        if self.options.dry_run:
+            say("This would take back unfinished steps or seeds, and move their work aside.")
+            empty = self._held.enter_context(tempfile.TemporaryDirectory())
+            self._checkpoints = Checkpoints(Path(empty))
+        else:
+            aside = withdrawal.carry_out(folder)
+            say(f"Took back unfinished steps or seeds. The sweep as it stood can go on in {aside}.")
+            self._checkpoints = None
 
     def _tiling(self, group: Group, placed: Placement) -> Tiling | None:
         env, config, device = group.env, group.example.config, placed.devices[0]
