@@ -8,6 +8,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=16
+#SBATCH --mem=64G
 #SBATCH --time=04:00:00
 #SBATCH --signal=TERM@180
 #SBATCH --requeue
@@ -16,7 +17,9 @@
 # Pre-emption and scancel signal this shell too. It waits for the save, and leaves the rest to Slurm.
 trap 'is_ended=1' TERM
 # Some sites would kill the other tasks, in mid-save, as soon as one has ended.
-srun --kill-on-bad-exit=0 --wait=0 ddpg-jax sweep "$1" --out "$2" --device gpu
+# In Slurm 22.05, srun does not inherit --cpus-per-task.
+srun --kill-on-bad-exit=0 --wait=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    ddpg-jax sweep "$1" --out "$2" --device gpu
 code=$?
 
 # Work remains. The count ends a job that can never finish, as on a full disk.

@@ -1,10 +1,16 @@
-"""Runs a command in this checkout's own virtual environment, creating that first if need be.
+"""Runs a command in this checkout's own virtual environment, installing what it needs first.
 
 python3 scripts/run.py ddpg-jax train Pendulum-v1
+python3 scripts/run.py --with gymnasium,video ddpg-jax train gymnasium:Hopper-v5
 python3 scripts/run.py pytest
+
+`ddpg-jax` gets only what training needs, any other command the developers' tools too, and both the
+extra `cuda` where there is an NVIDIA card.
 """
 
+import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -15,23 +21,42 @@ HOME = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 BIN = HOME / "bin"
 
 
-def install():
-    """Does nothing unless `pyproject.toml` or the checkout's place has changed."""
-    stamp, wanted = HOME / "installed", bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes()
-    if stamp.exists() and stamp.read_bytes() == wanted:
+def has_nvidia_card():
+    lister = shutil.which("nvidia-smi")
+    return bool(lister) and b"GPU 0" in subprocess.run([lister, "-L"], capture_output=True).stdout
+
+
+def extras_for(program):
+    extras = set() if program == "ddpg-jax" else {"dev"}
+    return extras | {"cuda"} if has_nvidia_card() else extras
+
+
+def install(extras):
+    """Adds to what is there, unless `pyproject.toml` or the checkout's place has changed."""
+    stamp = HOME / "installed"
+    version = hashlib.sha256(bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    was, *present = stamp.read_text().split() if stamp.exists() else [None]
+    if was == version and extras <= set(present):
         return
     print(f"Installing into {HOME.name}, once ...", file=sys.stderr)
-    venv.create(HOME, clear=True, symlinks=True, with_pip=True)
-    # uv installs these packages several times faster than pip does.
-    subprocess.run([BIN / "python", "-m", "pip", "install", "--quiet", "uv"], check=True)
+    if was == version:
+        extras = extras | set(present)
+    else:
+        venv.create(HOME, clear=True, symlinks=True, with_pip=True)
+        # uv installs these packages several times faster than pip does.
+        subprocess.run([BIN / "python", "-m", "pip", "install", "--quiet", "uv"], check=True)
     into = ["--python", BIN / "python", "--quiet", "--compile-bytecode"]
-    subprocess.run([BIN / "uv", "pip", "install", *into, "-e", ".[dev]"], cwd=ROOT, check=True)
-    stamp.write_bytes(wanted)
+    wanted = f".[{','.join(sorted(extras))}]" if extras else "."
+    subprocess.run([BIN / "uv", "pip", "install", *into, "-e", wanted], cwd=ROOT, check=True)
+    stamp.write_text(" ".join([version, *sorted(extras)]))
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
+    command, asked = sys.argv[1:], set()
+    if command[:1] == ["--with"]:
+        command, asked = command[2:], set("".join(command[1:2]).split(","))
+    if not command:
         sys.exit(__doc__)
-    install()
+    install(extras_for(command[0]) | asked)
     os.environ["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
-    os.execvp(sys.argv[1], sys.argv[1:])
+    os.execvp(command[0], command)

@@ -75,14 +75,12 @@ def combined(row):
 
 
 COVER = {"".join(map(str, row)): combined(row) for row in pairwise_cover()}
-# At equal rates, about one seed in four of the paper's networks fails.
-RATES = {"paper": {"actor_lr": 3e-4, "critic_lr": 1e-2}}
 
 
 @pytest.mark.parametrize(
     "config",
     [
-        *(pytest.param(dj.Config.preset(x, **QUICK | RATES.get(x, {})), id=x) for x in PRESETS),
+        *(pytest.param(dj.Config.preset(x, **QUICK), id=x) for x in PRESETS),
         *(pytest.param(x, id=name) for name, x in COVER.items()),
     ],
 )
@@ -111,7 +109,15 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
     assert all(np.isfinite(column).all() for column in history.values())
     assert not history["diverged"].any()
     assert history["dropped"][0, -1] > 0
-    assert history["return"][0, -1] > -2  # At best about -0.8. Doing nothing costs 10.
+
+    def final_return(seed):
+        wave = population.wave([members[0]._replace(root=keys.root(seed))])
+        while not wave.is_done:
+            wave.train_chunk()
+        return wave.history()["return"][0, -1]
+
+    # At best about -0.8. Doing nothing costs 10.
+    assert np.median([final_return(seed) for seed in range(15)]) > -2
 
 
 @pytest.mark.parametrize("preset", ["td3", "d4pg", "sac", "large"])
