@@ -15,6 +15,7 @@ import numpy as np
 from ddpg_jax import cluster, envs, report, tracking
 from ddpg_jax.analysis.runs import Runs, load
 from ddpg_jax.configuration.config import Config
+from ddpg_jax.configuration.fields import is_sequence
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.one_agent.evaluation import Callback
 from ddpg_jax.plans import axes
@@ -58,7 +59,7 @@ def sweep(
 
     Args:
         env: What `train` takes, or several of those in a list, or in a dict that names them.
-        config: The settings that `space` does not name: a `Config`, or a dict of changes.
+        config: The other settings: a `Config`, or a dict of changes that `space` does not name.
         space: Values to try, by field name, or for `preset`, `env`, `env_params.NAME`,
             `env_ranges.NAME` or `extra.NAME`. A list is a grid axis, and `{"log_uniform": [a, b]}`
             or the like a range to search.
@@ -137,8 +138,10 @@ def _asked(
     space = {} if space is None else space
     if not isinstance(space, Mapping) or not all(isinstance(name, str) for name in space):
         raise InputError(f"space must be a dict such as {{'tau': [0.01, 0.02]}}, got {space!r}.")
-    given = envs.by_name(space.get("env", env))
+    env = space.get("env", env)
+    given = envs.by_name(list(env) if is_sequence(env) else env)
     space = {name: x for name, x in space.items() if name != "env"}
+    axes.check_apart(config, space)
     ranges = {name: Range.of(name, x) for name, x in space.items() if isinstance(x, Mapping)}
     grid = {name: x for name, x in space.items() if name not in ranges}
     method = Search.of(search, ranges) if ranges or search is not None else None
@@ -194,7 +197,10 @@ def _feeds(tensorboard: Any, wandb: Any, folder: Path | None) -> list[tracking.F
             raise InputError(
                 f"wandb must be a project's name, without / \\ # ? % or :, got {wandb!r}."
             )
-        feeds.append(tracking.Feed("wandb", wandb, folder or Path.cwd(), folder and folder.name))
+        # W&B would stay disabled for as long as this process lives, once it had read that.
+        if os.environ.get("WANDB_MODE") != "disabled":
+            place, group = folder or Path.cwd(), folder and folder.name
+            feeds.append(tracking.Feed("wandb", wandb, place, group))
     return feeds
 
 

@@ -36,7 +36,7 @@ def test_flags_and_preset_give_the_run_that_python_gives(capsys):
 @pytest.mark.without_nan_check
 def test_divergence_is_reported_and_fails_the_command(capsys):
     assert run(f"{SMALL} --seeds 2 --critic-lr 1e30") == 1
-    assert "2 of 2 diverged" in capsys.readouterr().out
+    assert "2 of 2 members failed: 2 diverged" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,9 @@ def test_divergence_is_reported_and_fails_the_command(capsys):
         ("train Pendulum-v1 --preset plane", "Did you mean 'plain'"),
         ("train Pendulum-v1 --gamma 1.5", "gamma must be a number in [0, 1]"),
         ("train Pendulum-v1 --steps 10.5", "steps must be a whole number"),
+        ("train Pendulum-v1 --steps 100.000", "steps has the number 100.000, which is ambiguous"),
+        ("train Pendulum-v1 --noise-decay-steps=2.500", "noise_decay_steps has the number 2.500"),
+        ("train Pendulum-v1 --env-params g=9.807 max_steps_in_episode=1.000", "the number 1.000"),
         ("train Pendulum-v1 --steps many", "--steps"),
         ("train Pendulum-v1 --seeds 0", "seeds must be"),
         ("train Pendulum-v1 --env-params g", "NAME=VALUE"),
@@ -119,6 +122,20 @@ def test_a_signal_saves_and_exits_with_a_code_that_says_work_remains(number, tmp
             process.kill()
     assert "Work remains" in line
     assert len(list(tmp_path.glob("checkpoints/*"))) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "unbuffered"), [(SMALL, ""), (f"{SMALL} --dry-run", "1"), ("--help", "")]
+)
+def test_a_reader_that_has_gone_gives_no_traceback(words, unbuffered):
+    read, write = os.pipe()
+    os.close(read)
+    command = [sys.executable, "-m", "ddpg_jax", *words.split()]
+    own = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    with open(write, "w") as pipe:
+        done = subprocess.run(command, env=own, stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
 
 
 def test_a_folder_that_cannot_be_written_gives_exit_code_75(tmp_path, capsys):

@@ -1,17 +1,21 @@
 import csv
 import dataclasses
 import html
+import io
 import re
+import shlex
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from toys import TINY, Constant, Slider, sweep
 
 import ddpg_jax as dj
 from ddpg_jax import report
+from ddpg_jax.cli import _parse
 from ddpg_jax.plans.plan import Plan
-from ddpg_jax.report.findings import rerun, verdict
+from ddpg_jax.report.findings import good_values, importance, rerun, verdict
 from ddpg_jax.store.manifest import Manifest
 from ddpg_jax.store.results import Results, rows_of
 
@@ -84,10 +88,14 @@ def test_the_page_stays_small_at_10_000_members(name):
     ("returns", "finished", "words"),
     [
         (np.r_[1:6, 11:16], slice(None), "Best: tau=0.2, .* of 13 .*lies above all the others"),
-        (np.r_[1:6, 2:7], slice(None), "not above that of 1 other configuration"),
-        (np.r_[1:6, 11:16], slice(6), "Best so far: tau=0.1,.*not above that of 1"),
+        (np.r_[1:6, 2:7], slice(None), "No clear winner: 1 other configuration"),
+        (np.r_[1:6, 11:16], slice(6), "Best so far: tau=0.1,.*No clear winner"),
         (np.r_[1:6, 11:16], slice(2), "2 seeds; an interval needs 5"),
-        ([1, 1, 1, np.nan, np.nan, 9, 9, 9, np.nan, np.nan], slice(None), "tau=0.2.*40% of its"),
+        (
+            [1, 1, 1, np.nan, np.nan, 9, 9, 9, np.nan, np.nan],
+            slice(None),
+            "tau=0.2.*2 of 5 members of",
+        ),
         (np.r_[1:6, 11:16], slice(0), "Too few have finished"),
         (np.full(10, np.nan), slice(None), "Every member diverged"),
         ([1, 1, 1, 1, 1, 9, 9, 9, np.nan, np.nan], slice(None), "Best: tau=0.1,"),
@@ -121,6 +129,79 @@ def test_the_winner_on_an_env_object_is_rerun_from_python(folder):
     stand_in = dataclasses.make_dataclass("dj", ["Config", "sweep"])
     names = {"env": None, "dj": stand_in(dj.Config, lambda _, config, seeds: (config, seeds))}
     assert eval(rerun(runs), names) == (runs.best, 5)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"extra": {"a=b": 1}},
+        {"extra": {"--steps": 1}},
+        {"extra": {"a b": -1e-5, "it's": 2}},
+        {"extra": {"": 1}},
+        {"extra": {"pair": (1, 2)}, "target_entropy": -1e-5},
+    ],
+    ids=str,
+)
+def test_the_rerun_gives_the_winners_settings_whatever_their_names(changes):
+    runs = invented({name: [value] for name, value in changes.items()}, 1, [0])
+    if (command := rerun(runs)).startswith("ddpg-jax"):
+        parsed = _parse(shlex.split(command)[1:])
+        found = parsed.env, parsed.config
+    else:
+        stand_in = dataclasses.make_dataclass("dj", ["Config", "sweep"])
+        found = eval(command, {"dj": stand_in(dj.Config, lambda *given, seeds: given)})
+    assert found == ("Pendulum-v1", dj.Config(**changes))
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        {"target_noise": [None, 0.2]},
+        {"atoms": [51, None]},
+        {"actor_hidden": [None, (8, 8)]},
+        {"weight_decay": [None], "tau": [0.1, 0.2]},
+    ],
+    ids=str,
+)
+def test_a_swept_none_survives_groupby_sorting_and_csv(space):
+    runs, name = invented(space, 2, [1, 2, 3, 4]), next(iter(space))
+    labels = ["none" if value is None else value for value in space[name]]
+    means = runs.members.groupby(name, observed=True).final_return.mean()
+    assert means.to_dict() == dict(zip(labels, [1.5, 3.5] if labels[1:] else [2.5], strict=True))
+    assert runs.summary.sort_values(name)[name].unique().tolist() == labels
+    for table in (runs.summary, runs.by_env):
+        assert pd.read_csv(io.StringIO(report.as_csv(table))).groupby(name).size().sum() == 2
+
+
+SEPARATE, MIXED = (np.r_[1:6], np.r_[6:11]), (np.r_[1, 4, 6, 9, 10], np.r_[2, 3, 5, 7, 8])
+
+
+@pytest.mark.parametrize(
+    "by_env",
+    [
+        [SEPARATE, MIXED],
+        [SEPARATE, SEPARATE[::-1]],
+        [(np.r_[1:101], np.r_[101:201]), (np.r_[101:201], np.r_[1:101])],
+        [([1, 2], [3, 4])],
+        [([0] * 5, [0] * 5)],
+    ],
+    ids=["in one env", "opposite", "opposite on many seeds", "two seeds", "nothing learned"],
+)
+def test_too_little_evidence_is_not_shown_as_no_effect(by_env):
+    returns = np.swapaxes(by_env, 0, 1)
+    envs, seeds = tuple("ab"[: len(by_env)]), returns.shape[2]
+    runs = invented({"tau": [0.1, 0.2]}, seeds, returns.ravel(), envs)
+    row = runs.importance.loc["tau"]
+    assert (np.isnan(row.importance), np.isnan(row.best), row.good) == (True, True, [])
+    (effect,) = runs.effects
+    assert (importance(effect), good_values(effect)) == ("unknown", "too little evidence")
+
+
+def test_fields_that_matter_only_together_are_not_called_idle():
+    returns = np.repeat([0, 9, 9, 0], 20) + np.random.default_rng(0).random(80)
+    runs = invented({"tau": [0.1, 0.2], "gamma": [0.5, 0.9]}, 20, returns)
+    assert runs.importance.importance.isna().all()
+    assert report.as_html(runs, "a").count("<td>too little evidence</td>") == 2
 
 
 @pytest.mark.slow

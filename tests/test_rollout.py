@@ -72,6 +72,7 @@ class Rooted(Slider):
         return super().step(key, x, action, params | roots)
 
 
+@pytest.mark.without_nan_check
 @pytest.mark.parametrize("name", ["bad_obs", "bad_reward"])
 @pytest.mark.parametrize("square", [np.inf, 1e38, -1], ids=["infinite", "enormous", "NaN"])
 def test_a_bad_transition_is_dropped_and_counted_and_the_env_resets(name, square):
@@ -83,10 +84,11 @@ def test_a_bad_transition_is_dropped_and_counted_and_the_env_resets(name, square
     # Each fault restarts the time limit, so a truncation comes only after 20 clean steps.
     for row in np.flatnonzero(kept["outcome"] == Outcome.TRUNCATED):
         assert (kept["outcome"][row - 19 * 4 : row : 4] == Outcome.RUNNING).all()
-    outputs = run.returns, run.metrics, run.state
+    outputs = run.metrics, run.state
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(outputs))
     assert run.metrics["broken_episodes"][-1] > 0
-    assert run.returns[-1] > -1.5
+    assert np.isnan(run.returns[-1])
+    assert dj.evaluate(Slider(), run.policy, 256).mean() > -1.5
     assert not run.diverged
 
 
@@ -98,21 +100,21 @@ def test_a_few_enormous_observations_do_not_spoil_the_rest():
 
 
 class Glitch(Constant):
-    """Costs 1 a step, but gives NaN from step `first` to step `last` of every episode."""
+    """Costs 1 a step, but observes NaN from step `first` to step `last` of every episode."""
 
     default_params = {"first": 0, "last": 0}  # noqa: RUF012
 
     def step(self, key, time, action, params):
         bad = (params["first"] <= time) & (time <= params["last"])
-        return dj.Step(jnp.zeros(1), time + 1, jnp.where(bad, np.nan, -1), False)
+        return dj.Step(jnp.full(1, jnp.where(bad, np.nan, 0)), time + 1, -1, False)
 
 
 @pytest.mark.without_nan_check
-def test_a_glitch_costs_one_reward_and_a_breakdown_gives_no_return_and_never_wins():
+def test_one_bad_observation_changes_no_return_and_a_breakdown_gives_none():
     config = TINY.replace(env_params={"first": 3})
-    runs = dj.sweep(Glitch(), config, {"env_params.last": [99, 3, 0]}, quiet=True)
-    np.testing.assert_array_equal(runs.members.final_return, [np.nan, -9, -10])
-    assert runs.summary.failure_rate.to_dict() == {1: 0, 2: 0, 0: 1}
+    runs = dj.sweep(Glitch(), config, {"env_params.last": [99, 4, 3, 0]}, quiet=True)
+    np.testing.assert_array_equal(runs.members.final_return, [np.nan, np.nan, -10, -10])
+    assert runs.summary.failure_rate.to_dict() == {2: 0, 3: 0, 0: 1, 1: 1}
 
 
 class ShortOrLong(Constant):
@@ -132,6 +134,7 @@ class ShortOrLong(Constant):
         return dj.Step(jnp.zeros(1), (time, length), reward, time == length)
 
 
+@pytest.mark.without_nan_check
 def test_evaluation_favours_neither_short_episodes_nor_broken_ones():
     def run(breaks):
         config = TINY.replace(eval_episodes=2000, env_params={"short_breaks": breaks})
@@ -140,4 +143,4 @@ def test_evaluation_favours_neither_short_episodes_nor_broken_ones():
     returns = run(False).returns
     np.testing.assert_allclose(returns, -252.5, atol=3 * 247.5 / np.sqrt(2000))
     assert returns[0] != returns[1]
-    np.testing.assert_array_equal(run(True).returns, -500)
+    assert np.isnan(run(True).returns).all()

@@ -1,7 +1,9 @@
 """Ranges, halving, optimisers and the honest winner, on a task whose scores are known."""
 
+import csv
 import dataclasses
 import json
+import re
 
 import jax
 import numpy as np
@@ -19,6 +21,7 @@ from ddpg_jax.plans.plan import Plan
 from ddpg_jax.plans.ranges import Range
 from ddpg_jax.populations.device_wave import DevicePopulation
 from ddpg_jax.populations.placement import Placement
+from ddpg_jax.report.findings import rerun
 from ddpg_jax.search.drawing import drawn
 
 
@@ -116,7 +119,7 @@ def test_the_winner_is_scored_on_seeds_that_did_not_choose_it(lucky):
     seeds = [set(each.members.seed) for each in (runs, finalists, winner)]
     assert list(map(len, seeds)) == [1, 8, 16]
     assert len(set.union(*seeds)) == 25
-    assert set(runs.finalists.index) == set(runs.summary.index[:4])
+    assert set(runs.finalists.index) == set(runs.summary.iqm.nlargest(4).index)
     assert runs.best == finalists.best == winner.best == runs.config(runs.finalists.iqm.idxmax())
     assert runs.confirmed.iqm == pytest.approx(
         scipy_stats.trim_mean(winner.members.final_return, 0.25)
@@ -127,6 +130,22 @@ def test_the_winner_is_scored_on_seeds_that_did_not_choose_it(lucky):
         assert "The data cannot tell it from the other finalists" in text
         assert f"{runs.confirmed.iqm:.5g} (interquartile mean of 16 seeds" in text
         assert f"The search scored it {runs.confirmed.search_iqm:.5g}" in text
+
+
+def test_a_search_has_one_winner_everywhere_and_reports_its_whole_cost(lucky):
+    runs, page = dj.load(lucky.folder), (lucky.folder / "report.html").read_text()
+    order = runs.finalists.index.tolist()
+    assert order != runs.summary.iqm.nlargest(4).index.tolist()  # Or the test would show nothing.
+    stored = list(csv.DictReader((lucky.folder / "summary.csv").read_text("utf-8-sig").split()))
+    assert [int(row["configuration"]) for row in stored[:4]] == order
+    assert [float(row["finals_iqm"]) for row in stored[:4]] == runs.finalists.iqm.tolist()
+    assert runs.summary.index[0] == runs.winner == order[0]
+    value = f"{runs.best.env_params['x']:.7g}"
+    assert re.findall(r"<tr>\s*<td>1</td>\s*<td>(.*?)</td>", page) == [value, value]
+    assert printing.ranking(runs).splitlines()[1].split()[0] == value
+    assert f"{(64 + 4 * 8 + 16) * 90:,} updates" in page
+    again = eval(rerun(runs).replace("dj.sweep", "sweep"), globals() | {"env": Hill()})
+    assert again.summary.iqm[0] == runs.confirmed.iqm
 
 
 def test_a_finished_grid_can_ask_for_finalists(tmp_path):
@@ -171,8 +190,9 @@ def test_importance_is_rarely_found_in_luck(trials, fields):
     plan = dataclasses.replace(Plan.of(["a"], None, {}, 1), search=search).with_trials(
         drawn(search)
     )
-    found = [effects(plan, rng.permutation(trials), np.linspace(1, 0, trials)) for _ in range(200)]
-    claims = [x.importance > 0 or len(x.good) < len(x.values) for each in found for x in each]
+    orders = [rng.permutation(trials) for _ in range(200)]
+    found = [effects(plan, order, np.linspace(1, 0, trials), order) for order in orders]
+    claims = [x.importance >= 0 or bool(x.good) for each in found for x in each]
     assert np.mean(claims) < 0.03
 
 
@@ -294,6 +314,29 @@ def test_a_users_study_gets_each_trial_once(tmp_path):
         sweep(Hill(), BASE, space, search=OPTUNA | {"method": optuna.create_study()})
 
 
+CHOICES = [0.1, 0.3, 0.5, 0.7]
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+@pytest.mark.parametrize(("trials", "batch"), [(4, 2), (7, 3)])
+@pytest.mark.parametrize("name", ["GridSampler", "BruteForceSampler"])
+def test_a_sampler_that_runs_out_of_points_reaches_the_finals(name, trials, batch):
+    sampler = getattr(optuna.samplers, name)(*[{X: CHOICES}] if name == "GridSampler" else [])
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    search = {"method": study, "trials": trials, "batch": batch, "finalists": 1, "confirm_seeds": 1}
+    runs = sweep(Hill(), BASE, {X: {"choice": CHOICES}}, search=search)
+    assert (sorted(runs.members[X]), runs.confirmed[X], runs.remaining) == (CHOICES, 0.3, 0)
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE"] * trials
+
+
+def test_a_sampler_that_cannot_draw_from_the_ranges_is_refused_by_name():
+    study = optuna.create_study(
+        direction="maximize", sampler=optuna.samplers.GridSampler({"tau": CHOICES})
+    )
+    with pytest.raises(dj.InputError, match=f"GridSampler cannot draw .*{X}"):
+        sweep(Hill(), BASE, {X: SPACE[X]}, search={"method": study, "trials": 4})
+
+
 class Climber:
     """Tries either side of the best so far, and that again."""
 
@@ -394,5 +437,31 @@ def test_good_values_are_those_of_the_best_runs_and_not_merely_safe_ones():
     plan = dataclasses.replace(Plan.of(["a"], TINY, {}, 1), search=search)
     plan = plan.with_trials([{"tau": each} for each in x.tolist()])
     scores = np.where(x < 0.5, 0, np.where(np.arange(200) % 5, -9, 9)) + rng.normal(size=200)
-    (effect,) = effects(plan, np.argsort(-scores), np.linspace(1, 0, 200))
+    (effect,) = effects(plan, order := np.argsort(-scores), np.linspace(1, 0, 200), order)
     assert effect.values[effect.standing.argmax()] < 0.5 < effect.good[0] < effect.best
+
+
+@pytest.mark.parametrize("kind", ["uniform", "log_uniform", "choice"])
+def test_advice_holds_the_winner_and_most_leaders_or_is_not_given(kind):
+    """Most trials are ranked by how early they learn, as under halving, but the leaders not."""
+    ends = (0.01, 0.03, 0.1, 0.3, 1.0) if kind == "choice" else (0.01, 1.0)
+    ranges = {"tau": Range(kind, ends), "gamma": Range("uniform", (0.0, 1.0))}
+    search, rng, given = Search.of({"trials": 32}, ranges), np.random.default_rng(0), 0
+    plan = dataclasses.replace(Plan.of(["a"], TINY, {}, 1), search=search)
+    plan = plan.with_trials(trials := drawn(search))
+    tau = np.array([trial["tau"] for trial in trials])
+    shares = np.array([*map(ranges["tau"].share, tau)])
+    for _ in range(50):
+        order = np.argsort(-shares - rng.normal(0, 0.15, 32))
+        ranking = np.r_[rng.permutation(order[:16]), order[16:]]
+        (effect,) = (
+            x for x in effects(plan, order, np.linspace(1, 0, 32), ranking) if x.field == "tau"
+        )
+        if effect.good:
+            is_good = np.isin(tau[ranking[:10]], effect.good)
+            assert is_good[0]
+            assert is_good.sum() > 5
+            assert effect.edge != "low"
+            assert effect.edge is None or shares[ranking[0]] > 0.5
+            given += 1
+    assert given > 40

@@ -1,5 +1,8 @@
+import collections
+import json
 from pathlib import Path
 
+import jax
 import pytest
 from toys import slow
 
@@ -54,8 +57,12 @@ HUGE = "".join(f"  {name}: {[i / 1000 for i in range(1000)]}\n" for name in FIEL
         ),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN + "search: null",
+        CLEAN + "search:",
+        CLEAN + "search: None",
+        CLEAN.replace(", ", ",").replace("m: 2", "m: 2.000"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_a_file_as_people_type_it_reads_as_the_clean_one(content, tmp_path):
     (path := tmp_path / "a.yaml").write_bytes(
@@ -83,6 +90,19 @@ MISTAKES = [
     (CLEAN.replace("0.001", "3e-4"), "line 9: actor_lr lists 0.0003 twice"),
     (CLEAN.replace("0.001", "0,001"), "line 9: actor_lr has the number 001, which is ambiguous"),
     (CLEAN.replace("1000000", "1,000,000"), "line 3: steps has the number 1,000,000"),
+    (CLEAN.replace("1000000", "100.000"), "line 3: steps has the number 100.000, which is ambi"),
+    (CLEAN.replace("1000000", "1.000.000"), "line 3: steps has the number 1.000.000"),
+    (CLEAN.replace("steps: 1000000", "lr_decay_steps: 2.500"), "lr_decay_steps has the number"),
+    (CLEAN.replace("seeds: 3", "seeds: 1.000"), "line 12: seeds has the number 1.000"),
+    (CLEAN + "search: {final_seeds: 1.000}", "line 13: final_seeds has the number 1.000"),
+    (CLEAN.replace("seeds: 3", "  buffer_size: [2,500]"), "line 12: buffer_size has 2,500, which"),
+    (CLEAN.replace("seeds: 3", "  warmup_steps: [12,500]"), "warmup_steps has 12,500"),
+    (CLEAN.replace("seeds: 3", "  batch_size: {choice: [512, 2,560]}"), "batch_size has 2,560"),
+    (CLEAN.replace("[5, 9.8]", "[5, 9,8]"), "line 11: env_params.g has 9,8"),
+    (CLEAN.replace("seeds: 3", "  steps: [100, 200]"), "steps is in both config and space"),
+    (CLEAN.replace("env_params.g", "env_params.m"), "env_params.m is in both config and space"),
+    (CLEAN + "search: grid", "line 13: search must be a dict"),
+    (CLEAN.replace("[5, 9.8]", "{uniform: [5, 9]}") + "search: null", "g has a range, so search"),
     (CLEAN.replace("1000000", "[1, 2]"), "line 3: steps must be a whole number"),
     (CLEAN.replace("1000000", "9\n  warmup_steps: 9"), "warmup_steps must be in [0, steps)"),
     (CLEAN.replace("null", ""), "line 4: noise_correlation has no value"),
@@ -114,6 +134,54 @@ def test_a_mistake_gives_one_line_with_the_file_and_the_cause(content, message, 
     assert str(path) in line
     assert message in line
     assert not (tmp_path / "out").exists()
+
+
+def test_commas_without_spaces_are_read_where_they_can_mean_only_one_thing(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("""
+        env: Pendulum-v1
+        config: {hidden: [256,256], env_params.g: 9.807, env_ranges.m: [1,500]}
+        space: {batch_size: [64,128], buffer_size: {integer: [2,500]}}
+        seeds: [0,1,2]
+    """)
+    found = sweepfile.read(path)
+    assert list(found["config"].values()) == [(256, 256), 9.807, (1, 500)]
+    assert found["space"] == {"batch_size": (64, 128), "buffer_size": {"integer": [2, 500]}}
+
+
+@pytest.mark.parametrize(
+    ("config", "space"),
+    [
+        ({"tau": 0.1}, {"tau": {"uniform": [0.1, 0.2]}}),
+        ({"preset": "sac"}, {"preset": ["td3"]}),
+        ({"env_params": {"g": 5}}, {"env_params.g": [9]}),
+        ({"env_params.g": 5}, {"env_params": [{"m": 2}]}),
+    ],
+)
+def test_in_python_too_a_change_that_an_axis_would_override_is_refused(config, space):
+    with pytest.raises(dj.InputError, match=f"{next(iter(space))} is in both config and space"):
+        dj.sweep("Pendulum-v1", config, space)
+
+
+def foreign(value):
+    """In containers that are neither lists nor dicts, as Hydra's are."""
+    if isinstance(value, dict):
+        return collections.UserDict({name: foreign(item) for name, item in value.items()})
+    return collections.UserList(map(foreign, value)) if isinstance(value, list) else value
+
+
+def test_any_sequence_or_mapping_will_do():
+    settings = {"hidden": [8, 8], "extra": {"pair": [1, 2]}, "env_ranges": {"m": [1, 2]}}
+    config = dj.Config(**foreign(settings))
+    assert jax.tree.flatten(config) == jax.tree.flatten(dj.Config(**settings))
+    arguments = {
+        "env": ["Pendulum-v1"],
+        "config": {"hidden": [8, 8], "env_ranges": {"m": [1, 2]}},
+        "space": {"actor_hidden": [[4], [4, 4]], "tau": {"uniform": [0.1, 0.2]}},
+        "seeds": [3, 5],
+        "search": {"trials": 2},
+    }
+    first, second = (dj.sweep(**each, dry_run=True) for each in (arguments, foreign(arguments)))
+    assert json.dumps(first.plan.as_json()) == json.dumps(second.plan.as_json())
 
 
 EXAMPLES = sorted((Path(__file__).parent.parent / "examples").glob("*.yaml"))

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 from test_search import HALVING, RATES, stop_after
@@ -81,15 +82,21 @@ def test_each_stage_of_a_search_is_logged_and_a_tracker_can_come_late(tmp_path):
         } == expected
 
 
-def test_wandb_has_one_run_for_each_member_across_a_resume(tmp_path, monkeypatch):
-    for name, value in {
-        "MODE": "offline",
-        "ERROR_REPORTING": "false",
-        "CACHE_DIR": tmp_path,
-    }.items():
-        monkeypatch.setenv(f"WANDB_{name}", str(value))
-    for callback in (stop_after(4), None):
-        runs = sweep(Slider(), CONFIG, SPACE, out=tmp_path / "a", wandb="trial", callback=callback)
+def test_wandb_has_one_run_for_each_member_across_resumes_and_times_when_it_was_off(
+    tmp_path, monkeypatch
+):
+    def run(mode, callback=None):
+        monkeypatch.setenv("WANDB_MODE", mode)
+        return sweep(Slider(), CONFIG, SPACE, out=tmp_path / "a", wandb="trial", callback=callback)
+
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_CACHE_DIR", str(tmp_path))
+    wandb.setup(wandb.Settings(mode="disabled"))  # As its settings file does, too.
+    run("offline", stop_after(2))
+    wandb.teardown()
+    run("disabled", stop_after(2))
+    run("offline", stop_after(4))
+    runs = run("offline")
     points, settings = collections.defaultdict(list), {}
     for path in sorted((tmp_path / "a").glob("wandb/offline-run-*/*.wandb")):
         for record in wandb_records(path):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,7 @@ from ddpg_jax.store import folder as run_folder
 from ddpg_jax.store import policies
 from ddpg_jax.store.checkpoints import Checkpoints
 from ddpg_jax.store.manifest import NAME
+from ddpg_jax.store.results import Cost
 from ddpg_jax.support import keys
 
 if TYPE_CHECKING:
@@ -88,6 +89,29 @@ class Runs(Tables):
                 )
         return stages
 
+    @property
+    def total_cost(self) -> Cost:
+        """`cost`, and that of the stages."""
+        return functools.reduce(Cost.plus, (x.cost for x in self.stages.values()), self.cost)
+
+    @functools.cached_property
+    def ranking(self) -> np.ndarray:
+        """The indices of `summary`."""
+        return self._finalists_first(self._ranking(self.normalized()))
+
+    def summarize(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> "pd.DataFrame":
+        """`summary`, given for some environments the returns that are to count as 0 and as 1.
+
+        A search's finalists lead, in the order of their `finals_iqm` on fresh seeds.
+        """
+        table = super().summarize(ranges)
+        if not len(self.finalists):
+            return table
+        scale = self.score_ranges | dict(ranges) if ranges else self._scale
+        finals = self.stages[STAGES[0]].summarize(scale).iqm
+        table = table.assign(finals_iqm=finals.rename(self._indices(0, self.shortlist)))
+        return table.loc[self._finalists_first(table.index)]
+
     @functools.cached_property
     def finalists(self) -> "pd.DataFrame":
         """Like `summary`, for a search's best few on fresh seeds. Empty until they have finished.
@@ -96,16 +120,18 @@ class Runs(Tables):
         it is truly the best of them.
         """
         if len(self.shortlist) < 2 or (table := self._stage(0, self.shortlist)) is None:
-            return self.summary.head(0).assign(search_iqm=[], p_best=[])
+            return self._search_summary.head(0).assign(search_iqm=[], p_best=[])
         scores = self.stages[STAGES[0]].normalized(self._scale)
-        return table.assign(p_best=stats.chances_of_best(scores)[stats.ranking(scores)])
+        return table.assign(
+            p_best=stats.chances_of_best(scores)[self.stages[STAGES[0]]._ranking(scores)]
+        )
 
     @functools.cached_property
     def shortlist(self) -> list[int]:
         """The configurations that are to be finalists, once the search itself has finished."""
         if not self.plan.search or self._to_search:
             return []
-        sound = (int(i) for i in self.summary.index if np.isfinite(self.scores[i]).any())
+        sound = (int(i) for i in self._search_summary.index if np.isfinite(self.scores[i]).any())
         return list(itertools.islice(sound, self.plan.search.finalists))
 
     @property
@@ -133,6 +159,13 @@ class Runs(Tables):
         table = self._stage(1, [self.winner]) if self.has_chosen else None
         return None if table is None else table.loc[[self.winner]].iloc[0]
 
+    @property
+    def evidence(self) -> tuple["Runs", int]:
+        """The sweep whose members give the winner's quoted score, and the winner's index in it."""
+        if self.confirmed is None:
+            return self, self.winner
+        return self.stages[STAGES[1]], self._places(1)[self._trial(self.winner)]
+
     @functools.cached_property
     def lineage(self) -> "pd.DataFrame":
         """From each `step` on, the `configuration` that trained the winner, and its values."""
@@ -152,22 +185,19 @@ class Runs(Tables):
 
     @property
     def best(self) -> Config:
-        """The configuration with the highest interquartile mean, on fresh seeds if it had any."""
+        """The first configuration of `summary`."""
         return self.config(self.winner)
 
     @functools.cached_property
     def winner(self) -> int:
         """The index of `best`."""
-        if len(self.finalists):
-            if (self.finalists.failure_rate == 1).all():
-                raise NoWinnerError("Every finalist failed on fresh seeds, so none is best.")
-            return int(self.finalists.index[self.finalists.failure_rate < 1][0])
-        scores = self.normalized()
-        for index in self._ranking(scores):
-            if np.isfinite(scores[index]).any():
-                return int(index)
-        all_failed = np.isneginf(scores).any()
-        cause = "Every member diverged or had no return" if all_failed else "Too few have finished"
+        if len(self.finalists) and not self.has_chosen:
+            raise NoWinnerError("Every finalist failed on fresh seeds, so none is best.")
+        if np.isfinite(scores := self.normalized()).any():
+            return int(self.ranking[0])
+        cause = "Too few have finished"
+        if np.isneginf(scores).any():
+            cause = "Every member diverged or broke an evaluation episode"
         raise NoWinnerError(f"{cause}, so no configuration is best.")
 
     @property
@@ -220,9 +250,10 @@ class Runs(Tables):
             {
                 **self._who(numbers),
                 **self._settings(self.plan.places[0][numbers]),
-                "return": whole.mean().to_numpy(),
-                "standard_error": whole.sem().to_numpy(),
-                "episodes": whole.count().to_numpy(),
+                "return": whole.mean(skipna=False).to_numpy(),
+                "standard_error": whole.sem(skipna=False).to_numpy(),
+                "episodes": np.full(len(members), episodes),
+                "broken_episodes": np.isnan(returns).sum(1),
             }
         )
 
@@ -255,6 +286,16 @@ class Runs(Tables):
         unfinished = f", {self.remaining:,} members to come" if self.remaining else ""
         return f"Runs({self.plan}{unfinished})"
 
+    @functools.cached_property
+    def _search_summary(self) -> "pd.DataFrame":
+        """`summary` as it stood before any finals."""
+        return super().summarize()
+
+    def _finalists_first(self, indices: Any) -> np.ndarray:
+        if not self.plan.search:
+            return indices
+        return np.array([*dict.fromkeys([*self.finalists.index, *indices])], int)
+
     @property
     def _scale(self) -> dict[str, tuple[float, float]] | None:
         return self.score_ranges if len(self.plan.envs) > 1 else None
@@ -271,19 +312,29 @@ class Runs(Tables):
         plan, stage = self.plan, self.stages.get(STAGES[number])
         if not stage or not plan.search or stage.remaining:
             return None
-        places = {identity(trial): place for place, trial in enumerate(stage.plan.space[TRIAL])}
         if (
             (stage.plan.envs, stage.plan.config["steps"]) != (plan.envs, plan.config["steps"])
             or len(stage.plan.seeds) < (plan.search.final_seeds, plan.search.confirm_seeds)[number]
-            or any(identity(plan.as_trial(index)) not in places for index in wanted)
+            or not self._places(number).keys() >= set(map(self._trial, wanted))
         ):
             return None
-        indices: dict[int, int] = {}
-        for index in [*wanted, *self.summary.index]:  # It keeps the finalists of earlier calls.
-            if len(indices) < len(places) and (trial := identity(plan.as_trial(index))) in places:
+        table = stage.summarize(self._scale).rename(index=self._indices(number, wanted))
+        return table.assign(search_iqm=self._search_summary.iqm[table.index])
+
+    def _indices(self, number: int, wanted: Sequence[int]) -> dict[int, int]:
+        """From a stage's indices to this sweep's. It keeps the finalists of earlier calls too."""
+        places, indices = self._places(number), dict[int, int]()
+        for index in [*wanted, *self._search_summary.index]:
+            if len(indices) < len(places) and (trial := self._trial(index)) in places:
                 indices.setdefault(places[trial], index)
-        table = stage.summarize(self._scale).rename(index=indices)
-        return table.assign(search_iqm=self.summary.iqm[table.index])
+        return indices
+
+    def _places(self, number: int) -> dict[Hashable, int]:
+        trials = self.stages[STAGES[number]].plan.space[TRIAL]
+        return {identity(trial): place for place, trial in enumerate(trials)}
+
+    def _trial(self, index: int) -> Hashable:
+        return identity(self.plan.as_trial(index))
 
     def _row(self, member: int) -> int:
         row = self._last_rows[whole_number("member", member, 0, len(self.plan) - 1)]

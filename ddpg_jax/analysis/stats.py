@@ -44,17 +44,34 @@ def pooled_iqm(scores: np.ndarray) -> np.ndarray:
     return interquartile_mean(scores.reshape(len(scores), scores.shape[1] * scores.shape[2]))
 
 
-def ranking(scores: np.ndarray) -> np.ndarray:
-    """The configurations that have a score, best first.
+def merit(scores: np.ndarray) -> np.ndarray:
+    """What `[configurations, environments, seeds]` are ranked by, which a failure never raises.
 
-    Last come those that fail in any environment, and before them those with so few seeds finished
-    that one lucky seed could lead.
+    It is the IQM of a configuration without failures. The IQM would trim a few failures away, so
+    one that has any is credited only with the lower confidence limit of its median, less that
+    limit's size times its failure rate. It is minus infinity if any environment's IQM is.
+    """
+    pooled = np.sort(scores.reshape(len(scores), scores.shape[1] * scores.shape[2]))
+    count, failures = (~np.isnan(pooled)).sum(1), np.isneginf(pooled).sum(1)
+    # The order statistic of a 95% sign test, but no lower than any that the IQM keeps.
+    place = np.maximum(count // 4, count / 2 - np.sqrt(count)).astype(int)
+    iqm = interquartile_mean(pooled)
+    limit = np.minimum(pooled[np.arange(len(pooled)), place], iqm)
+    with np.errstate(invalid="ignore"):
+        merits = np.where(failures > 0, limit - abs(limit) * failures / count, iqm)
+    return np.where(np.isneginf(interquartile_mean(scores)).any(1), -np.inf, merits)
+
+
+def ranking(scores: np.ndarray) -> np.ndarray:
+    """The configurations that have a score, in order of `merit`.
+
+    Last come those without any merit, and before them those with so few seeds finished that one
+    lucky seed could lead.
     """
     seeds, failures = (~np.isnan(scores[:, 0])).sum(1), np.isneginf(scores).sum((1, 2))
     is_early = seeds < min(seeds.max(), FEWEST_SEEDS_FOR_INTERVAL)
-    fails = np.isneginf(interquartile_mean(scores)).any(1)
-    iqm, of_sound = pooled_iqm(scores), pooled_iqm(np.where(np.isfinite(scores), scores, np.nan))
-    order = np.lexsort([-of_sound, failures, -iqm, is_early, fails])
+    merits, of_sound = merit(scores), pooled_iqm(np.where(np.isfinite(scores), scores, np.nan))
+    order = np.lexsort([-of_sound, failures, -merits, is_early, np.isneginf(merits)])
     return order[seeds[order] > 0]
 
 

@@ -14,6 +14,7 @@ from ddpg_jax.configuration.fields import whole_number
 from ddpg_jax.configuration.parts import is_part
 from ddpg_jax.configuration.settings import shown
 from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.one_agent.evaluation import score
 from ddpg_jax.plans.plan import Plan
 from ddpg_jax.store.manifest import Manifest
 from ddpg_jax.store.results import Cost, Results
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _NOT_IN_CURVES = ("member", "leg", "step", "return", "diverged", "policy_file")
+# Stands for None, whose rows `groupby` would drop. `read_csv` takes "None" for a gap too.
+NONE = "none"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -53,30 +56,40 @@ class Tables:
             scores = plan.as_grid(self._results.scores(len(plan), leg))
             if np.isnan(scores[alive]).any():
                 return leg, alive
-            alive = np.isin(np.arange(len(alive)), stats.ranking(stats.normalized(scores))[:kept])
+            # Those that have gone on stay in, even if an earlier version ranked them differently.
+            table, ranking = self._results.table, stats.ranking(stats.normalized(scores))
+            has_gone_on = np.isin(ranking, plan.places[0][table["member"][table["leg"] > leg]])
+            ranking = ranking[np.argsort(~has_gone_on, kind="stable")]
+            alive = np.isin(np.arange(len(alive)), ranking[:kept])
         return plan.last_leg, alive
 
     @functools.cached_property
     def members(self) -> "pd.DataFrame":
-        """A row per finished member: `member`, `seed`, swept fields, `final_return`, `diverged`."""
-        rows, table = self._scored_rows, self._results.table
-        member = np.flatnonzero(rows >= 0)
+        """A row per finished member: its seed, its settings, its `final_return` and any failure."""
+        member, results = np.flatnonzero(self._scored_rows >= 0), self._results
+        rows = self._scored_rows[member]
         return frame(
             {
                 **self._who(member),
                 **self._settings(self.plan.places[0][member]),
-                "final_return": table["return"][rows[member]].astype(float),
-                "diverged": table["diverged"][rows[member]],
+                "final_return": results.returns[rows].astype(float),
+                "diverged": results.table["diverged"][rows],
+                "broken_episodes": results.broken_episodes[rows],
+                "failed": np.isneginf(results.scores_at(rows)),
             }
         )
 
     @functools.cached_property
     def curves(self) -> "pd.DataFrame":
         """A row per member and evaluation: `member`, `seed`, `step`, `return`, the metrics."""
-        table = self._results.table
-        order = np.argsort(table["member"], kind="stable")
+        table, order = self._results.table | {"return": self._results.returns}, self._curve_rows
         names = ["step", "return", *sorted(table.keys() - set(_NOT_IN_CURVES))]
         return frame(self._who(table["member"][order]) | {n: table[n][order] for n in names})
+
+    @property
+    def curve_scores(self) -> np.ndarray:
+        """For each row of `curves`, its return, or minus infinity where the member was failing."""
+        return score(self._results.returns, self._results.table["diverged"])[self._curve_rows]
 
     @functools.cached_property
     def summary(self) -> "pd.DataFrame":
@@ -122,20 +135,26 @@ class Tables:
         return stats.normalized(self.scores, scale)
 
     @functools.cached_property
+    def ranking(self) -> np.ndarray:
+        """The indices of `summary`."""
+        return self._ranking(self.normalized())
+
+    @functools.cached_property
     def standing(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of each configuration and seed, best first: the configuration, and a rank from 1 to 0."""
-        scores = self.normalized().mean(1)
-        configurations, seeds = np.nonzero(~np.isnan(scores))
-        marks = np.column_stack([self._legs[configurations], scores[configurations, seeds]])
-        _, level, ties = np.unique(marks, axis=0, return_inverse=True, return_counts=True)
-        standing = (ties.cumsum() - (ties + 1) / 2)[level.ravel()] / max(len(marks) - 1, 1)
+        """Of each member, best first: its configuration, and its rank in its env from 1 to 0."""
+        configurations, envs, _ = places = np.nonzero(~np.isnan(self.scores))
+        scores, standing = self.scores[places], np.empty(len(envs))
+        marks = np.column_stack([np.isfinite(scores), self._legs[configurations], scores])
+        for own in (envs == env for env in np.unique(envs)):
+            _, level, ties = np.unique(marks[own], axis=0, return_inverse=True, return_counts=True)
+            standing[own] = (ties.cumsum() - (ties + 1) / 2)[level.ravel()] / max(own.sum() - 1, 1)
         order = np.argsort(-standing, kind="stable")
         return configurations[order], standing[order]
 
     @functools.cached_property
     def effects(self) -> list[Effect]:
         """What `importance` is made of. Population-based training keeps no field fixed for one."""
-        return [] if self.plan.evolves else effects(self.plan, *self.standing)
+        return [] if self.plan.evolves else effects(self.plan, *self.standing, self.ranking)
 
     @functools.cached_property
     def importance(self) -> "pd.DataFrame":
@@ -144,8 +163,11 @@ class Tables:
         columns = {
             "field": [each.field for each in effects],
             "importance": [each.importance for each in effects],
-            "best": np.fromiter((each.best for each in effects), object),
-            "good": [(x.good[0], x.good[-1]) if x.is_ordered else list(x.good) for x in effects],
+            "best": np.fromiter((_cell(x.best) if x.good else np.nan for x in effects), object),
+            "good": [
+                (x.good[0], x.good[-1]) if x.is_ordered and x.good else [*map(_cell, x.good)]
+                for x in effects
+            ],
             "edge": [each.edge or "" for each in effects],
         }
         return frame(columns).set_index("field")
@@ -172,6 +194,10 @@ class Tables:
         return self.plan.as_grid(reached).min((1, 2)).astype(int)
 
     @functools.cached_property
+    def _curve_rows(self) -> np.ndarray:
+        return np.argsort(self._results.table["member"], kind="stable")
+
+    @functools.cached_property
     def _last_rows(self) -> np.ndarray:
         return self._results.last_rows(len(self.plan))
 
@@ -180,8 +206,10 @@ class Tables:
         return self._results.last_rows(len(self.plan), self._legs[self.plan.places[0]])
 
     def _ranking(self, scores: np.ndarray) -> np.ndarray:
+        """Under halving the last rung leads, but for configurations that failed outright."""
         ranking = stats.ranking(scores)
-        return ranking[np.argsort(-self._legs[ranking], kind="stable")]
+        has_failed = ~np.isfinite(scores[ranking]).any((1, 2))
+        return ranking[np.lexsort([-self._legs[ranking], has_failed])]
 
     def _summary(self, scores: np.ndarray) -> "pd.DataFrame":
         scores = scores[ranking := self._ranking(scores)]
@@ -212,7 +240,19 @@ class Tables:
 
 
 def taken(values: Sequence[Any], indices: np.ndarray) -> Any:
-    return frame({0: [shown(x) if is_part(x) else x for x in values]})[0].array.take(indices)
+    """A column of settings. With `NONE` among numbers it is categorical, so that it still sorts."""
+    import pandas as pd  # Slow to import.
+
+    cells = frame({0: [*map(_cell, values)]})[0]
+    if any(value is None for value in values):
+        cells = cells.astype(pd.CategoricalDtype(cells.drop_duplicates()))
+    return cells.array.take(indices)
+
+
+def _cell(value: Any) -> Any:
+    if value is None:
+        return NONE
+    return shown(value) if is_part(value) else value
 
 
 def frame(columns: Mapping[Any, Any]) -> "pd.DataFrame":

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import signal
 import sys
 import traceback
@@ -19,10 +20,24 @@ from ddpg_jax.support import signals
 
 # EX_TEMPFAIL, by which a command says that trying again later may work.
 _TRY_AGAIN = 75
+# What a shell reports for a command that SIGPIPE ended.
+_PIPE_CLOSED = 141
 
 
 def main(args: Sequence[str] | None = None) -> int:
     """Returns the exit code, which docs/sweeps.md explains."""
+    try:
+        try:
+            return _run(args)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # The reader has seen enough, as `head` has.
+        for stream in (sys.stdout, sys.stderr):  # Python flushes them again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return _PIPE_CLOSED
+
+
+def _run(args: Sequence[str] | None) -> int:
     command = None
     if "" not in sys.path:  # For MODULE:ATTRIBUTE. Last, so that no file here hides a library.
         sys.path.append("")
@@ -59,6 +74,7 @@ def _parse(args: Sequence[str] | None) -> Any:
         if command is Train:  # The preset sets the defaults of the other flags, so it comes first.
             own.add_argument("--preset", default="default")
     known, rest = parser.parse_known_args(args)
+    flags.check_points(rest)
     settings: Any = {"prog": f"ddpg-jax {known.command}", "args": rest, "registry": flags.registry}
     if known.command == "train":
         settings["default"] = Train(tyro.MISSING, Config.preset(known.preset), known.preset)

@@ -1,5 +1,7 @@
 """Reading numbers in flags and files as people type them."""
 
+import re
+from collections.abc import Sequence
 from typing import Any, get_args
 
 from tyro.constructors import (
@@ -9,8 +11,10 @@ from tyro.constructors import (
     UnsupportedTypeAnnotationError,
 )
 
-from ddpg_jax.configuration.config import Noise
+from ddpg_jax.configuration.config import Config, Noise
 from ddpg_jax.configuration.parts import NoiseProcess, Part
+from ddpg_jax.errors import InputError
+from ddpg_jax.plans.method import Search
 
 registry = ConstructorRegistry()
 
@@ -20,6 +24,35 @@ _WORDS = {
     **dict.fromkeys(["null", "none", "~"]),
     **{f"{sign}.inf": float(f"{sign}inf") for sign in ("", "+", "-")},
 }
+_COUNTS = {
+    *(
+        name
+        for name, x in Config.__dataclass_fields__.items()
+        if {"count", "widths"} & {*x.metadata}
+    ),
+    *Search.__dataclass_fields__,
+    "seeds",
+    "episodes",
+}
+
+
+def check_point(name: str, text: str) -> None:
+    """Refuses `100.000` for a count, where much of the world means 100000."""
+    if (name in _COUNTS or "steps" in name) and re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text):
+        raise InputError(
+            f"{name} has the number {text}, which is ambiguous. "
+            f"Write {text.replace('.', '')}, or the whole number without a point."
+        )
+
+
+def check_points(words: Sequence[str]) -> None:
+    """The same for a command's flags, and for `NAME=VALUE` after one."""
+    flag = ""
+    for word in words:
+        name, _, text = word.rpartition("=")
+        if word.startswith("--"):
+            flag = name = word.partition("=")[0].removeprefix("--").replace("-", "_")
+        check_point(name or flag, text)
 
 
 def number(text: str) -> int | float:

@@ -14,7 +14,15 @@ from ddpg_jax.configuration.settings import shown
 from ddpg_jax.envs import BUILT_IN
 from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES
 from ddpg_jax.errors import InputError, counted
-from ddpg_jax.report.findings import edges, estimate, good_values, rerun, verdict
+from ddpg_jax.report.findings import (
+    edges,
+    estimate,
+    failures,
+    good_values,
+    importance,
+    rerun,
+    verdict,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,12 +32,13 @@ _MOST_RANKED = 10
 
 def learning(runs: Runs) -> str:
     """Of one configuration: its curve over seeds, its final score and what that cost."""
-    sound = runs.curves[~runs.curves.member.isin(runs.members.member[runs.members.diverged])]
-    by_step = sound.groupby("step")["return"]
-    rows = [(f"{step:,}", x.median(), x.min(), x.max()) for step, x in by_step]
+    by_step = runs.curves.assign(score=runs.curve_scores).groupby("step").score
+    rows = [(f"{step:,}", np.median(x), x.min(), x.max()) for step, x in by_step]
     score = f"Final return {estimate(runs.summary.iloc[0])}."
     table = _table(["step", "median", "worst", "best"], rows)
-    return "\n".join([table, "", score, *_troubles_and_cost(runs)])
+    return "\n".join(
+        [table, "", score, *failures(runs.members, "members"), *_troubles_and_cost(runs)]
+    )
 
 
 def ranking(runs: Runs) -> str:
@@ -40,7 +49,7 @@ def ranking(runs: Runs) -> str:
     if len(runs.finalists):
         lines += ["", "The finalists, on fresh seeds:", _ranked(runs, runs.finalists)]
     if runs.plan.search and runs.effects:
-        rows = [(each.field, f"{each.importance:.0%}", good_values(each)) for each in runs.effects]
+        rows = [(each.field, importance(each), good_values(each)) for each in runs.effects]
         lines += ["", _table(["field", "importance", "good values"], rows), *edges(runs)]
     lines += ["", *verdict(runs), *_troubles_and_cost(runs)]
     if runs.remaining:
@@ -51,21 +60,22 @@ def ranking(runs: Runs) -> str:
 
 
 def _ranked(runs: Runs, table: "pd.DataFrame") -> str:
-    formats = {"rung": "d", "search_iqm": ".5g", "p_best": ".0%"}
+    formats = {"rung": "d", "finals_iqm": ".5g", "search_iqm": ".5g", "p_best": ".0%"}
     extra, rows = [name for name in formats if name in table], []
     for index, row in zip(table.index, table.to_dict("records"), strict=True):
         spread = f"{row['iqm_low']:.5g} to {row['iqm_high']:.5g}"
         spread = "too few seeds" if math.isnan(row["iqm_low"]) else spread
         scores = row["seeds"], row["iqm"], spread, f"{row['failure_rate']:.0%}"
         settings = map(shown, runs.plan.point(index).values())
-        rows.append([*settings, *scores, *(format(row[name], formats[name]) for name in extra)])
+        extras = ("" if math.isnan(row[k]) else format(row[k], formats[k]) for k in extra)
+        rows.append([*settings, *scores, *extras])
     return _table([*runs.plan.swept, "seeds", "IQM", "95% interval", "failed", *extra], rows)
 
 
 def evaluation(table: "pd.DataFrame") -> str:
     lines = [_table(list(table.columns), list(table.itertuples(index=False)))]
     if len(table) > 1 and "env" not in table:
-        mean = stats.interquartile_mean(table["return"].to_numpy())
+        mean = stats.interquartile_mean(table["return"].fillna(-np.inf).to_numpy())
         lines += ["", f"Interquartile mean of these {len(table):,} members: {mean:.5g}."]
     return "\n".join(lines)
 
@@ -92,16 +102,9 @@ def environments() -> str:
 
 
 def _troubles_and_cost(runs: Runs) -> list[str]:
-    lines, members, cost = [], runs.members, runs.cost
-    for stage in runs.stages.values():
-        cost = cost.plus(stage.cost)
-    if members.empty:
+    lines, cost = [], runs.total_cost
+    if runs.members.empty:
         return []
-    of_all = f"of {len(members):,}"
-    if diverged := members.diverged.sum():
-        lines.append(f"{diverged:,} {of_all} diverged, and count as the worst.")
-    if unscored := members.final_return.isna().sum():
-        lines.append(f"{unscored:,} {of_all} have no return: every evaluation episode broke.")
     if dropped := runs.curves.groupby("member").dropped.last().sum():
         lines.append(f"{dropped:,.0f} transitions were dropped for numbers that were not finite.")
     if cost.train_seconds:

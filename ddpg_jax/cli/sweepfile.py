@@ -121,7 +121,7 @@ def _arguments(root: yaml.Node | None) -> dict[str, Any]:
             if isinstance(values := _value(node, name), dict):
                 ranges[name] = Range.of(name, values)
             arguments["space"][name] = values if name in ranges else axes.axis(name, values)
-    if "search" in top:
+    if "search" in top and not _is_null(top["search"][1]):
         with _at(top["search"][0]):
             Search.of(search := _value(top["search"][1], "search"), ranges)
             arguments["search"] = search
@@ -163,8 +163,12 @@ def _is_range(entries: _Entries) -> bool:
     return is_near or any(isinstance(x, yaml.ScalarNode) for _, x in entries.values())
 
 
+def _is_null(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and flags.scalar(node.value) in ("", None)
+
+
 def _entries(node: yaml.Node | None, name: str) -> _Entries:
-    if node is None or (isinstance(node, yaml.ScalarNode) and node.value in ("", "null", "~")):
+    if node is None or _is_null(node):
         return {}
     if not isinstance(node, yaml.MappingNode):
         raise _Mistake(node, f"{name} must hold lines of the form `name: value`.")
@@ -183,11 +187,18 @@ def _add(entries: _Entries, name: str, entry: tuple[yaml.Node, yaml.Node]) -> No
     entries[name] = entry
 
 
-def _value(node: yaml.Node, name: str) -> Any:
+def _value(node: yaml.Node, name: str, is_pair: bool = False) -> Any:
+    """`is_pair` says that a list here can only be the two ends of a range."""
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, name) for item in node.value]
+        values = [_value(item, name) for item in node.value]
+        if not (len(values) == 2 and (is_pair or name.startswith("env_ranges."))):
+            _check_commas(node, name)
+        return values
     if isinstance(node, yaml.MappingNode):
-        return {key: _value(value, name) for key, (_, value) in _entries(node, name).items()}
+        return {
+            key: _value(value, key if name == "search" else name, key in KINDS and key != "choice")
+            for key, (_, value) in _entries(node, name).items()
+        }
     text = node.value.strip()
     if not text:
         raise _Mistake(node, f"{name} has no value. Give it one, or remove the line.")
@@ -200,7 +211,33 @@ def _value(node: yaml.Node, name: str) -> Any:
             f"{name} has the number {text}, which is ambiguous. Write 10000 or 10_000, "
             f"decimals with a point, and lists in square brackets.",
         )
+    with _at(node):
+        flags.check_point(name, text)
     return flags.scalar(text)
+
+
+def _check_commas(node: yaml.SequenceNode, name: str) -> None:
+    """Refuses `[2,500]` and `[0,1, 0,5]`, where a comma may be in a number, but not `[64,128]`."""
+    if not all(isinstance(item, yaml.ScalarNode) and not item.style for item in node.value):
+        return
+    words, end = list[str](), -2
+    for item in node.value:  # Those with only a comma between them make one word.
+        is_joined = node.flow_style and item.start_mark.index == end + 1
+        words.append(f"{words.pop()},{item.value}" if is_joined else item.value)
+        end = item.end_mark.index
+    if len(words) > 1:
+        pattern = r"[-+]?(\d+,\d+|\d{1,3}(,\d{3})+)"
+    elif "steps" in name or name == "buffer_size":
+        pattern = r"[1-9]\d{0,2}(,\d{3})+"
+    else:  # Only those reach tens of thousands.
+        pattern = r"[-+]?[1-9],\d{3}"
+    for word in words:
+        if re.fullmatch(pattern, word):
+            raise _Mistake(
+                node,
+                f"{name} has {word}, which is ambiguous. Write one number without a comma, as in "
+                f"2500 or 0.5, and put a space after a comma between two.",
+            )
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -65,18 +65,23 @@ def checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
     if "ratio" in limits:
         return _ratio(name, value)
     if "widths" in limits:
-        if not isinstance(value, tuple | list | np.ndarray) or len(value) == 0:
+        if not (is_sequence(value) or np.ndim(value) == 1) or len(value) == 0:
             raise InputError(f"{name} must list at least one width, as in [64, 64]; got {value!r}.")
         return tuple(whole_number(f"A width in {name}", width, 1, 2**20) for width in value)
     if "named" in limits:
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
             raise InputError(f"{name} must be a dict such as {{'g': 9.8}}, got {value!r}.")
-        return dict(value)
+        return _built_in(value)
     if "part" in limits and not ("choices" in limits and isinstance(value, str)):
         return parts.checked(name, value, limits["part"])
     if value not in limits["choices"]:
         raise unknown_name(f"value for {name}", value, map(str, limits["choices"]))
     return limits["choices"][limits["choices"].index(value)]
+
+
+def is_sequence(value: Any) -> bool:
+    """A list, a tuple or another library's like of them, such as Hydra's."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
 def is_numeric(value: Any) -> bool:
@@ -94,6 +99,15 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
     if type(number) not in (int, float) or not least <= number <= most or number % 1:
         raise InputError(f"{name} must be a whole number in [{least}, {most:,}], got {value!r}.")
     return int(number)
+
+
+def _built_in(value: Any) -> Any:
+    """With dicts and lists for other mappings and sequences, which JAX would take for leaves."""
+    if isinstance(value, Mapping):
+        return {name: _built_in(item) for name, item in value.items()}
+    if is_sequence(value) and not isinstance(value, tuple):
+        return [*map(_built_in, value)]
+    return value
 
 
 def _number(name: str, value: Any, limits: Mapping[str, Any]) -> Any:

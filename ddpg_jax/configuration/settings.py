@@ -8,6 +8,7 @@ import numpy as np
 
 from ddpg_jax.configuration import parts
 from ddpg_jax.configuration.config import Config
+from ddpg_jax.configuration.fields import is_sequence
 from ddpg_jax.configuration.presets import PRESETS
 
 
@@ -17,7 +18,7 @@ def as_plain(value: Any) -> Any:
         return {name: as_plain(item) for name, item in value.items()}
     if isinstance(value, jax.Array | np.ndarray):
         value = np.asarray(value)[()]
-    if isinstance(value, list | tuple | np.ndarray) and not parts.is_part(value):
+    if isinstance(value, np.ndarray) or (is_sequence(value) and not parts.is_part(value)):
         return tuple(map(as_plain, value))
     if isinstance(value, np.floating):
         return float(str(value))

@@ -47,7 +47,7 @@ class Finished(NamedTuple):
 
 
 def score(returns: np.ndarray, diverged: np.ndarray) -> np.ndarray:
-    """The returns, with minus infinity for a member that diverged or has none."""
+    """The returns, or minus infinity for a member that failed: it diverged or an episode broke."""
     return np.where(np.isfinite(returns) & ~diverged, returns.astype(float), -np.inf)
 
 
@@ -106,7 +106,7 @@ def evaluate(
     if config.metrics is not None:
         metrics |= _checked(config.metrics(config, learned, batch), {*metrics, *_COLUMNS})
     sound = learner.is_sound(learned) & config.in_range() & (task.bounds.scale >= 0).all()
-    return Evaluation(scores.mean(scores.returns), metrics, ~sound)
+    return Evaluation(scores.mean_return(), metrics, ~sound)
 
 
 def _checked(metrics: Any, taken: set[str]) -> dict[str, jax.Array]:

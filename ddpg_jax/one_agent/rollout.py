@@ -32,15 +32,20 @@ class Scores(NamedTuple):
     first_obs: Any
     last_obs: Any
 
+    def mean_return(self) -> jax.Array:
+        """NaN if any episode broke. Those may be the hard ones, so the rest say nothing of them."""
+        return jnp.where(self.broken.any(), jnp.nan, self.returns.mean())
+
     def mean(self, values: jax.Array) -> jax.Array:
-        """Of whole episodes, since a short one would flatter a task of costs. NaN without any."""
+        """Of the episodes that did not break, for diagnostics. NaN without any."""
         return jnp.mean(values, where=~self.broken)
 
 
 class Tally(NamedTuple):
     """The scores of episodes under way, in JAX's arrays or NumPy's.
 
-    One unsound step only loses its reward. An episode that does not recover from it is broken.
+    An episode is broken once its return cannot be known: by an invalid reward, or by an invalid
+    observation from which it does not recover at the next step.
     """
 
     running: Any
@@ -55,9 +60,9 @@ class Tally(NamedTuple):
 
     def after(self, obs: Any, reward: Any, terminated: Any, truncated: Any, gamma: Any) -> "Tally":
         xp, running, so_far = obs.__array_namespace__(), self.running, self.scores
-        faulty, ended = ~(is_sound(obs).all(1) & is_sound(reward)), terminated | truncated
-        breaks = running & faulty & (self.faulty | ended)
-        reward = xp.where(running & ~faulty, reward, 0)
+        faulty, ended = ~is_sound(obs).all(1), terminated | truncated
+        breaks = running & (~is_sound(reward) | (faulty & (self.faulty | ended)))
+        reward = xp.where(running & ~breaks, reward, 0)
         scores = so_far._replace(
             returns=so_far.returns + reward,
             broken=so_far.broken | breaks,

@@ -10,7 +10,7 @@ import numpy as np
 from ddpg_jax.configuration import config as configuration
 from ddpg_jax.configuration import parts
 from ddpg_jax.configuration.config import Config
-from ddpg_jax.configuration.fields import whole_number
+from ddpg_jax.configuration.fields import is_sequence, whole_number
 from ddpg_jax.configuration.presets import preset_settings
 from ddpg_jax.configuration.settings import as_plain, identity, shown
 from ddpg_jax.errors import InputError
@@ -55,6 +55,16 @@ def check_size(envs: Sequence[str], space: Mapping[str, Any], seeds: Any) -> Non
     _check_count(math.prod(map(_length, [*axes, envs, _seed_range(seeds)])))
 
 
+def check_apart(config: Any, space: Mapping[str, Any]) -> None:
+    """Refuses a change that an axis would override. A `Config` has every field, so it may stay."""
+    for name in config if isinstance(config, Mapping) else ():
+        entries = config[name] if name in DICTS and isinstance(config[name], Mapping) else ()
+        field = name.partition(".")[0] if is_entry(name) else name
+        for own in (name, field, *(f"{name}.{key}" for key in entries)):
+            if own in space:
+                raise InputError(f"{own} is in both config and space. Keep one.")
+
+
 def merged(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     result = {**fields, **{name: x for name, x in changes.items() if not is_entry(name)}}
     for name in filter(is_entry, changes):
@@ -64,7 +74,7 @@ def merged(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
 
 
 def _seed_range(seeds: Any) -> Sequence[Any]:
-    if not isinstance(seeds, range | list | tuple) and np.ndim(seeds) == 0:
+    if not is_sequence(seeds) and np.ndim(seeds) == 0:
         return range(whole_number("seeds", seeds, 1, MOST_MEMBERS))
     return _listed("seeds", seeds)
 
@@ -83,9 +93,9 @@ def _check_count(members: int) -> None:
 def _listed(name: str, values: Any) -> Sequence[Any]:
     if isinstance(values, np.ndarray | jax.Array):
         values = as_plain(values)
-    if not isinstance(values, list | tuple | range) or not values:
+    if not is_sequence(values) or not values:
         raise InputError(f"{name} must be a list with at least one value to try, got {values!r}.")
-    return values
+    return values if isinstance(values, range) else tuple(values)
 
 
 def _distinct(name: str, values: Sequence[Any]) -> Sequence[Any]:

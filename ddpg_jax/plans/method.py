@@ -44,7 +44,7 @@ class Search:
     def of(cls, given: Any, ranges: dict[str, Range]) -> Self:
         if not isinstance(given, Mapping):
             example = "{'method': 'sobol', 'trials': 64}"
-            cause = f"{next(iter(ranges))} has a range, so " * bool(ranges and given is None)
+            cause = f"{next(iter(ranges))} has a range, so " if ranges and given is None else ""
             raise InputError(f"{cause}search must be a dict such as {example}; got {given!r}.")
         for key in given.keys() - set(_KEYS):
             raise unknown_name("key of search", key, _KEYS)

@@ -9,7 +9,7 @@ import numpy as np
 from ddpg_jax.analysis import stats
 from ddpg_jax.analysis.runs import Runs
 from ddpg_jax.configuration.settings import shown
-from ddpg_jax.report.findings import edges, good_values, rerun, verdict
+from ddpg_jax.report.findings import edges, good_values, importance, rerun, verdict
 from ddpg_jax.store import files
 
 if TYPE_CHECKING:
@@ -37,9 +37,11 @@ def as_html(runs: Runs, title: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(shown=shown, number=_number, good_values=good_values)
+    pages.filters.update(
+        shown=shown, number=_number, good_values=good_values, importance=importance
+    )
     members, plan = runs.members, runs.plan
-    failed = members[np.isneginf(runs.scores[plan.places][members.member])]
+    failed = members[members.failed]
     ranked = runs.summary.head(_MOST_ROWS)
     return pages.get_template("page.html").render(
         title=title,
@@ -71,7 +73,7 @@ def as_csv(table: "pd.DataFrame") -> str:
         return f"'{value}" if is_formula else value
 
     # Not "-inf", which a spreadsheet reads as a formula too.
-    table = table.replace(-np.inf, "failed").map(as_text).rename(columns=as_text)
+    table = table.astype(object).replace(-np.inf, "failed").map(as_text).rename(columns=as_text)
     return table.to_csv(index_label="configuration")
 
 

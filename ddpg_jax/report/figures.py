@@ -63,8 +63,9 @@ def draw(runs: Runs) -> dict[str, Any]:
     axes.sort(key=lambda axis: -_spread(_pooled(scores, axis.bins, len(axis.labels))))
     pairs = sorted(itertools.combinations(range(len(axes)), 2), key=sum)[:_MOST_PAIRS]
 
-    curves = runs.curves[np.isfinite(runs.scores[plan.places][runs.curves.member])]
+    curves = runs.curves.assign(**{"return": runs.curve_scores})
     of_env = [curves[plan.places[1][curves.member] == env] for env in envs]
+    sound = [own[np.isfinite(runs.scores[plan.places][own.member])] for own in of_env]
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its fonts.
         return {
@@ -72,8 +73,8 @@ def draw(runs: Runs) -> dict[str, Any]:
             "effects": [_effect(axis, scores, measure) for axis in axes],
             "pairs": [_heat_map(axes[i], axes[j], scores, measure) for i, j in pairs],
             "standings": [] if is_grid else [_standing(runs, each) for each in runs.effects],
-            "lineage": _lineage(runs, of_env[0]) if plan.copies else [],
-            "diagnostics": [_diagnostics(plan.envs[env], of_env[env]) for env in envs],
+            "lineage": _lineage(runs, sound[0]) if plan.copies else [],
+            "diagnostics": [_diagnostics(plan.envs[env], sound[env]) for env in envs],
             "envs_left_out": len(plan.envs) - len(envs),
         }
 
@@ -82,16 +83,20 @@ def _curves(runs: Runs, env: str, curves: pd.DataFrame) -> Markup:
     figure = _figure(9, 3.4)
     plot, configurations = figure.subplots(), runs.plan.places[0][curves.member]
     for rank, index in enumerate(runs.summary.index[:_MOST_CURVES]):
-        own = curves[configurations == index].dropna(subset="return")
+        own = curves[configurations == index]
         steps = np.unique(own.step)
         steps = steps[_evenly(len(steps), _MOST_CURVE_POINTS)]
         seeds = [x.to_numpy(float) for _, x in own[own.step.isin(steps)].groupby("step")["return"]]
-        if seeds:
+        if np.isfinite(own["return"]).any():
             label = textwrap.fill(f"{rank + 1}. {runs.plan.label(index)}", 34, max_lines=4)
-            means = [stats.interquartile_mean(returns) for returns in seeds]
+            means = _finite(np.array([stats.interquartile_mean(returns) for returns in seeds]))
             plot.plot(steps, means, ".-", color=_COLOURS[rank], label=label, zorder=9 - rank)
             low, high = np.transpose([_band(returns) for returns in seeds])
-            plot.fill_between(steps, low, high, color=_COLOURS[rank], alpha=0.15, linewidth=0)
+            # A band that failures leave open below reaches the lowest return of all.
+            low = np.maximum(low, np.nanmin(_finite(curves["return"].to_numpy())))
+            plot.fill_between(
+                steps, low, _finite(high), color=_COLOURS[rank], alpha=0.15, linewidth=0
+            )
     plot.set(title=_short(env, 60), xlabel="environment steps", ylabel="return")
     plot.xaxis.set_major_formatter(EngFormatter(sep=""))
     plot.grid(alpha=0.25)
@@ -157,7 +162,7 @@ def _standing(runs: Runs, effect: Effect) -> Markup:
         ladder, effect.standing, "-" if effect.is_ordered else "D", color=_COLOURS[1], zorder=3
     )
     plot.plot(tried, standing[shown_ones], ".", color=_COLOURS[0], alpha=0.5)
-    if effect.is_ordered and len(effect.good) < len(effect.values):
+    if effect.is_ordered and 0 < len(effect.good) < len(effect.values):
         plot.axvspan(effect.good[0], effect.good[-1], color=_COLOURS[2], alpha=0.12, linewidth=0)
     plot.set(xlabel=_short(effect.field, 48), ylabel="standing")
     if _is_logarithmic(runs, effect.field):
@@ -175,7 +180,7 @@ def _lineage(runs: Runs, curves: pd.DataFrame) -> list[Markup]:
     assert plan.search
     table = curves.groupby([plan.places[0][curves.member], "step"])["return"].mean().unstack()
     ends, owners = [*lineage.step[1:], runs.curves.step.max()], lineage.configuration.to_numpy()
-    returns = table.reindex(range(plan.configurations), columns=ends).to_numpy()
+    returns = _finite(table.reindex(range(plan.configurations), columns=ends).to_numpy(float))
     figures = [_figure(9, 3.2)]
     plot, own = figures[0].subplots(), returns[owners, np.arange(len(owners))]
     plot.plot(ends, returns[_evenly(len(returns), 40)].T, color="#bbbbbb", linewidth=0.6)

@@ -1,16 +1,21 @@
 """What a sweep's winner is worth, and how to run it again, in words for a page or a terminal."""
 
+import itertools
 import math
+import re
 import shlex
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ddpg_jax.analysis import stats
 from ddpg_jax.analysis.importance import Effect
-from ddpg_jax.analysis.runs import NoWinnerError, Runs
+from ddpg_jax.analysis.runs import STAGES, NoWinnerError, Runs
 from ddpg_jax.configuration.parts import is_part
 from ddpg_jax.configuration.settings import as_plain, nearest_preset, shown
 from ddpg_jax.errors import counted
 from ddpg_jax.one_agent.schedule import Schedule
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # The probability of being the best from which a finalist counts as told apart.
 _CLEAR_LEAD = 0.95
@@ -21,50 +26,99 @@ def verdict(runs: Runs) -> list[str]:
     try:
         index = runs.winner
     except NoWinnerError as error:
-        return [str(error)]
+        return [str(error), *failures(runs.members, "members")]
     if runs.confirmed is not None:
         return _confirmed(runs, runs.confirmed)
     summary, plan = runs.summary, runs.plan
     best, others = summary.loc[[index]].iloc[0], summary.drop(index)
-    measure = "normalised score" if len(plan.envs) > 1 else "final return"
     sentences = []
     if len(others):
         lead = "Best so far" if runs.remaining else "Best"
-        sentences.append(f"{lead}: {plan.label(index)}, with a {measure} of {estimate(best)}.")
-    if len(plan.envs) > 1:  # A lone configuration would be normalised against itself.
-        rows = runs.by_env.loc[[index]].iterrows()
-        sentences += [f"On {row.env}, it returns {estimate(row)}." for _, row in rows]
-    elif not len(others):
+        sentences.append(
+            f"{lead}: {plan.label(index)}, with a {_measure(runs)} of {estimate(best)}."
+        )
+    elif len(plan.envs) == 1:  # In several, a lone configuration is normalised against itself.
         sentences.append(f"Final return {estimate(best)}.")
-    if best.failure_rate:
-        sentences.append(f"{best.failure_rate:.0%} of its members failed.")
+    sentences += [*_returns_by_env(runs), *_failures_beside_winner(runs)]
     if plan.search and plan.search.finalists and runs.remaining:
         return [*sentences, "That score is optimistic, and has yet to be confirmed on fresh seeds."]
     if not len(others):
         return sentences
+    sentences += _outranked(runs, summary[summary.rung == best.rung] if plan.rungs else summary)
     if math.isnan(best.iqm_low):
         return [*sentences, "With so few seeds, the ranking may be luck."]
     if rivals := int((~(others.iqm_high < best.iqm_low)).sum()):
         sentences.append(
-            f"Its interval is not above that of {counted(rivals, 'other configuration')}."
+            f"No clear winner: {counted(rivals, 'other configuration')} may be as good."
         )
     else:
         sentences.append("Its interval lies above all the others.")
     return [*sentences, "The best of several is partly lucky: quote a rerun with other seeds."]
 
 
+def failures(members: "pd.DataFrame", who: str) -> list[str]:
+    """A sentence on the failures among these rows of `Runs.members`, if there are any."""
+    causes = []
+    if diverged := members.diverged.sum():
+        causes.append(f"{diverged:,} diverged")
+    if breakers := (members.broken_episodes > 0).sum():
+        episodes = counted(int(members.broken_episodes.sum()), "evaluation episode")
+        causes.append(f"{breakers:,} broke {episodes}, with invalid rewards or observations")
+    if not causes:
+        return []
+    return [f"{members.failed.sum():,} of {len(members):,} {who} failed: {' and '.join(causes)}."]
+
+
+def _failures_beside_winner(runs: Runs) -> list[str]:
+    source, index = runs.evidence
+    own, others = source.members[_is_of(source, index)], runs.members[~_is_of(runs, runs.winner)]
+    if own_failures := failures(own, "members of this configuration"):
+        return [*own_failures, *failures(others, "other members")]
+    if other_failures := failures(others, "other members"):
+        return ["None of its members failed.", *other_failures]
+    return []
+
+
+def _is_of(runs: Runs, configuration: int) -> Any:
+    """For each row of `runs.members`."""
+    return runs.plan.places[0][runs.members.member] == configuration
+
+
+def _outranked(runs: Runs, table: "pd.DataFrame") -> list[str]:
+    """Why a higher score than the winner's is ranked below it, if that is for failures."""
+    higher = table[(table.iqm > table.iqm[runs.winner]) & (table.failure_rate > 0)]
+    return [
+        f"{runs.plan.label(index)} scores {higher.iqm[index]:.5g}, but ranks lower because "
+        f"{higher.failure_rate[index]:.0%} of its members failed."
+        for index in higher.index[:1]
+    ]
+
+
+def _returns_by_env(runs: Runs) -> list[str]:
+    if len(runs.plan.envs) == 1:
+        return []
+    source, index = runs.evidence
+    rows = source.by_env.loc[[index]].iterrows()
+    return [f"On {row.env}, it returns {estimate(row)}." for _, row in rows]
+
+
+def _measure(runs: Runs) -> str:
+    return "normalised score" if len(runs.plan.envs) > 1 else "final return"
+
+
 def _confirmed(runs: Runs, row: Any) -> list[str]:
     plan, finalists = runs.plan, runs.finalists
-    measure = "normalised score" if len(plan.envs) > 1 else "final return"
     best = "the schedule that ends at " * bool(plan.copies) + plan.label(runs.winner)
     sentences = [f"Best: {best}."] * bool(plan.swept) + [
-        f"On seeds that had no part in choosing it, its {measure} is {estimate(row)}.",
+        f"On seeds that had no part in choosing it, its {_measure(runs)} is {estimate(row)}.",
+        *_returns_by_env(runs),
+        *_failures_beside_winner(runs),
         f"The search scored it {row.search_iqm:.5g}, but such scores tend to be optimistic.",
     ]
-    if row.failure_rate:
-        sentences.append(f"{row.failure_rate:.0%} of those members failed.")
     if len(finalists) < 2:
         return sentences
+    sentences += failures(runs.stages[STAGES[0]].members, "members in the finals")
+    sentences += _outranked(runs, finalists)
     chance = finalists.p_best[runs.winner]
     if finalists.seeds.min() < stats.FEWEST_SEEDS_FOR_INTERVAL or not chance >= _CLEAR_LEAD:
         return [
@@ -86,11 +140,19 @@ def edges(runs: Runs) -> list[str]:
     ]
 
 
+def importance(effect: Effect) -> str:
+    return "unknown" if math.isnan(effect.importance) else f"{effect.importance:.0%}"
+
+
 def good_values(effect: Effect) -> str:
+    if not effect.good:
+        return "too little evidence"
     if len(effect.good) == len(effect.values):
         return "any"
     if effect.is_ordered:
-        return " to ".join(dict.fromkeys(shown(effect.good[i]) for i in (0, -1)))
+        groups = itertools.groupby(effect.values, set(effect.good).__contains__)
+        spans = [[*map(shown, values)] for is_good, values in groups if is_good]
+        return ", ".join(" to ".join(dict.fromkeys([span[0], span[-1]])) for span in spans)
     return ", ".join(map(shown, effect.good[:8])) + ", ..." * (len(effect.good) > 8)
 
 
@@ -103,12 +165,12 @@ def estimate(row: Any) -> str:
 
 
 def rerun(runs: Runs) -> str | None:
-    """Commands that train the winner again, or Python where no command can say it."""
+    """Commands that train the members behind the winner's score again, or else Python."""
     try:
         config = runs.best
     except NoWinnerError:
         return None
-    plan, seeds = runs.plan, list(runs.plan.seeds)
+    plan, seeds = runs.plan, list(runs.evidence[0].plan.seeds)
     if plan.copies or plan.is_scheduled(runs.winner):
         return f"dj.replay(dj.load(folder), seeds={seeds})"
     if runs.manifest.sealed or max(seeds) >= 2**32:
@@ -119,12 +181,16 @@ def rerun(runs: Runs) -> str | None:
     preset, changes = nearest_preset(config)
     changes, counts_up = as_plain(changes), seeds == list(range(len(seeds)))
     names = [runs.manifest.environments[name]["registered_as"] for name in plan.envs]
-    has_arrays = any(isinstance(x, tuple) for x in (config.env_params | config.extra).values())
-    if None in names or has_arrays or config.env_ranges or config.own_parts():
+    entries = [*config.env_params.items(), *config.extra.items()]
+    fits_flags = all(
+        re.fullmatch(r"\w[^=]*", name) and isinstance(x, int | float) for name, x in entries
+    )
+    if None in names or not fits_flags or config.env_ranges or config.own_parts():
         given = (f"{k}={shown(x) if is_part(x) else repr(x)}" for k, x in changes.items())
         settings = ", ".join([repr(preset), *given])
         count = len(seeds) if counts_up else seeds
-        return f"dj.sweep(env, dj.Config.preset({settings}), seeds={count})"
+        env = "env" if None in names else repr(names if names[1:] else names[0])
+        return f"dj.sweep({env}, dj.Config.preset({settings}), seeds={count})"
     words = ["--preset", preset] * (preset != "default")
     words += [word for name, value in changes.items() for word in _flag(name, value)]
     words += ["--seeds", str(len(seeds))] if counts_up else ["--seed", *map(str, seeds)]

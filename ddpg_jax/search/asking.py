@@ -65,7 +65,11 @@ class _Study:
             seed = (self._search.seed * 1_000_003 + len(self._study.trials)) % 2**32
             # Trials in a batch know of each other, or they would all go to one place.
             self._study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
-        return [self._trial(self._study.ask(self._distributions).params) for _ in range(count)]
+        try:
+            return [self._trial(self._study.ask(self._distributions).params) for _ in range(count)]
+        except ValueError as error:
+            sampler = type(self._study.sampler).__name__
+            raise InputError(f"{sampler} cannot draw from these ranges: {error}") from error
 
     def tell(self, trials: Sequence[Trial], scores: Sequence[float]) -> None:
         """After a resume, a study may have asked for these, have been told them, or neither."""
@@ -79,7 +83,7 @@ class _Study:
             same = known.get(identity(params), [])
             if running := [each for each in same if each.state == states.RUNNING]:
                 same.remove(running[0])
-                self._study.tell(running[0].number, score)
+                self._finish(running[0].number, score)
             elif told := [each for each in same if each.value == score]:
                 same.remove(told[0])
             else:
@@ -88,6 +92,15 @@ class _Study:
                         params=params, distributions=self._distributions, value=score
                     )
                 )
+
+    def _finish(self, number: int, score: float) -> None:
+        try:
+            self._study.tell(number, score)
+        except RuntimeError as error:
+            # A sampler with no point left stops its study, which raises outside `optimize`.
+            # The score is stored by then, and a point that is asked for again is not retrained.
+            if "Study.stop" not in str(error):
+                raise
 
     def _trial(self, params: dict[str, Any]) -> Trial:
         def value(name: str, own: Range) -> Any:

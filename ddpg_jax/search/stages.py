@@ -91,7 +91,7 @@ def _trial_scores(runs: Runs, first: int) -> np.ndarray:
     ends = (
         [stats.usual_range(each) for each in early.swapaxes(0, 1)] if scores.shape[1] > 1 else None
     )
-    return stats.pooled_iqm(stats.normalized(scores, ends)).reshape(trials, -1).max(1)
+    return stats.merit(stats.normalized(scores, ends)).reshape(trials, -1).max(1)
 
 
 def _confirmed(sweeper: Sweeper, search: Search) -> Runs:

@@ -1,6 +1,7 @@
 """The table of what members achieved: a row per member and evaluation, only ever added to."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,15 @@ class Results:
     )
     cost: Cost = Cost()  # noqa: RUF009
 
+    @functools.cached_property
+    def broken_episodes(self) -> np.ndarray:
+        return self.table.get("broken_episodes", np.zeros_like(self.table["member"]))
+
+    @functools.cached_property
+    def returns(self) -> np.ndarray:
+        """NaN where an episode broke, for which earlier formats hold the mean of the others."""
+        return np.where(self.broken_episodes > 0, np.nan, self.table["return"])
+
     def including(self, tables: Sequence[Table], cost: Cost) -> "Results":
         if tables and len(self.table["member"]):
             tables = [self.table, *tables]
@@ -60,7 +70,7 @@ class Results:
 
     def scores_at(self, rows: np.ndarray) -> np.ndarray:
         scores, done = np.full(len(rows), np.nan), rows[rows >= 0]
-        scores[rows >= 0] = score(self.table["return"][done], self.table["diverged"][done])
+        scores[rows >= 0] = score(self.returns[done], self.table["diverged"][done])
         return scores
 
 

@@ -112,9 +112,11 @@ class Progress:
         for env, name in enumerate(plan.envs):
             scores = latest[:, env] if np.isnan(final[:, env]).all() else final[:, env]
             means = stats.interquartile_mean(scores)
-            for index in np.argsort(-means, kind="stable")[:count]:
+            for index in stats.ranking(scores[:, None])[:count]:
                 if np.isfinite(means[index]):
                     seeds = f"{(~np.isnan(scores[index])).sum():,}/{len(plan.seeds):,} seeds"
+                    if failed := np.isneginf(scores[index]).sum():
+                        seeds += f", {failed:,} failed"
                     label = " ".join([name] * (len(plan.envs) > 1) + [plan.label(index)]).strip()
                     lines.append(f"return {means[index]:.5g} ({seeds}) {label}".rstrip())
         return lines

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import wandb
 
@@ -10,7 +11,15 @@ from ddpg_jax.tracking import Curve
 
 class Tracker:
     def __init__(self, project: str, folder: Path, group: str | None) -> None:
-        self.folder, self._project, self._group = folder / "wandb" / project, project, group
+        # A ledger for each destination, as what went to one has not reached another.
+        settings = wandb.setup().settings
+        destination = [
+            settings.mode,
+            str(urlsplit(settings.base_url).hostname),
+            settings.entity or "",
+        ]
+        self.folder = folder.joinpath("wandb", project, *destination)
+        self._project, self._group = project, group
         self._root, self._runs = folder, dict[str, Any]()
 
     def log(self, curve: Curve, is_first: bool) -> None:
