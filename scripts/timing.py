@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -32,7 +33,9 @@ def seconds(job):
 def output(*command, **variables):
     """Cold, unless the variables ask for a cache of compiles."""
     words, env = [str(word) for word in command], COLD | variables
-    return subprocess.run(words, check=True, capture_output=True, text=True, env=env).stdout
+    with tempfile.TemporaryDirectory() as folder:  # For the run folder that a command leaves.
+        ended = subprocess.run(words, check=True, capture_output=True, env=env, cwd=folder)
+    return ended.stdout.decode()
 
 
 def take_turns(ours, theirs, discard=1):

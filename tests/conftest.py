@@ -51,6 +51,12 @@ def _nan_check(request, without_nan_check):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path_factory, monkeypatch):
+    """A command without --out writes under the working directory."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
 @pytest.fixture
 def count_compiles():
     """A context manager that yields a list, with an entry for each program XLA compiles in it."""

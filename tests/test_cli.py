@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import os
 import re
 import signal
@@ -55,7 +56,6 @@ def test_divergence_is_reported_and_fails_the_command(capsys):
         ("train Pendulum-v1 --env-params g", "NAME=VALUE"),
         ("train Pendulum-v1 --env-params g=1 g=2", "g is given twice"),
         ("train Pendulum-v1 --seeds 2 --seed 4", "not both"),
-        ("train Pendulum-v1 --keep-state", "needs `out`"),
         ("train Pendulum-v1 --memory-gb 0", "memory_gb must be"),
         ("sweep absent.yaml --out a", "absent.yaml: No such file"),
         ("report absent", "absent is not a run folder"),
@@ -67,6 +67,25 @@ def test_divergence_is_reported_and_fails_the_command(capsys):
 def test_a_mistake_gives_a_message_and_exit_code_2(command, message, capsys):
     assert run(command) == 2
     assert message in "".join(capsys.readouterr())
+
+
+def test_without_out_an_interrupted_command_keeps_its_work_and_says_where(capsys, monkeypatch):
+    def interrupted(row):
+        if row["step"] == 200:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(1)  # For the main thread to see it.
+
+    monkeypatch.setattr("ddpg_jax.populations.device_wave.Pace.learn", lambda *_: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "ddpg_jax.cli.commands.sweep", functools.partial(dj.sweep, callback=interrupted)
+        )
+        assert run(SMALL) == 130
+    out = re.search(r"same command with --out (runs/Pendulum-v1-\S+)", capsys.readouterr().err)[1]
+    assert run(f"{SMALL.replace('--quiet', '')} --out {out}") == 0
+    said = capsys.readouterr()
+    assert "1 from checkpoints" in said.err
+    assert f"Report: {out}/report.html" in said.out
 
 
 def test_help_lists_every_field(capsys):

@@ -106,7 +106,7 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
             wave.train_chunk()
     assert_same_bits(first.finished(), second.finished())
     history = first.finished().history
-    assert all(np.isfinite(column).all() for column in history.values())
+    assert all(np.isfinite(column).all() for name, column in history.items() if name != "return")
     assert not history["diverged"].any()
     assert history["dropped"][0, -1] > 0
 
@@ -114,7 +114,8 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
         wave = population.wave([members[0]._replace(root=keys.root(seed))])
         while not wave.is_done:
             wave.train_chunk()
-        return wave.history()["return"][0, -1]
+        policy = jax.tree.map(lambda x: x[0], wave.finished().policy)
+        return dj.evaluate(Slider(), policy).mean()
 
     # At best about -0.8. Doing nothing costs 10.
     assert np.median([final_return(seed) for seed in range(15)]) > -2

@@ -12,7 +12,8 @@ TEN_UPDATES = TINY.replace(steps=80)
 def test_each_member_is_the_run_that_train_gives():
     space = {"hidden": [[16, 16], [8]], "env_params.force": np.array([0.5, 2])}
     runs = sweep(ENV, TEN_UPDATES, space, seeds=[5, 2**32 - 1, 0])
-    assert list(runs.members) == ["member", "seed", *space, "final_return", "diverged"]
+    outcome = ["final_return", "diverged", "broken_episodes", "failed"]
+    assert list(runs.members) == ["member", "seed", *space, *outcome]
     assert len(runs.members) == 12
     for row in runs.members.to_dict("records"):
         changes = {"hidden": row["hidden"], "env_params": {"force": row["env_params.force"]}}

@@ -3,6 +3,9 @@
 import contextlib
 import dataclasses
 import os
+import re
+import secrets
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,7 +39,8 @@ _MOST_CACHED_BYTES = 2**30
 @dataclasses.dataclass(kw_only=True)
 class Training:
     out: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
-    """A run folder for results and checkpoints. The same command again goes on from it."""
+    """A run folder for results and checkpoints. The same command again goes on from it.
+    By default a new one under runs/."""
     tensorboard: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
     """Log each member's curve and settings for TensorBoard."""
     wandb: Annotated[str | None, tyro.conf.arg(metavar="PROJECT")] = None
@@ -62,9 +66,22 @@ class Training:
     quiet: _Switch = False
     """Show no progress."""
 
-    def set_up(self) -> None:
+    def __post_init__(self) -> None:
+        self._how_to_go_on = "run the same command"
+
+    def set_up(self, name: str) -> None:
+        """`name` is for a run folder, if none was given."""
         _remember_compiles()
         cluster.connect(self.coordinator, self.processes, self.process_id)
+        if self.out is None and not self.dry_run and cluster.team().size == 1:
+            # The random part keeps apart the commands that a script starts at once.
+            stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+            self.out = Path("runs", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{stamp}")
+            self._how_to_go_on += f" with --out {self.out}"
+
+    def what_remains(self) -> str:
+        """After an interruption or an error."""
+        return f"Work remains: {self._how_to_go_on} to go on from what was saved."
 
     def train(self, **arguments: Any) -> Runs:
         names = {field.name for field in dataclasses.fields(Training)}
@@ -75,9 +92,8 @@ class Training:
         if self.dry_run:
             return 0
         if not cluster.team().rank:
-            print(describe(runs))
-            if self.out:
-                print(f"\nReport: {self.out / report.NAME}")
+            assert self.out
+            print(f"{describe(runs)}\n\nReport: {self.out / report.NAME}")
         return int(np.isneginf(runs.scores).all())
 
 
@@ -99,7 +115,7 @@ class Train(Training):
         if self.seed and self.seeds is not None:
             raise InputError("Give --seeds for a count or --seed for a list, not both.")
         seeds = self.seed or (1 if self.seeds is None else self.seeds)
-        self.set_up()
+        self.set_up(self.env)
         runs = self.train(env=self.env, config=self.config, seeds=seeds)
         return self.conclude(runs, printing.learning)
 
@@ -117,14 +133,12 @@ class Sweep(Training):
 
     def __call__(self) -> int:
         arguments = sweepfile.read(self.file)
-        if self.out is None and not self.dry_run:
-            raise InputError("sweep needs --out DIR, a folder for its results, or --dry-run.")
         if self.seeds is not None:
             arguments["seeds"] = self.seeds
         if self.steps is not None:
             arguments["config"]["steps"] = self.steps
             arguments["space"].pop("steps", None)
-        self.set_up()
+        self.set_up(self.file.stem)
         try:
             runs = self.train(**arguments)
         except InputError as error:
