@@ -29,7 +29,7 @@ def work(job, scratch, pipe):
         pipe.send(measure())
     except Exception as error:
         traceback.print_exc()
-        pipe.send([f"FAILED: {type(error).__name__}: {str(error).splitlines()[:1]}"])
+        pipe.send([f"FAILED: {traceback.format_exception_only(error)[0].splitlines()[0]}"])
 
 
 class Job:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import filelock
 import jax
+import jax.numpy as jnp
 import numpy as np
 from baselines import textbook
 from breadth import Drift
@@ -144,6 +145,8 @@ def cheetah(scratch):
     config = dj.Config.preset("sac", **sizes, steps=10**9, warmup_steps=0)
     workload = SMALL._replace(members=1, updates=steps)
     ours, note = prepared(workload, config, "playground:CheetahRun")
+    # Brax 0.14 calls this, which JAX has dropped. There is one device.
+    jax.device_put_replicated = lambda tree, _: jax.tree.map(lambda x: jnp.asarray(x)[None], tree)
     rates, turns = queue.Queue(), threading.Semaphore(0)
 
     def after_an_epoch(_step, metrics):
