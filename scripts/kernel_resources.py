@@ -68,7 +68,8 @@ def resources(own, arguments, capability):
         for path, _ in jax.tree.leaves_with_path(arguments)
     }
     source = triton.compiler.ASTSource(own.kernel, signature, own.constants, aligned)
-    options = launch.OPTIONS | {"num_warps": own.warps}
+    # Triton's own ptxas assembles it here, and that of Triton 3.7 reads no later PTX.
+    options = launch.OPTIONS | {"num_warps": own.warps, "ptx_version": 87}
     kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     ptx = kernel.asm["ptx"]
     with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
