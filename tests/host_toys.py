@@ -16,6 +16,7 @@ from gymnasium import spaces
 from toys import Slider
 
 import ddpg_jax as dj
+from ddpg_jax.envs import trial
 
 TimeStep = collections.namedtuple("TimeStep", "step_type reward discount observation")
 
@@ -32,6 +33,7 @@ class Walk(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.obs[:] = self.np_random.uniform(-1, 1) if self.start is None else self.start, 0
+        self.is_on_trial = seed in trial.SEEDS
         return self.obs, {}
 
     def step(self, action):
@@ -114,7 +116,7 @@ class Lab:
     nan_at_step: int | None = None
     on_close: str = ""
     has_child: bool = False
-    steps: int = -1  # The first only tries the environment.
+    steps: int = 0  # Without those that only try the environment.
     alive: int = 0
     children: list = dataclasses.field(default_factory=list)
     release: threading.Event = dataclasses.field(default_factory=threading.Event)
@@ -135,6 +137,8 @@ class Watched(Walk):
             )
 
     def step(self, action):
+        if self.is_on_trial:
+            return super().step(action)
         self.lab.steps += 1
         if self.lab.steps == self.lab.raise_at_step or self.pay < 0:
             raise ZeroDivisionError("the solver blew up")

@@ -304,7 +304,8 @@ def test_ctrl_c_stops_the_simulators_after_their_step_and_closes_them(monkeypatc
             return super().reset(**keywords)
 
         def step(self, action):
-            steps.append(action)
+            if not self.is_on_trial:
+                steps.append(action)
             if len(steps) == 50:  # In the middle of a vector step.
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
                 assert is_closing.wait(4)

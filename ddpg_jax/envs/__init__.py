@@ -1,6 +1,8 @@
 """Environments: our protocol, adapters to it, and what a user's `env` argument may be."""
 
+import difflib
 import pkgutil
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +14,7 @@ from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.home import Home
 from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.identity import StaticEnv
-from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES
+from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES, descends_from
 from ddpg_jax.envs.probe import numeric_defaults, probed
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.errors import InputError, unknown_name
@@ -33,7 +35,7 @@ def resolve(env: Any) -> StaticEnv:
         with Opened(Home(in_place=not trace_state_clean())) as opened:
             with opened.noting_children():
                 made = opened.home.call(simulators.made_by, env)
-            return _on_device(made) or probed(env, made, opened, numeric_defaults(env))
+            return _on_device(made) or probed(env, made, opened, numeric_defaults(env, made))
     if static := _on_device(env):
         return static
     if simulators.kind_of(env):
@@ -103,6 +105,11 @@ def _named(name: str) -> StaticEnv:
 
 def _imported(name: str) -> Any:
     module, _, attribute = name.partition(":")
+    if re.fullmatch(r"[\w.]+:[\w./-]+-v\d+", name) and not _is_misspelt_prefix(module):
+        raise InputError(
+            f"{name!r} is not MODULE:ATTRIBUTE. For an id that {module} registers with Gymnasium, "
+            f"write 'gymnasium:{name}'."
+        )
     if not all(word.isidentifier() for word in f"{module}.{attribute}".split(".")):
         raise InputError(_neither(name, "it is not MODULE:ATTRIBUTE"))
     try:
@@ -119,6 +126,10 @@ def _imported(name: str) -> Any:
     return found
 
 
+def _is_misspelt_prefix(word: str) -> bool:
+    return bool(difflib.get_close_matches(word, LIBRARIES, cutoff=0.8))
+
+
 def _neither(name: str, cause: str) -> str:
     prefix = unknown_name("prefix", name.partition(":")[0], LIBRARIES)
     return f"Cannot import {name!r} as your own environment: {cause}. {prefix}"
@@ -127,7 +138,12 @@ def _neither(name: str, cause: str) -> str:
 def _on_device(env: Any) -> StaticEnv | None:
     if isinstance(env, Environment):
         return StaticEnv.of(env)
+    if simulators.kind_by_type(env):
+        return None
+    # A wrapper need have no base class. gymnax's have no `unwrapped`, but forward `step_env`.
+    forwarded = getattr(env, "step_env", None)
+    layers = env, getattr(env, "unwrapped", None), getattr(forwarded, "__self__", None)
     for library in (GYMNAX, *LIBRARIES.values()):
-        if library.mark and hasattr(env, library.mark):
+        if library.base and any(descends_from(layer, library.base) for layer in layers):
             return library.adapter().adapt(env)
     return None

@@ -37,13 +37,14 @@ def named(name: str) -> StaticEnv:
             raise unknown_name("Gymnasium environment", name, names()) from None
         except (gymnasium.error.Error, ImportError) as error:
             raise InputError(f"Gymnasium cannot make {name}: {error}") from None
-        return probed(make, env, opened, _defaults(env.spec), render_mode="rgb_array")
+        return probed(make, env, opened, _defaults(env), render_mode="rgb_array")
 
 
-def _defaults(spec: Any) -> dict[str, Any]:
-    entry, given = spec.entry_point, spec.kwargs | {"max_episode_steps": spec.max_episode_steps}
-    defaults = numeric_defaults(entry if callable(entry) else load_env_creator(entry))
-    return defaults | {key: value for key, value in given.items() if isinstance(value, int | float)}
+def _defaults(env: Any) -> dict[str, Any]:
+    spec, entry = env.spec, env.spec.entry_point
+    defaults = numeric_defaults(entry if callable(entry) else load_env_creator(entry), env)
+    given = {key: value for key, value in spec.kwargs.items() if isinstance(value, int | float)}
+    return defaults | given | {"max_episode_steps": spec.max_episode_steps}
 
 
 def _lacks(spec: Any) -> str | None:

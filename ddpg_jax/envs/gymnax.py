@@ -46,7 +46,7 @@ class GymnaxEnvironment(Environment):
         if self.is_bare:
             obs, state, reward, terminated, _ = self.env.step_env(key, state, action, params)
             return Step(obs, state, reward, terminated, self.env.is_truncated(state, params))
-        _, state, reward, terminated, truncated, info = self.env.step(key, state, action, params)
+        _, state, reward, terminated, truncated, info = _step(self.env, key, state, action, params)
         return Step(info["final_observation"], state, reward, terminated, truncated)
 
     def time_limit(self, params: Any) -> Any:
@@ -90,7 +90,7 @@ def _check_final_observation(static: Any) -> None:
     with jax.ensure_compile_time_eval():
         key = jax.random.key(0)
         action = env.action_space(params).sample(key)
-        obs, _, _, *ends, info = env.step(key, env.reset(key, params)[1], action, params)
+        obs, _, _, *ends, info = _step(env, key, env.reset(key, params)[1], action, params)
         final = info.get("final_observation")
         if is_traced(obs, ends):
             return
@@ -100,6 +100,20 @@ def _check_final_observation(static: Any) -> None:
                 f"{type(env).__name__}.step must treat info['final_observation'] as it treats the "
                 f"observation, since an episode's last one is found only there."
             )
+
+
+def _step(env: Any, *args: Any) -> tuple[Any, ...]:
+    """Six values, also from `LegacyStepAPIWrapper`, which moves the two ends into `info`."""
+    if len(result := env.step(*args)) != 5:
+        return result
+    *first, done, info = result
+    if not {"terminated", "truncated"} <= info.keys():
+        raise InputError(
+            f"{type(env).__name__}.step gives one `done`, so a time limit cannot be told from a "
+            f"real end. Return (obs, state, reward, terminated, truncated, info), as gymnax does."
+        )
+    is_time_limit = jnp.logical_and(info["truncated"], jnp.logical_not(info["terminated"]))
+    return *first, jnp.logical_and(done, ~is_time_limit), info["truncated"], info
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -4,6 +4,7 @@ OpenGL, SQLite and others belong to the thread that made them, and a `close` tha
 code never gives its thread back. So that thread is not the caller's.
 """
 
+import asyncio
 import contextvars
 import queue
 import sys
@@ -54,6 +55,7 @@ def _serve(calls: "queue.SimpleQueue[Any]") -> None:
         except BaseException as error:
             future.set_exception(error)
 
-    while call := calls.get():
-        answer(*call)
-        del call  # It would keep its pool, and so this thread, alive.
+    with asyncio.Runner():  # Python gives only the main thread an event loop.
+        while call := calls.get():
+            answer(*call)
+            del call  # It would keep its pool, and so this thread, alive.

@@ -12,6 +12,7 @@ from ddpg_jax.envs import simulators
 from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.envs.simulators import Simulator
+from ddpg_jax.envs.trial import SpacesChanged, Trial, leaving_errors_to_training
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.specs import BoundedArraySpec
 from ddpg_jax.support.programs import is_traced
@@ -24,6 +25,8 @@ class HostEnvironment(Environment):
     Attributes:
         make: Takes any of `default_params` as keywords.
         to_render: Further keywords, for one that is to give pictures.
+        faults: For each set of parameters that has been tried, what is wrong with its values.
+        only_one_because: Why two instances cannot be open at once, if they cannot.
         starts_processes: False once a trial has started none, since watching for them is slow.
     """
 
@@ -35,12 +38,12 @@ class HostEnvironment(Environment):
     step_seconds: float
     adapted_class: str
     to_render: dict[str, Any]
+    faults: dict[Hashable, str | None]
+    only_one_because: str | None
     starts_processes: bool = True
-    _tried: set[Hashable] = dataclasses.field(default_factory=set)
 
     def simulator(self, params: Mapping[str, Any], rendering: bool = False) -> Simulator:
-        keywords = {k: as_plain(x) for k, x in params.items() if x is not self.default_params[k]}
-        keywords |= self.to_render if rendering else {}
+        keywords = self._changed(params) | (self.to_render if rendering else {})
         return simulators.around(self.make(**keywords))
 
     def observation_spec(self, params: Any) -> Any:
@@ -48,9 +51,8 @@ class HostEnvironment(Environment):
 
     def action_spec(self, params: Any) -> BoundedArraySpec:
         """Also makes an environment with any new `params`, to see that its specs are the same."""
-        known = {identity(self.default_params)} | self._tried
-        if not is_traced(params) and identity(params) not in known:
-            self._try(params)
+        if not is_traced(params):
+            self.fault(params)
         return self.specs[1]
 
     def time_limit(self, params: Any) -> Any:
@@ -63,15 +65,28 @@ class HostEnvironment(Environment):
     def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> Step:
         return Step(self.reset(key, params)[0], state, 0.0, False)
 
-    def _try(self, params: Mapping[str, Any]) -> None:
-        with Opened() as opened, opened.noting_children():
-            opened.envs.append((simulator := opened.home.call(self.simulator, params)).env)
-            observation, action = simulator.specs()
-        shapes, known = jax.tree.map(lambda spec: spec.shape, (observation, self.specs[0]))
-        if action != self.specs[1] or shapes != known:
-            changed = [k for k, x in params.items() if x is not self.default_params[k]]
-            raise InputError(
-                f"{' or '.join(changed)} changes the shapes or the action's bounds of this host "
-                f"environment, which are fixed for a run. Set it in a function that makes one."
-            )
-        self._tried.add(identity(params))
+    def fault(self, params: Mapping[str, Any]) -> str | None:
+        """What is wrong with the values that it gives under these parameters, if anything."""
+        if (key := identity(params)) not in self.faults:
+            with Opened() as opened, opened.noting_children():
+                self.faults[key] = opened.home.call(self._try, params, opened)
+        return self.faults[key]
+
+    def _changed(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        return {k: as_plain(x) for k, x in params.items() if x is not self.default_params[k]}
+
+    def _try(self, params: Mapping[str, Any], opened: Opened) -> str | None:
+        changed = self._changed(params)
+        try:
+            opened.envs.append((simulator := self.simulator(params)).env)
+        except Exception as error:
+            raise InputError(f"Making the environment with {changed} raised {error!r}.") from error
+        with leaving_errors_to_training():
+            if not (trial := Trial(simulator)).has_specs(self.specs):
+                raise SpacesChanged(
+                    f"{' or '.join(changed)} changes the shapes or the action's bounds of this "
+                    f"host environment, which are fixed for a run. Set it in a function that "
+                    f"makes one."
+                )
+            return trial.fault()
+        return None

@@ -3,22 +3,22 @@
 import importlib
 import importlib.util
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ddpg_jax.errors import missing_extra
 
 
 class Library(NamedTuple):
-    """Its adapter module has `names()` and `named(name)`, and with a `mark` also `adapt(env)`.
+    """Its adapter module has `names()` and `named(name)`, and with a `base` also `adapt(env)`.
 
     Attributes:
-        mark: If its environments are pure JAX, an attribute by which to know one.
+        base: If its environments are pure JAX, the class that they descend from.
     """
 
     name: str
     package: str
     extra: str
-    mark: str | None = None
+    base: str | None = None
 
     @property
     def is_installed(self) -> bool:
@@ -30,13 +30,23 @@ class Library(NamedTuple):
         return importlib.import_module(f"ddpg_jax.envs.{self.name}")
 
 
-GYMNAX = Library("gymnax", "gymnax", "", mark="step_env")
+GYMNAX = Library("gymnax", "gymnax", "", base="gymnax.environments.environment.Environment")
 LIBRARIES = {
     library.name: library
     for library in [
-        Library("playground", "mujoco_playground", "playground", mark="mjx_model"),
-        Library("brax", "brax", "brax", mark="pipeline_step"),
+        Library(
+            "playground",
+            "mujoco_playground",
+            "playground",
+            base="mujoco_playground._src.mjx_env.MjxEnv",
+        ),
+        Library("brax", "brax", "brax", base="brax.envs.base.PipelineEnv"),
         Library("gymnasium", "gymnasium", "gymnasium"),
         Library("dm_control", "dm_control", "dm-control"),
     ]
 }
+
+
+def descends_from(value: Any, *bases: str) -> bool:
+    """As `isinstance`, for classes by their full names, so that no library has to be imported."""
+    return any(f"{each.__module__}.{each.__qualname__}" in bases for each in type(value).__mro__)

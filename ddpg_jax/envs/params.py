@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ddpg_jax.configuration.settings import as_plain
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.spaces.specs import as_array
+from ddpg_jax.support.programs import is_traced
 
 
 class Variation(NamedTuple):
@@ -25,16 +27,19 @@ class Variation(NamedTuple):
     def of(cls, config: Any) -> "Variation":
         return cls(config.env_params, config.env_ranges)
 
-    def checked(self, defaults: Any) -> "Variation":
-        """Each value as an array like its default, so that `g=9` and `g=9.5` share a program."""
+    def checked(self, defaults: Any, exact: bool = False) -> "Variation":
+        """Each value as an array like its default, so that `g=9` and `g=9.5` share a program.
+
+        If `exact`, values are for Python and not for JAX, and keep their 64 bits.
+        """
         known = flattened(defaults)
         for name in (self.env_params | self.env_ranges).keys() - known.keys():
             raise unknown_name("environment parameter", name, known)
         for name in self.env_params.keys() & self.env_ranges.keys():
             raise InputError(f"{name} is in both env_params and env_ranges. Keep one.")
         return Variation(
-            {k: _like(f"env_params.{k}", known[k], x) for k, x in self.env_params.items()},
-            {k: _range(f"env_ranges.{k}", known[k], x) for k, x in self.env_ranges.items()},
+            {k: _like(f"env_params.{k}", known[k], x, exact) for k, x in self.env_params.items()},
+            {k: _range(f"env_ranges.{k}", known[k], x, exact) for k, x in self.env_ranges.items()},
         )
 
     def drawn(self, uniform: Callable[[tuple[int, ...]], Any]) -> dict[str, Any]:
@@ -43,6 +48,10 @@ class Variation(NamedTuple):
             name: _within(low, high, uniform(np.shape(low)))
             for name, (low, high) in sorted(self.env_ranges.items())
         }
+
+    def typical(self) -> dict[str, Any]:
+        """Every parameter that it sets, with the middle of each range."""
+        return self.env_params | self.drawn(lambda shape: np.full(shape, 0.5))
 
 
 def overridden(params: Any, overrides: Mapping[str, Any]) -> Any:
@@ -79,40 +88,47 @@ def flattened(params: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _like(name: str, default: Any, value: Any) -> Any:
+def _like(name: str, default: Any, value: Any, exact: bool) -> Any:
     if default is _STATIC:
         raise InputError(f"{name} is static: set it in the env's `default_params`.")
-    array = as_array(value)
+    array = as_array(as_plain(value) if exact and not is_traced(value) else value)
     traced = isinstance(array, jax.core.Tracer)
     if array.dtype.kind not in "biuf" or (not traced and np.isnan(array).any()):
         raise InputError(f"{name} must be a number, got {value!r}.")
-    default = np.zeros(array.shape) if default is None else as_array(default)
+    if default is None:
+        default = np.zeros(array.shape, array.dtype if exact else float)
+    default = as_array(default)
     if default.dtype.kind not in "biuf":
         raise InputError(f"{name} is not a number in the environment: {default}.")
     if array.shape != default.shape:
         raise InputError(f"{name} must have shape {default.shape}, got {array.shape}.")
     # A default of 10 does not make 9.8 a mistake, so a value is cast only if that loses nothing.
     with np.errstate(invalid="ignore"):
-        cast = array.astype(jax.dtypes.canonicalize_dtype(default.dtype))
+        cast = _stored(array, default.dtype, exact)
     lossless = not traced and np.array_equal(cast, array)
     if lossless or jnp.issubdtype(default.dtype, jnp.floating):
         return cast
     if not traced and default.dtype == bool:
         raise InputError(f"{name} must be true or false, got {value!r}.")
-    return array if traced else array.astype(np.float32)
+    return array if traced or exact else array.astype(np.float32)
 
 
-def _range(name: str, default: Any, ends: Any) -> Any:
+def _range(name: str, default: Any, ends: Any, exact: bool) -> Any:
     """The two ends, stacked in one array."""
     is_pair = len(ends) == 2 if isinstance(ends, list | tuple) else np.shape(ends)[:1] == (2,)
     if not is_pair:
         raise InputError(f"{name} must be a low and a high end, as in [8, 12]; got {ends!r}.")
-    both = as_array([_like(name, default, end) for end in ends])
+    both = as_array([_like(name, default, end, exact) for end in ends])
     if isinstance(both, np.ndarray) and not (
         np.isfinite(both).all() and np.all(both[0] <= both[1])
     ):
         raise InputError(f"{name} must be finite, with its low end first; got {ends!r}.")
-    return both.astype(jax.dtypes.canonicalize_dtype(both.dtype))
+    return _stored(both, both.dtype, exact)
+
+
+def _stored(array: Any, dtype: Any, exact: bool) -> Any:
+    is_wide = exact and not is_traced(array)
+    return array.astype(dtype if is_wide else jax.dtypes.canonicalize_dtype(dtype))
 
 
 def _within(low: Any, high: Any, share: Any) -> Any:

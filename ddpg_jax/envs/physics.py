@@ -26,13 +26,19 @@ from ddpg_jax.support.programs import as_libraries_expect
 _SCALED = {
     "gravity_scale": {"opt.gravity": 1},
     "friction_scale": {"geom_friction": 1, "pair_friction": 1},
-    "damping_scale": {"dof_damping": 1},
-    "strength_scale": {"actuator_gainprm": 1, "actuator_biasprm": 1, "actuator_forcerange": 1},
+    "damping_scale": {"dof_damping": 1, "tendon_damping": 1},
+    "strength_scale": {
+        **dict.fromkeys(["actuator_gainprm", "actuator_biasprm"], 1),
+        **dict.fromkeys(["actuator_forcerange", "jnt_actfrcrange", "tendon_actfrcrange"], 1),
+    },
     "mass_scale": {
-        **dict.fromkeys(["body_mass", "body_subtreemass", "body_inertia", "dof_armature"], 1),
+        **dict.fromkeys(["body_mass", "body_subtreemass", "body_inertia"], 1),
+        **dict.fromkeys(["dof_armature", "tendon_armature"], 1),
         **dict.fromkeys(["body_invweight0", "dof_invweight0", "tendon_invweight0"], -1),
     },
 }
+# Of a muscle's gain and bias parameters, these give its force. The others are lengths and ratios.
+_MUSCLE_FORCES = [2, 3]
 _POSE = {"qpos": "qpos", "q": "qpos", "mocap_pos": "mocap_pos", "mocap_quat": "mocap_quat"}
 _TRAINING_WRAPPERS = ("AutoReset", "Episode", "Vmap")
 
@@ -53,8 +59,12 @@ class PhysicsEnvironment(Environment):
         self._mj_model, self._model, self._limit, self._repeat = mj_model, model, limit, repeat
         self.step_seconds = float(env.dt) * repeat
         # Tracing physics takes seconds, and `jit` remembers a trace.
-        self._reset = jax.jit(_in_float32(lambda factors, key: self._with(factors).reset(key)))
-        self._step = jax.jit(_in_float32(lambda factors, *args: self._with(factors).step(*args)))
+        self._reset = jax.jit(
+            _with_our_settings(lambda factors, key: self._with(factors).reset(key))
+        )
+        self._step = jax.jit(
+            _with_our_settings(lambda factors, *args: self._with(factors).step(*args))
+        )
 
         start = self._reset.eval_shape({}, np.zeros(2, np.uint32))
         action = jax.ShapeDtypeStruct((env.action_size,), jnp.float32)
@@ -109,7 +119,8 @@ class PhysicsEnvironment(Environment):
         for name, factor in factors.items():
             for field, power in _SCALED[name].items():
                 value = functools.reduce(getattr, field.split("."), model)
-                model = model.tree_replace({field: value * factor**power})
+                scaled = jnp.where(_is_shape(model, field), value, value * factor**power)
+                model = model.tree_replace({field: scaled})
         setattr(env, self._model, model)
         return env
 
@@ -136,11 +147,26 @@ def adapted(env: Any, mj_model: Any, model: str | None, limit: int, repeat: int 
     return StaticEnv.of(own, traits=env)
 
 
-def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Playground's authors found that physics in a GPU's default of TF32 can harm training."""
+def _is_shape(model: Any, field: str) -> Any:
+    """Which of the field's numbers give the shape of a muscle's curves, and so never scale."""
+    if field == "actuator_gainprm":
+        is_muscle = model.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE.value
+    elif field == "actuator_biasprm":
+        is_muscle = model.actuator_biastype == mujoco.mjtBias.mjBIAS_MUSCLE.value
+    else:
+        return False
+    columns = np.arange(getattr(model, field).shape[1])
+    return is_muscle[:, None] & ~np.isin(columns, _MUSCLE_FORCES)[None]
+
+
+def _with_our_settings(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Playground's authors found that physics in a GPU's default of TF32 can harm training.
+
+    Both libraries keep keys as raw words, which JAX reads as those of its default generator.
+    """
 
     def traced(*args: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"), jax.default_prng_impl("threefry2x32"):
             return function(*args)
 
     return traced

@@ -30,6 +30,12 @@ def adapt(env: Any) -> StaticEnv:
     # Warp's arrays are partly shared by a batch, so one episode of it cannot restart alone.
     if env.mjx_model.impl.value != "jax":
         raise InputError("Load a Playground environment with config_overrides={'impl': 'jax'}.")
-    config = env.unwrapped._config
-    timing = config.episode_length, config.get("action_repeat", 1)
-    return physics.adapted(env, env.mj_model, "_mjx_model", *timing)
+    config = getattr(env.unwrapped, "_config", {})
+    if config.get("episode_length") is None:
+        raise InputError(
+            f"{type(env.unwrapped).__name__} needs an `episode_length` in the config that it gives "
+            f"MjxEnv: Playground's environments leave the time limit to the trainer."
+        )
+    model = "_mjx_model" if hasattr(env, "_mjx_model") else None
+    timing = config["episode_length"], config.get("action_repeat", 1)
+    return physics.adapted(env, env.mj_model, model, *timing)

@@ -4,13 +4,11 @@ import collections
 import contextlib
 import functools
 import itertools
-import operator
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from ddpg_jax.envs import closing
@@ -18,9 +16,9 @@ from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.home import Home
 from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.simulators import Simulator
+from ddpg_jax.envs.simulators import ObservationReader, Simulator, described, scalar
 from ddpg_jax.envs.task import Task
-from ddpg_jax.errors import InputError, SimulatorError
+from ddpg_jax.errors import SimulatorError
 from ddpg_jax.support import keys
 
 # The reward and ends of a step that counts as unsound.
@@ -55,13 +53,13 @@ class Pool:
         self.home = Home(in_place=not is_shared)
         opening = functools.partial(Opened, self.home) if is_shared else Opened
         self.opened = collections.defaultdict[int, Opened](opening)
-        self._parts = task.observations.parts
-        self._paths = [_keys(path) for path, _ in jax.tree.leaves_with_path(task.observation_spec)]
-        self._columns = [np.zeros((rows, *part.shape), part.read_as) for part in self._parts]
-        self._limit = task.env.time_limit(task.params)
+        self._reader, parts = ObservationReader(task.observation_spec), task.observations.parts
+        self._columns = [np.zeros((rows, *part.shape), part.read_as) for part in parts]
+        self._limits = [task.env.time_limit(task.params)] * rows
         self.slots, self.is_forgiving, self._is_closed = range(len(owners)), False, False
         self.reward, self.length = np.zeros(rows, np.float32), np.zeros(rows, np.int32)
         self.terminated, self.truncated = np.zeros((2, rows), bool)
+        self.discount = np.ones(rows, np.float32)
 
     def obs(self) -> np.ndarray:
         """A flat copy of each row's latest."""
@@ -79,11 +77,14 @@ class Pool:
             if slot in self._simulators:
                 return self._observe(slot, home.call(self._simulators[slot].reset, seed))
             drawn = variation.drawn(functools.partial(_uniform, np.random.default_rng(for_ranges)))
+            if self._env.only_one_because:  # One that has failed is still open.
+                closing.close(self.opened[slot])
             watch = self.opened[slot].noting_children
             with watch() if self._env.starts_processes else contextlib.nullcontext():
                 made = home.call(self._env.simulator, variation.env_params | drawn, self._rendering)
                 self.opened[slot].envs.append(made.env)
                 self._simulators[slot] = made
+                self._limits[slot] = max(self._limits[slot], made.time_limit())
                 self._observe(slot, home.call(made.reset, seed))
         except Exception as error:
             self._fail(slot, error)
@@ -104,11 +105,12 @@ class Pool:
                 try:
                     obs, *given = self._simulators[slot].step(actions[slot])
                     self._observe(slot, obs)
+                    self.discount[slot] = self._simulators[slot].discount
                     outcome = tuple(map(scalar, ("reward", "terminated", "truncated"), given))
                 except Exception as error:
                     self._fail(slot, error)
             self.reward[slot], self.terminated[slot], truncated = outcome
-            self.truncated[slot] = truncated or self.length[slot] >= self._limit
+            self.truncated[slot] = truncated or self.length[slot] >= self._limits[slot]
 
     def render(self, slot: int) -> Any:
         return self.opened[slot].home.call(self._simulators[slot].render)
@@ -120,7 +122,7 @@ class Pool:
         closing.close(*(each for pool in pools for each in pool.opened.values()))
 
     def _fail(self, slot: int, error: Exception) -> None:
-        message = f"The environment raised {type(error).__name__}: {str(error).rstrip('.')}."
+        message = described(error)
         if not self.is_forgiving:
             raise SimulatorError(message, slot) from error
         warnings.warn(f"{message} That episode is dropped.", RuntimeWarning, stacklevel=1)
@@ -132,34 +134,9 @@ class Pool:
 
     def _observe(self, slot: int, obs: Any) -> None:
         """Copies it at once, since a simulator may write its next into the same array."""
-        try:
-            leaves = [functools.reduce(lambda x, get: get(x), path, obs) for path in self._paths]
-        except (LookupError, TypeError, AttributeError):
-            leaves = self._task.observations.leaves(obs)  # Slower, and says what is wrong.
-        for part, column, leaf in zip(self._parts, self._columns, leaves, strict=True):
-            leaf = np.asarray(leaf)
-            if leaf.dtype.kind not in "biuf":
-                raise InputError(f"{part.path} must hold numbers, but is {leaf.tolist()!r:.200}.")
-            part.check_shape(leaf.shape)
-            column[slot] = leaf
-
-
-def scalar(name: str, value: Any) -> Any:
-    if isinstance(value, float | int | np.generic):
-        return value
-    if value is None or np.size(value) != 1:
-        raise InputError(f"{name} must be one number, of shape () or (1,); got {value!r}.")
-    return np.asarray(value).item()
+        for column, array in zip(self._columns, self._reader.arrays(obs), strict=True):
+            column[slot] = array
 
 
 def _uniform(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    return generator.random(shape, np.float32)
-
-
-def _keys(path: Any) -> list[Callable[[Any], Any]]:
-    return [
-        operator.attrgetter(key.name)
-        if isinstance(key, jax.tree_util.GetAttrKey)
-        else operator.itemgetter(key.idx if isinstance(key, jax.tree_util.SequenceKey) else key.key)
-        for key in path
-    ]
+    return generator.random(shape, np.float32).astype(np.float64)

@@ -4,60 +4,87 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
+from ddpg_jax.configuration.settings import identity
 from ddpg_jax.envs import simulators
 from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.identity import StaticEnv
-from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.pool import Owner, Pool
 from ddpg_jax.envs.protocol import Environment
-from ddpg_jax.envs.task import Task
+from ddpg_jax.envs.trial import Trial
 from ddpg_jax.errors import InputError, SimulatorError
-from ddpg_jax.support import keys
 
 
 def probed(
     make: Callable[..., Any], env: Any, opened: Opened, defaults: dict[str, Any], **to_render: Any
 ) -> StaticEnv:
-    """`env` is one that `make` has made. This makes another, and takes a step in it."""
+    """`env` is one that `make` has made. This tries it alone, and then beside another."""
     opened.envs.append(env)
-    simulator = simulators.around(env)
-    host = HostEnvironment(
-        make=make,
-        default_params=defaults,
-        specs=simulator.specs(),
-        arguments=simulator.arguments(),
-        own_limit=simulator.time_limit(),
-        step_seconds=simulator.step_seconds() or Environment.step_seconds,
-        adapted_class=type(getattr(env, "unwrapped", env)).__name__,
-        to_render=to_render,
-    )
-    task = Task(host, Variation({}, {}))
-    pool = Pool(task, [Owner(keys.root(0), task.variation)], 1)
-    pool.opened[0] = opened
-    with jax.ensure_compile_time_eval():
-        middle = task.executable(jnp.zeros((1, task.actions.size), jnp.float32))
+
+    def probe() -> HostEnvironment:
+        trial = Trial(simulator := simulators.around(env))
+        trial.take_step()
+        return HostEnvironment(
+            make=make,
+            default_params=defaults,
+            specs=trial.specs,
+            arguments=simulator.arguments(),
+            own_limit=simulator.time_limit(),
+            step_seconds=simulator.step_seconds() or Environment.step_seconds,
+            adapted_class=type(getattr(env, "unwrapped", env)).__name__,
+            to_render=to_render,
+            faults={identity(defaults): trial.fault()},
+            only_one_because=_why_only_one(make, trial, opened),
+        )
+
     try:
-        pool.reset(0, keys.Purpose.INIT, 0, 0)
-        if opened.envs[0] is opened.envs[1]:
-            raise InputError("The function must make a new environment each time it is called.")
-        pool.step([0], np.asarray(middle))
-    except SimulatorError as error:  # Nothing has trained yet, so a wrong shape is plain bad input.
-        if isinstance(error.__cause__, InputError):
-            raise error.__cause__ from None
+        with opened.noting_children():
+            host = opened.home.call(probe)
+    except InputError:
         raise
+    except Exception as error:
+        raise SimulatorError(simulators.described(error)) from error
     host.starts_processes = bool(opened.children)
     return StaticEnv.of(host, traits=host.specs)
 
 
-def numeric_defaults(function: Callable[..., Any]) -> dict[str, Any]:
-    """Its keyword arguments whose defaults are numbers."""
+def _why_only_one(make: Callable[..., Any], first: Trial, opened: Opened) -> str | None:
+    """Why no second instance can be used while the first is open, if none can."""
+    for _ in range(2):  # One failure may be chance.
+        try:
+            if (env := make()) is first.simulator.env:
+                raise InputError("The function must make a new environment each time it is called.")
+            opened.envs.append(env)
+            second = Trial(simulators.around(env))
+            break
+        except InputError:
+            raise
+        except Exception as error:
+            failure = f"opening a second beside the first raised {error!r}"
+    else:
+        return failure
+    if first.is_moved_by(second):
+        return (
+            "its instances share one simulator, so using one changes what another sees (a global, "
+            "a class attribute, a server, or PyBullet's default client)"
+        )
+    return None
+
+
+def numeric_defaults(function: Callable[..., Any], made: Any = None) -> dict[str, Any]:
+    """Its keyword arguments whose defaults are numbers.
+
+    `**keywords` are taken to go on to the constructor of what it `made`, and so up the bases.
+    """
+    classes = type(getattr(made, "unwrapped", made)).__mro__
+    constructors = [vars(each).get("__init__") for each in classes]
+    found: dict[str, inspect.Parameter] = {}
+    for each in [function, *filter(inspect.isfunction, constructors)]:
+        own = inspect.signature(each).parameters
+        found |= {name: x for name, x in own.items() if name not in found}
+        if not any(x.kind == x.VAR_KEYWORD for x in own.values()):
+            break
     return {
         name: each.default
-        for name, each in inspect.signature(function).parameters.items()
+        for name, each in found.items()
         if isinstance(each.default, int | float) and each.kind != each.POSITIONAL_ONLY
     }

@@ -1,13 +1,18 @@
 """One interface to the three styles of host environment: Gymnasium, dm_env and TF-Agents."""
 
 import contextlib
+import functools
 import inspect
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
+from ddpg_jax.envs.libraries import descends_from
 from ddpg_jax.errors import InputError, SimulatorError
+from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec
 
 # `StepType.LAST`, in both dm_env and TF-Agents.
@@ -15,11 +20,10 @@ _LAST = 2
 
 
 class GymnasiumSimulator:
+    discount = 1.0
+
     def __init__(self, env: Any) -> None:
         self.env = env
-
-    def specs(self) -> tuple[Any, Any]:
-        """Of the observation and of the action."""
         if hasattr(self.env, "single_action_space"):
             raise InputError("Make one environment, not a vector of them: num_envs batches it.")
         layer = self.env
@@ -30,6 +34,17 @@ class GymnasiumSimulator:
                     f"statistics of its own, and the policy none. The trainer normalises by itself."
                 )
             layer = vars(layer).get("env") if hasattr(layer, "wrapper_spec") else None
+        keywords = inspect.signature(env.reset).parameters
+        takes_seed = "seed" in keywords or any(x.kind == x.VAR_KEYWORD for x in keywords.values())
+        if descends_from(env, "gym.core.Env") or not takes_seed:
+            raise InputError(
+                f"{type(env).__name__} is written for the old `gym`. Port it to Gymnasium, whose "
+                f"`reset` takes a `seed`, or wrap it in shimmy's GymV21CompatibilityV0 or "
+                f"GymV26CompatibilityV0."
+            )
+
+    def specs(self) -> tuple[Any, Any]:
+        """Of the observation and of the action."""
         return (
             _of_space(self.env.observation_space, "observation"),
             _of_space(self.env.action_space, "action"),
@@ -72,14 +87,18 @@ class GymnasiumSimulator:
 
 
 class TimeStepSimulator:
-    """dm_env and TF-Agents differ only in the first time step's reward, which is never read."""
+    """dm_env and TF-Agents differ only in the first time step's reward, which is never read.
+
+    Attributes:
+        discount: Of the last step, by which the environment weighs all that comes after it.
+    """
 
     def __init__(self, env: Any) -> None:
-        self.env = env
-
-    def specs(self) -> tuple[Any, Any]:
+        self.env, self.discount = env, 1.0
         if getattr(self.env, "batched", False):
             raise InputError("Make one environment, not a batch of them: num_envs batches it.")
+
+    def specs(self) -> tuple[Any, Any]:
         return (
             _of_spec(self.env.observation_spec(), "observation"),
             _of_spec(self.env.action_spec(), "action"),
@@ -107,7 +126,11 @@ class TimeStepSimulator:
     def step(self, action: Any) -> tuple[Any, ...]:
         step = self.env.step(action)
         is_last = step.step_type == _LAST
-        return step.observation, step.reward, is_last and step.discount == 0, is_last
+        discount = 1.0 if step.discount is None else scalar("discount", step.discount)
+        if not 0 <= discount <= 1:
+            raise InputError(f"discount must be from 0 to 1, got {discount}.")
+        self.discount = discount
+        return step.observation, step.reward, is_last and discount == 0, is_last
 
     def render(self) -> Any:
         if hasattr(self.env, "physics"):
@@ -118,7 +141,53 @@ class TimeStepSimulator:
 Simulator = GymnasiumSimulator | TimeStepSimulator
 
 
+class ObservationReader:
+    """Takes the declared arrays out of a simulator's observation, and checks them."""
+
+    def __init__(self, spec: Any) -> None:
+        self.packing = Packing.of_observation(spec)
+        self._paths = [_getters(path) for path, _ in jax.tree.leaves_with_path(spec)]
+
+    def leaves(self, obs: Any) -> list[Any]:
+        """They may be the simulator's own, which it overwrites in its next step."""
+        try:
+            return [functools.reduce(lambda x, get: get(x), path, obs) for path in self._paths]
+        except (LookupError, TypeError, AttributeError):
+            return self.packing.leaves(obs)  # Slower, and says what is wrong.
+
+    def arrays(self, obs: Any) -> list[np.ndarray]:
+        arrays = list(map(np.asarray, self.leaves(obs)))
+        for part, array in zip(self.packing.parts, arrays, strict=True):
+            if array.dtype.kind not in "biuf":
+                raise InputError(f"{part.path} must hold numbers, but is {array.tolist()!r:.200}.")
+            part.check_shape(array.shape)
+        return arrays
+
+
+def scalar(name: str, value: Any) -> Any:
+    if isinstance(value, float | int | np.generic):
+        return value
+    if value is None or np.size(value) != 1:
+        raise InputError(f"{name} must be one number, of shape () or (1,); got {value!r}.")
+    return np.asarray(value).item()
+
+
+def described(error: Exception) -> str:
+    return f"The environment raised {type(error).__name__}: {str(error).rstrip('.')}."
+
+
+def kind_by_type(env: Any) -> type[Simulator] | None:
+    if descends_from(env, "gymnasium.core.Env", "gym.core.Env"):
+        return GymnasiumSimulator
+    if descends_from(env, "dm_env._environment.Environment"):
+        return TimeStepSimulator
+    return None
+
+
 def kind_of(env: Any) -> type[Simulator] | None:
+    """A class with none of the libraries' bases is known by its methods."""
+    if kind := kind_by_type(env):
+        return kind
     if hasattr(env, "action_space") and hasattr(env, "observation_space"):
         return GymnasiumSimulator
     if hasattr(env, "action_spec") and hasattr(env, "observation_spec"):
@@ -148,6 +217,15 @@ def made_by(make: Callable[..., Any]) -> Any:
         raise
     except Exception as error:
         raise SimulatorError(f"Making the environment raised {error!r}.") from error
+
+
+def _getters(path: Any) -> list[Callable[[Any], Any]]:
+    return [
+        operator.attrgetter(key.name)
+        if isinstance(key, jax.tree_util.GetAttrKey)
+        else operator.itemgetter(key.idx if isinstance(key, jax.tree_util.SequenceKey) else key.key)
+        for key in path
+    ]
 
 
 def _of_space(space: Any, name: str) -> Any:

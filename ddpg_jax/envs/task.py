@@ -1,5 +1,6 @@
 """An environment bound to its parameters, with flat arrays and a time limit."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,13 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from ddpg_jax.envs.identity import StaticEnv
+from ddpg_jax.envs import soundness
+from ddpg_jax.envs.host import HostEnvironment
+from ddpg_jax.envs.identity import StaticEnv, up_to_date
 from ddpg_jax.envs.params import Variation, flattened, overridden
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import flat_bounds
+from ddpg_jax.support import keys
+from ddpg_jax.support.programs import is_traced, is_under_jit
 
 
 class Episode(struct.PyTreeNode):
@@ -46,9 +51,17 @@ class Task:
 
     @classmethod
     def checked(cls, env: StaticEnv, given: Variation) -> "Task":
+        """For training, with parameters as the user gave them: its first steps are tried too."""
+        task = cls.given(env, given)
+        if fault := _fault(env, task):
+            raise InputError(fault)
+        return task
+
+    @classmethod
+    def given(cls, env: StaticEnv, given: Variation) -> "Task":
         """For parameters as the user gave them."""
         with jax.ensure_compile_time_eval():
-            variation = given.checked(env.env.default_params)
+            variation = given.checked(env.env.default_params, isinstance(env.env, HostEnvironment))
         task = cls(env.env, variation)
         for name, ends in variation.env_ranges.items():
             for end in ends if isinstance(ends, np.ndarray) else ():
@@ -111,6 +124,47 @@ class Task:
             _scalar("terminated", step.terminated, jnp.bool_),
             _scalar("truncated", step.truncated, jnp.bool_) | late,
         )
+
+
+def _fault(env: StaticEnv, task: Task) -> str | None:
+    """Of the environment's first steps, where they can be had at once."""
+    if is_traced(task.variation):
+        return None
+    given = task.variation.typical()
+    if isinstance(env.env, HostEnvironment):
+        return env.env.fault(overridden(env.env.default_params, given))
+    if env.env.costly_reset or is_under_jit():  # Physics takes many seconds to compile.
+        return None
+    generator = np.random.default_rng(0)
+    words = generator.integers(2**32, size=(soundness.STEPS, 2, 2), dtype=np.uint32)
+    choices = np.float32(generator.uniform(-1, 1, (soundness.STEPS, task.actions.size)))
+    if is_traced(steps := _first_steps(env, given, words, choices)):
+        return None
+    *observations, reward = jax.device_get(steps)
+    obs, next_obs = map(task.observations.entries, observations)
+    return soundness.fault(task.observations, soundness.Steps(obs, next_obs, reward))
+
+
+# It runs once, so only the time to compile it counts.
+@functools.partial(
+    jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
+)
+@up_to_date
+def _first_steps(env: StaticEnv, given: Any, words: jax.Array, choices: jax.Array) -> Any:
+    """The observations before and after one step of each episode, unrounded, and the rewards."""
+    task = Task(env.env, Variation(given, {}))
+
+    def arrays(obs: Any) -> list[jax.Array]:
+        task.observations.pack(obs)  # Checks the shapes.
+        return list(map(jnp.asarray, task.observations.leaves(obs)))
+
+    def first_step(words: jax.Array, choice: jax.Array) -> Any:
+        obs, state = task.env.reset(keys.wrap(words[0]), task.params)
+        before, action = arrays(obs), task.actions.unpack(task.executable(choice))
+        step = Step(*task.env.step(keys.wrap(words[1]), state, action, task.params))
+        return before, arrays(step.obs), _scalar("reward", step.reward, jnp.float32)
+
+    return jax.lax.map(lambda each: first_step(*each), (words, choices))
 
 
 def _scalar(name: str, value: Any, dtype: Any) -> jax.Array:

@@ -93,8 +93,8 @@ class Replay(struct.PyTreeNode):
     ) -> Batch:
         """One window from each of the rows in `start`, which are uint32.
 
-        A window stops early at the end of its episode, before a dropped row, at the cursor, and
-        before a later step whose action `strays`.
+        A window stops early at the end of its episode, at a step that the environment discounts,
+        before a dropped row, at the cursor, and before a later step whose action `strays`.
         """
         first = last = self._read(start)
         reward, decay = first.reward, gamma
@@ -107,7 +107,7 @@ class Replay(struct.PyTreeNode):
             obs=first.obs,
             action=first.action,
             reward=reward,
-            discount=jnp.where(last.outcome == float(Outcome.TERMINATED), 0, decay),
+            discount=last.discount * decay,
             next_obs=last.next_obs,
             weight=jnp.float32(first.outcome != float(Outcome.DROPPED)),
         )

@@ -10,6 +10,8 @@ from ddpg_jax.errors import InputError
 
 # A number this large is as good as infinite: sums of its square overflow float32.
 _LARGEST_SOUND = 1e16
+# An environment's own discount is kept in so many parts, which leaves an outcome exact in float32.
+_DISCOUNT_PARTS = 2**21
 
 
 class Outcome(enum.IntEnum):
@@ -20,7 +22,12 @@ class Outcome(enum.IntEnum):
 
 
 class Transition(NamedTuple):
-    """One step of each environment. Observations and actions are flat."""
+    """One step of each environment. Observations and actions are flat.
+
+    Attributes:
+        outcome: An `Outcome`. If the environment discounts a step that does not terminate, as
+            dm_env's may, a multiple of `len(Outcome)` is added, which `discount` reads.
+    """
 
     obs: Any
     action: Any
@@ -37,6 +44,7 @@ class Transition(NamedTuple):
         next_obs: Any,
         terminated: Any,
         truncated: Any = False,
+        discount: Any = None,
     ) -> "Transition":
         """From raw arrays or pytrees, with a row for each environment.
 
@@ -50,12 +58,22 @@ class Transition(NamedTuple):
         sound = is_sound(obs).all(1) & is_sound(next_obs).all(1) & is_sound(reward)[:, 0]
         sound &= jnp.isfinite(action).all(1)
         outcome = jnp.where(truncated, int(Outcome.TRUNCATED), int(Outcome.RUNNING))
+        if discount is not None:
+            lost = jnp.round((1 - jnp.ravel(jnp.asarray(discount, jnp.float32))) * _DISCOUNT_PARTS)
+            outcome += len(Outcome) * lost.astype(outcome.dtype)
         outcome = jnp.where(terminated, int(Outcome.TERMINATED), outcome)
         outcome = jnp.where(sound, outcome, int(Outcome.DROPPED))
         obs, reward, next_obs = (jnp.where(sound[:, None], x, 0) for x in (obs, reward, next_obs))
         return cls(
             obs, jnp.where(jnp.isfinite(action), action, 0), reward.reshape(-1), outcome, next_obs
         )
+
+    @property
+    def discount(self) -> jax.Array:
+        """The environment's own factor on all that follows the step: 0 if it terminated."""
+        outcome = jnp.asarray(self.outcome, jnp.float32)
+        kept = 1 - jnp.floor(outcome / len(Outcome)) / _DISCOUNT_PARTS
+        return jnp.where(outcome == float(Outcome.TERMINATED), 0, kept)
 
     def as_steps(self, num_envs: int) -> "Transition":
         """Cuts a log `[N]` into a stack of vector steps `[T, num_envs]`, padded with dropped rows.

@@ -1,10 +1,11 @@
 """`check`: trying an environment with random actions before anyone trains on it."""
 
 import contextlib
+import copy
 import functools
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +15,11 @@ from ddpg_jax import envs
 from ddpg_jax.envs import Step, closing
 from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.pool import scalar
+from ddpg_jax.envs.simulators import ObservationReader, scalar
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.experience.transitions import is_sound
+from ddpg_jax.support import keys
 
 _EPISODES, _MOST_STEPS = 4, 1000
 _TRACING_ERRORS = jax.errors.JAXTypeError, jax.errors.JAXIndexError
@@ -53,14 +55,16 @@ def check(env: Any) -> str:
     except SimulatorError as error:
         with _trying("when it was first made and tried"):
             raise error.__cause__ or error from None
-    task, name = Task.checked(env, Variation({}, {})), envs.class_name(env)
-    actions = np.asarray(task.action_spec.sample(jax.random.key(0), (_MOST_STEPS, _EPISODES)))
+    task, name = Task.given(env, Variation({}, {})), envs.class_name(env)
+    actions = np.asarray(task.action_spec.sample(_key(0), (_MOST_STEPS, _EPISODES)))
     faults: list[str] = []
     notes: list[str] = []
     try:
         trial = _on_host if envs.is_hosted(env) else _on_device
         episodes = trial(task, actions, faults, notes)
         faults += _faults(task, episodes)
+        if not faults:
+            Task.checked(env, task.variation)
     except InputError as error:
         faults.append(str(error))
     if faults:
@@ -74,8 +78,13 @@ def check(env: Any) -> str:
     return "\n".join([*lines, *(f"Note: {note}" for note in [*notes, *_notes(episodes)])])
 
 
+def _key(seed: int) -> jax.Array:
+    """Of training's generator. JAX's default may be one that draws other numbers under `vmap`."""
+    return keys.wrap(keys.root(seed))
+
+
 def _on_device(task: Task, actions: np.ndarray, faults: list[str], _: list[str]) -> list[_Played]:
-    keys = jax.random.split(jax.random.key(1), (_MOST_STEPS + 1, _EPISODES))
+    keys = jax.random.split(_key(1), (_MOST_STEPS + 1, _EPISODES))
     with _trying("under jit"):
         start = jax.eval_shape(task.reset, keys[0, 0])  # Checks shapes as training does.
 
@@ -121,13 +130,14 @@ def _on_host(task: Task, actions: np.ndarray, _: list[str], notes: list[str]) ->
     actions = task.actions.unpack(np.asarray(task.actions.pack(actions, batched=True)))
     actions = actions.clip(task.action_spec.minimum, task.action_spec.maximum)
 
-    def play(simulator: Any, seed: int) -> _Played:
-        def parts(obs: Any) -> list[Any]:
-            return [
-                np.copy(x) if isinstance(x, np.ndarray) else x
-                for x in task.observations.leaves(obs)
-            ]
+    host, reader = task.env, ObservationReader(task.observation_spec)
+    if host.only_one_because:
+        notes.append(f"it trains only with num_envs=1, since {host.only_one_because}.")
 
+    def parts(obs: Any) -> list[Any]:
+        return copy.deepcopy(reader.leaves(obs))  # The simulator may change them in place.
+
+    def play(simulator: Any, seed: int) -> _Played:
         with _trying("in reset"):
             observations, rewards = [parts(simulator.reset(seed))], []
         for action in actions[:, seed].copy():
@@ -139,20 +149,22 @@ def _on_host(task: Task, actions: np.ndarray, _: list[str], notes: list[str]) ->
                 return _Played(observations, rewards, True)
         return _Played(observations, rewards, False)
 
-    opened = closing.Opened()
-    try:
-        with opened.noting_children():
-            made = [opened.home.call(task.env.simulator, {}) for _ in range(2)]
-            opened.envs += [simulator.env for simulator in made]
-        episodes = [opened.home.call(play, made[0], seed) for seed in range(_EPISODES)]
-        if not opened.home.call(play, made[1], _EPISODES - 1).is_like(episodes[-1]):
-            notes.append(
-                "the same seed and actions gave different episodes. So runs will not repeat, "
-                "and a resumed run will restart its episodes."
-            )
-    finally:
-        with warnings.catch_warnings(action="ignore"):
-            notes += [f"{x}." for x in closing.close(opened)[:1]]
+    def in_new_simulator(seeds: Iterable[int]) -> list[_Played]:
+        opened = closing.Opened()
+        try:
+            with opened.noting_children():
+                opened.envs.append((simulator := opened.home.call(host.simulator, {})).env)
+            return [opened.home.call(play, simulator, seed) for seed in seeds]
+        finally:
+            with warnings.catch_warnings(action="ignore"):
+                notes.extend(f"{x}." for x in closing.close(opened) if f"{x}." not in notes)
+
+    episodes = in_new_simulator(range(_EPISODES))
+    if not in_new_simulator([_EPISODES - 1])[0].is_like(episodes[-1]):
+        notes.append(
+            "the same seed and actions gave different episodes. So runs will not repeat, "
+            "and a resumed run will restart its episodes."
+        )
     return episodes
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.pool import Pool
 from ddpg_jax.envs.task import Task
 from ddpg_jax.experience.transitions import Transition, is_sound
@@ -15,6 +16,11 @@ from ddpg_jax.support.keys import Purpose
 
 # Each is a simulator of its own, for each member.
 MOST_PLAYING = 16
+
+
+def playing_at_once(task: Task, episodes: int) -> int:
+    assert isinstance(task.env, HostEnvironment)
+    return 1 if task.env.only_one_because else min(episodes, MOST_PLAYING)
 
 
 class Collected(NamedTuple):
@@ -26,23 +32,25 @@ class Collected(NamedTuple):
     reward: Any
     terminated: Any
     truncated: Any
+    discount: Any
     length: Any
     next_obs: Any
     obs: Any
     action: Any
 
     def joined(self) -> np.ndarray:
-        return np.concatenate([np.array(self[:4], np.float32).T, *self[4:]], 1)
+        return np.concatenate([np.array(self[:5], np.float32).T, *self[5:]], 1)
 
     @classmethod
     def split(cls, rows: jax.Array, obs_size: int) -> "Collected":
-        reward, terminated, truncated, length = rows[:, :4].T
-        vectors = jnp.split(rows[:, 4:], [obs_size, 2 * obs_size], 1)
-        return cls(reward, terminated > 0, truncated > 0, length.astype(jnp.int32), *vectors)
+        reward, terminated, truncated, discount, length = rows[:, :5].T
+        vectors = jnp.split(rows[:, 5:], [obs_size, 2 * obs_size], 1)
+        ends = terminated > 0, truncated > 0
+        return cls(reward, *ends, discount, length.astype(jnp.int32), *vectors)
 
     @staticmethod
     def blank(task: Task, rows: int) -> np.ndarray:
-        return np.zeros((rows, 4 + 2 * task.observations.size + task.actions.size), np.float32)
+        return np.zeros((rows, 5 + 2 * task.observations.size + task.actions.size), np.float32)
 
 
 def collect(pool: Pool, actions: np.ndarray, step: int, num_envs: int) -> np.ndarray:
@@ -54,7 +62,7 @@ def collect(pool: Pool, actions: np.ndarray, step: int, num_envs: int) -> np.nda
         for slot in np.flatnonzero(is_over[: len(pool.slots)]).tolist():
             pool.reset(slot, Purpose.TRAIN, step + 1, slot % num_envs)
         obs = pool.obs()
-    outcome = pool.reward, pool.terminated, pool.truncated
+    outcome = pool.reward, pool.terminated, pool.truncated, pool.discount
     return Collected(*outcome, pool.length, next_obs, obs, actions).joined()
 
 
@@ -94,10 +102,10 @@ def play(
 ) -> Scores:
     """Plays `count` episodes for each of the members that `gamma` has, as `rollout.play` does.
 
-    Each has `min(count, MOST_PLAYING)` rows of the pool. `act` maps their observations to actions,
+    Each has an equal share of the pool's rows. `act` maps their observations to actions,
     and the scores are `[members, count]`.
     """
-    members, width, rounds = len(gamma), min(count, MOST_PLAYING), []
+    members, width, rounds = len(gamma), len(pool.reward) // len(gamma), []
     for first in range(0, count, width):
         slots = [slot for slot in pool.slots if first + slot % width < count]
         for slot in slots:
@@ -108,6 +116,6 @@ def play(
             actions = np.asarray(act(obs.reshape(members, width, -1))).reshape(len(obs), -1)
             pool.step(np.flatnonzero(tally.running).tolist(), actions)
             outcome = pool.reward, pool.terminated, pool.truncated
-            tally = tally.after(obs := pool.obs(), *outcome, gamma.repeat(width))
+            tally = tally.after(obs := pool.obs(), *outcome, gamma.repeat(width) * pool.discount)
         rounds.append(jax.tree.map(lambda x: x.reshape(members, width, *x.shape[1:]), tally.scores))
     return jax.tree.map(lambda *each: np.concatenate(each, 1)[:, :count], *rounds)

@@ -19,7 +19,7 @@ from ddpg_jax.support import keys
 
 def specs_of(env: Any, env_params: Mapping[str, Any] | None = None) -> tuple[Any, BoundedArraySpec]:
     """The observation's spec and the action's, as `learner.init` takes them."""
-    task = Task.checked(envs.resolve(env), Variation(dict(env_params or {}), {}))
+    task = Task.given(envs.resolve(env), Variation(dict(env_params or {}), {}))
     return task.observation_spec, task.action_spec
 
 

@@ -139,6 +139,8 @@ class _Graph:
                 steps = _ints(params["strides"] or [1] * after.ndim)
                 return self.node("Slice", *inputs, *ends, _ints(range(after.ndim)), steps)
             case "reduce_sum" | "reduce_max" | "reduce_min":
+                if not params["axes"]:  # ONNX takes no axes to mean all of them.
+                    return self.node("Identity", *inputs)
                 operator = name.title().replace("_", "")
                 return self.node(operator, *inputs, _ints(params["axes"]), keepdims=0)
             case "argmax":

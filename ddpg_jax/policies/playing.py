@@ -19,7 +19,8 @@ from ddpg_jax.envs.pool import Owner, Pool
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
 from ddpg_jax.one_agent import host_rollout, rollout
-from ddpg_jax.one_agent.host_rollout import MOST_PLAYING
+from ddpg_jax.one_agent.host_rollout import playing_at_once
+from ddpg_jax.policies import scripted
 from ddpg_jax.support import keys
 from ddpg_jax.support.counter import Counter
 from ddpg_jax.support.keys import Purpose
@@ -27,30 +28,37 @@ from ddpg_jax.support.keys import Purpose
 
 def evaluate(
     env: Any,
-    policy: Policy,
+    policy: Policy | Callable[[Any], Any],
     episodes: int = 100,
     seed: Any = 0,
     env_params: Mapping[str, Any] | None = None,
     env_ranges: Mapping[str, Any] | None = None,
 ) -> jax.Array:
-    """The return of each of so many fresh episodes, or NaN for one that broke."""
+    """The return of each of so many fresh episodes, or NaN for one that broke.
+
+    `policy` is a trained one, or any function from one observation to one action. With the same
+    seed, both kinds play the same episodes.
+    """
     env, episodes = envs.resolve(env), whole_number("episodes", episodes, 1, 10**6)
     task, root = task_for(env, policy, env_params, env_ranges), keys.root(seed)
     if envs.is_hosted(env):
-        act = functools.partial(_action, env, task.variation, jax.device_put(policy))
-        with contextlib.closing(_pool(task, root, min(episodes, MOST_PLAYING))) as pool:
+        width = playing_at_once(task, episodes) if isinstance(policy, Policy) else 1
+        with contextlib.closing(_pool(task, root, width)) as pool:
+            act = _acting(env, task, policy)
             scores = host_rollout.play(pool, act, episodes, Purpose.REEVALUATE, 0, np.ones(1))
         scores = jax.tree.map(lambda x: x[0], scores)
-    else:
+    elif isinstance(policy, Policy):
         scores = _play(env, episodes, task.variation, policy, root)
+    else:
+        scores = scripted.play(task, _key(root), policy, episodes)
     return jnp.where(scores.broken, jnp.nan, scores.returns)
 
 
 def episode(
-    env: StaticEnv, task: Task, policy: Policy, seed: Any
+    env: StaticEnv, task: Task, policy: Any, seed: Any
 ) -> Generator[Callable[[], Any], None, None]:
     """Plays one, and gives for each of its states a function that renders it."""
-    act = functools.partial(_action, env, task.variation, jax.device_put(policy))
+    act = _acting(env, task, policy)
     if envs.is_hosted(env):
         with contextlib.closing(_pool(task, keys.root(seed), 1, rendering=True)) as pool:
             pool.reset(0, Purpose.REEVALUATE, 0, 0)
@@ -59,7 +67,7 @@ def episode(
                 pool.step([0], np.asarray(act(pool.obs())))
                 yield render
         return
-    key, step = keys.derive(keys.root(seed), Purpose.REEVALUATE, Counter.at(0)), jax.jit(task.step)
+    key, step = _key(keys.root(seed)), jax.jit(task.step)
     now, ends = jax.jit(task.reset)(key), [False]
     while True:
         yield functools.partial(task.env.render, now.state, task.params_of(now))
@@ -68,16 +76,34 @@ def episode(
         now, _, *ends = step(jax.random.fold_in(key, now.length), now, act(now.obs))
 
 
-def task_for(env: StaticEnv, policy: Policy, env_params: Any, env_ranges: Any) -> Task:
+def task_for(env: StaticEnv, policy: Any, env_params: Any, env_ranges: Any) -> Task:
     """Refuses an environment that the policy does not fit."""
+    if not callable(policy):
+        raise InputError(
+            f"policy must be `result.policy`, `runs.policy(member)` or a function from an "
+            f"observation to an action, not {policy!r:.80}."
+        )
+    task = Task.given(env, Variation(dict(env_params or {}), dict(env_ranges or {})))
+    if not isinstance(policy, Policy):
+        return task
     policy.check_one_agent()
-    task = Task.checked(env, Variation(dict(env_params or {}), dict(env_ranges or {})))
     for has, needs in [(task.observations, policy.observations), (task.actions, policy.actions)]:
         if not has.fits(needs):
             raise InputError(
                 f"The policy was trained with {needs}, but this environment has {has}."
             )
     return task
+
+
+def _acting(env: StaticEnv, task: Task, policy: Any) -> Callable[[Any], Any]:
+    """From flat observations to flat actions that the task can take."""
+    if isinstance(policy, Policy):
+        return functools.partial(_action, env, task.variation, jax.device_put(policy))
+    return scripted.acting(task, policy)
+
+
+def _key(root: Any) -> jax.Array:
+    return keys.derive(root, Purpose.REEVALUATE, Counter.at(0))
 
 
 def _pool(task: Task, root: Any, size: int, rendering: bool = False) -> Pool:
@@ -101,5 +127,5 @@ def _action(env: StaticEnv, variation: Variation, policy: Policy, obs: jax.Array
 def _play(
     env: StaticEnv, episodes: int, variation: Variation, policy: Policy, root: jax.Array
 ) -> rollout.Scores:
-    task, key = Task(env.env, variation), keys.derive(root, Purpose.REEVALUATE, Counter.at(0))
+    task, key = Task(env.env, variation), _key(root)
     return rollout.play(task, key, functools.partial(_choice, task, policy), episodes)

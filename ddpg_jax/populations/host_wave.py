@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,17 +16,18 @@ from ddpg_jax import learner
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.envs import StaticEnv
+from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.identity import up_to_date
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.pool import Owner, Pool
 from ddpg_jax.envs.task import Task
-from ddpg_jax.errors import SimulatorError
+from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.experience.replay import Replay
 from ddpg_jax.experience.transitions import Transition
 from ddpg_jax.one_agent import agent, evaluation, host_rollout
 from ddpg_jax.one_agent.agent import AgentState, Moment
 from ddpg_jax.one_agent.evaluation import Evaluation
-from ddpg_jax.one_agent.host_rollout import MOST_PLAYING, Collected
+from ddpg_jax.one_agent.host_rollout import Collected, playing_at_once
 from ddpg_jax.one_agent.rollout import Scores, Tally
 from ddpg_jax.one_agent.schedule import Span
 from ddpg_jax.populations.placement import Placement
@@ -33,6 +35,9 @@ from ddpg_jax.populations.population import CHUNK_SECONDS, Member, Population, W
 from ddpg_jax.populations.snapshot import Snapshot
 from ddpg_jax.support import loops, programs
 from ddpg_jax.support.keys import Purpose
+
+# Held by the wave that has a simulator open of which there can be only one.
+_only_simulator = threading.Lock()
 
 
 class Programs(NamedTuple):
@@ -50,10 +55,11 @@ class HostPopulation(Population):
         env, capacity, config = self.env, self.schedule.capacity, self.example.config
         jitted = _jitted(self.placement, env, capacity, programs.structure(self.example))
         task, clock = Task.of(env, config), np.zeros(6, np.uint32)
+        _check_instances(task, config.num_envs, self.placement.wave_size)
         obs = np.zeros((config.eval_episodes, task.observations.size), np.float32)
         rows = Collected.blank(task, config.num_envs)
         state = agent.init.eval_shape(env, capacity, *self.example)
-        shapes = state, rows, obs[:MOST_PLAYING], Tally.start(obs).scores
+        shapes = state, rows, obs[: playing_at_once(task, len(obs))], Tally.start(obs).scores
         state, rows, playing, scores = self.placement.in_wave(shapes)
         with ThreadPoolExecutor(2) as pool:
 
@@ -68,7 +74,11 @@ class HostPopulation(Population):
 
 
 class HostWave(Wave):
-    """If a simulator raises, the wave is left whole at the last step that all of them took."""
+    """If a simulator raises, the wave is left whole at the last step that all of them took.
+
+    Where only one simulator can be open, training and evaluation take turns, and so do waves. The
+    episode that an evaluation interrupts is picked up afterwards, as that of a resumed run is.
+    """
 
     def __init__(
         self, population: HostPopulation, members: Sequence[Member], start: Snapshot | None
@@ -77,20 +87,25 @@ class HostWave(Wave):
         self._task = Task.of(population.env, self._config)
         self._gamma = np.array([member.config.gamma for member in population.padded(members)])
         self._owners = [Owner(root, Variation.of(config)) for config, root in members]
+        self._takes_turns, self._has_turn = bool(_only_one_because(self._task)), False
+        self._first_step = self.step
         self._open()
 
     def close(self) -> None:
         Pool.close(self._collecting, self._playing)
+        if self._has_turn:
+            self._has_turn = False
+            _only_simulator.release()
 
     def recover(self) -> None:
+        self._first_step = self.step
         self.close()
         self._open()
 
     def _open(self) -> None:
         self._collecting = self._pool(self._config.num_envs)
-        self._playing = self._pool(min(self._config.eval_episodes, MOST_PLAYING))
+        self._playing = self._pool(playing_at_once(self._task, self._config.eval_episodes))
         self._actions: np.ndarray | None = None
-        self._first_step = self.step
 
     def reassign(self, members: Sequence[Member]) -> None:
         super().reassign(members)
@@ -98,6 +113,10 @@ class HostWave(Wave):
         self._actions = None  # They were chosen under the old numbers, or for another's episodes.
 
     def train_chunk(self, limit: int | None = None) -> dict[str, np.ndarray] | None:
+        if self._takes_turns and not self._has_turn:
+            self._has_turn = _only_simulator.acquire(timeout=CHUNK_SECONDS)
+            if not self._has_turn:
+                return None
         schedule, stop = self._schedule, self._schedule.stops[self.generation]
         end = min(stop, schedule.warmup) if self.step < schedule.warmup else stop
         if self.step < (end := min(end, limit or end)):
@@ -105,7 +124,11 @@ class HostWave(Wave):
                 self._actions = self._pick_up()
             # Going to the simulators' thread for every step would cost as much as a small update.
             self._actions = self._collecting.home.call(self._train_until, end, self._actions)
-        return self._evaluate() if self.step == stop else None
+        evaluations = self._evaluate() if self.step == stop else None
+        if self._takes_turns and self.step in (stop, limit):  # Here it may wait for other waves.
+            self.close()
+            self._open()
+        return evaluations
 
     def _train_until(self, end: int, actions: np.ndarray) -> np.ndarray:
         deadline, num_envs = time.perf_counter() + CHUNK_SECONDS, self._schedule.num_envs
@@ -129,6 +152,8 @@ class HostWave(Wave):
     def _evaluate(self) -> dict[str, np.ndarray]:
         act = functools.partial(self._programs.greedy, self._members, self.state.learner)
         when = Purpose.EVALUATE, self.step
+        if self._takes_turns:
+            self._collecting.close()
         with self._using(self._playing) as pool:
             scores = host_rollout.play(pool, act, self._config.eval_episodes, *when, self._gamma)
         clock = np.array(self._schedule.row(self.step, self.step), np.uint32)
@@ -168,6 +193,20 @@ class HostWave(Wave):
     def _pool(self, width: int) -> Pool:
         slots = [owner for owner in self._owners for _ in range(width)]
         return Pool(self._task, slots, len(self._gamma) * width)
+
+
+def _only_one_because(task: Task) -> str | None:
+    assert isinstance(task.env, HostEnvironment)
+    return task.env.only_one_because
+
+
+def _check_instances(task: Task, num_envs: int, members: int) -> None:
+    if (reason := _only_one_because(task)) and num_envs * members > 1:
+        advice = "Set num_envs=1" if num_envs > 1 else "Train one member at a time"
+        raise InputError(
+            f"This run needs {num_envs * members} instances of the environment at once, but "
+            f"{reason}. {advice}, or give each instance a simulator of its own."
+        )
 
 
 _newest = jax.jit(jax.vmap(Replay.newest, (0, None, None)), static_argnums=2)
@@ -212,7 +251,7 @@ def _turn(
 
     def finish(state: AgentState) -> AgentState:
         now, got = moment(jnp.int32(0)), Collected.split(rows, task.observations.size)
-        outcome = got.reward, got.next_obs, got.terminated, got.truncated
+        outcome = got.reward, got.next_obs, got.terminated, got.truncated, got.discount
         seen = Transition.of(state.episodes.obs, got.action, *outcome)
         episodes = state.episodes.replace(obs=got.obs, length=got.length)
         noise, _ = agent.act(task, config, state, *now)

@@ -1,6 +1,7 @@
 """Between an environment's arrays and the flat float32 vectors that networks see."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -47,6 +48,21 @@ class Part:
         self.check_shape(array.shape, leading)
         flat = array.reshape(*leading, math.prod(self.shape))
         return self.choices.one_hot(flat) if self.choices else flat
+
+    def unflat(self, flat: Any) -> Any:
+        is_numpy = isinstance(flat, np.ndarray)
+        dtype = self.dtype if is_numpy else jax.dtypes.canonicalize_dtype(self.dtype)
+        values = self.choices.values(flat, dtype) if self.choices else flat.astype(dtype)
+        return values.reshape((*flat.shape[:-1], *self.shape))
+
+    def entries(self, array: np.ndarray) -> np.ndarray:
+        """`[..., elements]` in float64, with NaN for a discrete value that is out of bounds."""
+        leading = array.shape[: array.ndim - len(self.shape)]
+        flat = array.reshape(*leading, math.prod(self.shape)).astype(np.float64)
+        if not self.choices:
+            return flat
+        places = flat - self.choices.minimums
+        return np.where((places >= 0) & (places < self.choices.counts), places, np.nan)
 
     def __str__(self) -> str:
         values = f" with {self.choices.size} values" if self.choices else ""
@@ -113,13 +129,26 @@ class Packing:
         JAX's arrays get that dtype as JAX has it, which by default is 32 bits wide at most.
         """
         (part,) = self.parts
-        is_numpy = isinstance(flat, np.ndarray)
-        dtype = part.dtype if is_numpy else jax.dtypes.canonicalize_dtype(part.dtype)
-        values = part.choices.values(flat, dtype) if part.choices else flat.astype(dtype)
-        return values.reshape((*flat.shape[:-1], *part.shape))
+        return part.unflat(flat)
+
+    def split(self, flat: np.ndarray) -> list[np.ndarray]:
+        """The inverse of `join`."""
+        pieces = np.split(flat, np.cumsum([part.size for part in self.parts])[:-1], -1)
+        return [part.unflat(x) for part, x in zip(self.parts, pieces, strict=True)]
+
+    def entries(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """Every element of an array for each part, side by side and unrounded."""
+        pairs = zip(self.parts, arrays, strict=True)
+        return np.concatenate([part.entries(x) for part, x in pairs], -1)
+
+    def entry_name(self, index: int) -> str:
+        """Of one of `entries`, as in `observation['lidar'][3]`."""
+        places = ((part.path, place) for part in self.parts for place in np.ndindex(part.shape))
+        path, place = next(itertools.islice(places, index, None))
+        return f"{path}{list(place)}" if place else path
 
     def leaves(self, tree: Any) -> list[Any]:
-        """What `tree` holds for each part."""
+        """What `tree` holds for each part. Whatever else it holds is left out."""
         paths = [part.path for part in self.parts]
 
         def named(path: Any) -> str:
@@ -129,7 +158,7 @@ class Packing:
             tree, lambda path, _: named(path) in paths, is_leaf_takes_path=True
         )
         found = {named(path): leaf for path, leaf in leaves}
-        if found.keys() != set(paths):
+        if not found.keys() >= set(paths):
             raise self._mismatch(tree, "the parts differ")
         return [found[path] for path in paths]
 

@@ -12,6 +12,8 @@ from ddpg_jax.support.programs import is_traced
 
 # Libraries write "unbounded" as float32's largest value, or as a half or so of it.
 _LARGEST_BOUND = 1e30
+# MuJoCo's mjMAXVAL, which dm_control gives an actuator that has no control range.
+_MUJOCO_UNBOUNDED = 1e10
 
 
 class BoundedArraySpec:
@@ -161,7 +163,8 @@ def check_action_spec(spec: Any) -> None:
     if spec.is_traced or not is_float(spec.dtype):
         return
     low, high = (np.broadcast_to(end, spec.shape).ravel() for end in (spec.minimum, spec.maximum))
-    for dimension in np.flatnonzero(np.maximum(abs(low), abs(high)) > np.float64(_LARGEST_BOUND)):
+    reach = np.maximum(abs(low), abs(high)).astype(np.float64)
+    for dimension in np.flatnonzero((reach > _LARGEST_BOUND) | (reach == _MUJOCO_UNBOUNDED)):
         raise InputError(
             f"Action dimension {dimension} is unbounded: [{low[dimension]}, {high[dimension]}]. "
             f"The actor reaches its bounds through tanh, so give that dimension a finite "
