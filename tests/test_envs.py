@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from flax import struct
 from gymnax.environments import spaces
+from gymnax.wrappers import LegacyStepAPIWrapper
 from gymnax.wrappers.purerl import GymnaxWrapper, LogWrapper
 from toys import TINY, Bandit, Constant, Slider, assert_close, stored
 
@@ -70,6 +71,40 @@ def test_a_wrapper_is_not_bypassed():
     assert (kept["reward"] > 80).all()
     assert np.count_nonzero(kept["outcome"]) == 40
     assert abs(kept["next_obs"] - kept["obs"])[:, :2].max() < 0.5  # Never a reset's observation.
+
+
+class Proxy:
+    """A wrapper with no base class, as many projects write their own."""
+
+    def __init__(self, env):
+        self._env = env
+
+    def __getattr__(self, name):
+        return getattr(vars(self).get("_env"), name)
+
+
+@pytest.mark.slow
+def test_the_five_value_step_tells_a_time_limit_from_a_real_end():
+    task = Task(
+        resolve(Proxy(LegacyStepAPIWrapper(gymnax.make("CartPole-v1")[0]))).env, Variation({}, {})
+    )
+    key, step = jax.random.key(0), jax.jit(task.step)
+    start = task.reset(key)
+    for changes, ends in [({}, [0, 0]), ({"x": 9.0}, [1, 0]), ({"time": 499}, [0, 1])]:
+        changes = {
+            name: jnp.full_like(getattr(start.state, name), x) for name, x in changes.items()
+        }
+        episode = start.replace(state=start.state.replace(**changes))
+        after, _, *got = step(key, episode, jnp.float32([1, 0]))
+        assert got == [bool(end) for end in ends]
+        assert_close(after.obs[0], episode.state.x, 0.01)  # Never a reset's observation.
+
+    class Old(Proxy):
+        def step(self, *args):
+            return *self._env.step(*args)[:4], {}
+
+    with pytest.raises(dj.InputError, match=r"Old\.step gives one `done`"):
+        resolve(Old(gymnax.make("CartPole-v1")[0]))
 
 
 def test_a_wrapper_that_forgets_the_final_observation_is_refused():

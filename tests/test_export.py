@@ -98,6 +98,18 @@ class Sorting(nn.Module):
         return nn.Dense(3)(jnp.sort(obs))
 
 
+class Reducing(nn.Module):
+    @nn.compact
+    def __call__(self, obs):
+        return nn.Dense(3)(obs.sum(axis=()) + obs.max(axis=()) * obs.min(axis=()).mean(axis=()))
+
+
+def test_a_reduction_over_no_axes_is_exported_as_nothing(tmp_path):
+    policy = policy_for(TINY.replace(actor=Reducing()), Spec((4,), np.float32), BOX)
+    obs = np.float32(np.random.default_rng(0).normal(size=(50, 4)))
+    assert_exports_agree(policy, obs, tmp_path, Reducing())
+
+
 def test_an_own_actor_is_translated_or_refused_by_its_operation(tmp_path):
     observation, obs = (
         Spec((4,), np.float32),

@@ -170,6 +170,9 @@ def test_a_missing_library_gives_its_install_command(library, monkeypatch, capsy
         ("playground:CheetaRun", "Did you mean 'CheetahRun'"),
         ("gymnasum:Hopper-v4", "Did you mean 'gymnasium'"),
         ("no_such_module:Env", "there is no module no_such_module"),
+        ("highway_env:parking-v0", "write 'gymnasium:highway_env:parking-v0'"),
+        ("ale_py:ALE/Pong-v5", "write 'gymnasium:ale_py:ALE/Pong-v5'"),
+        ("my.envs:Reach-Dense-v12", "write 'gymnasium:my.envs:Reach-Dense-v12'"),
         ("host_toys:Wlak", "Did you mean 'Walk'"),
     ],
 )
@@ -185,8 +188,17 @@ def test_envs_lists_what_is_installed_and_how_to_get_the_rest(monkeypatch, capsy
     words = set((printed := capsys.readouterr().out).split())
     assert {"CardGame-v0", "CartPole-v1", "gymnasium:Hopper-v4", "dm_control:cheetah-run"} < words
     assert "playground:CheetahRun" in words
-    assert not {"brax:hopper", "gymnasium:Hopper-v3"} & words
+    assert not {"brax:hopper", "gymnasium:Hopper-v3", "gymnasium:Pusher-v4"} & words
     assert "pip install '.[brax]'" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["gymnasium", "dm_control"])
+def test_every_host_environment_that_is_listed_is_trusted(library):
+    for name in LIBRARIES[library].adapter().names():
+        if "/" not in name:  # Those compile JAX programs of their own.
+            task = Task.checked(envs.resolve(f"{library}:{name}"), Variation({}, {}))
+            assert task.env.only_one_because is None, name
 
 
 def test_a_folder_never_imports_a_module_by_itself(tmp_path, capsys):

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import dm_env
 import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -208,9 +209,17 @@ class Lidar(Walk):
         (Walk, {"pay": np.inf}, "the reward was -inf"),
         (Slider(), {"constant": np.inf}, r"observation\[1\] was inf"),
         (Slider(), {"reward_scale": np.inf}, "the reward was -inf"),
-        (showing(lambda obs: obs + [0, 1.7e9]), {}, r"\[1\] is about 1.7e\+09 and changes by 1,"),
+        (
+            showing(lambda obs: np.add(obs, [0, 1.7e9])),
+            {},
+            r"\[1\] is about 1.7e\+09 and changes by 1,",
+        ),
         (showing(lambda obs: obs / 50 - [5e6, 0]), {}, r"observation\[0\] is about -5e\+06"),
-        (showing(lambda obs: np.int64(obs) + [0, 2**40]), {}, r"observation\[1\] is about 1.1e"),
+        (
+            showing(lambda obs: np.add(np.int64(obs), [0, 2**40])),
+            {},
+            r"observation\[1\] is about 1.1e",
+        ),
     ],
 )
 @pytest.mark.parametrize("run", [dj.train, sweep])
@@ -220,10 +229,28 @@ def test_values_that_cannot_be_learned_from_are_named(run, env, params, message)
         run(env, TINY.replace(env_params=params))
 
 
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap, lambda f: jax.jit(jax.vmap(f))])
+@pytest.mark.without_nan_check
+def test_values_are_tried_under_jit_and_vmap_unless_they_are_traced(transform):
+    def bound(constant):
+        return tried(Slider(), constant=constant).bounds.high
+
+    def closed_over(constant):
+        env = type("Own", (Slider,), {"observe": lambda _, x, params: jnp.stack([x, constant])})()
+        return tried(env).bounds.high
+
+    infinite = np.full(() if transform is jax.jit else (1,), np.inf, np.float32)
+    with pytest.raises(dj.InputError, match=r"observation\[1\] was inf"):
+        transform(lambda _: bound(np.inf))(infinite)
+    with jax.checking_leaks():
+        assert transform(bound)(infinite) == 1
+    assert transform(closed_over)(infinite) == 1
+
+
 def test_a_parameter_can_mend_the_values_and_check_names_what_float32_loses():
     tried(Lidar, reach=9.0)
     with pytest.raises(dj.InputError, match=r"(?s)needs fixing.*observation\[1\].*float32"):
-        dj.check(showing(lambda obs: obs + [0, 1.7e9]))
+        dj.check(showing(lambda obs: np.add(obs, [0, 1.7e9])))
 
     class Stamped(Slider):
         def observe(self, x, params):

@@ -14,14 +14,18 @@ from ddpg_jax.errors import InputError, missing_extra, unknown_name
 
 # Gymnasium registers these families whether or not they can run.
 _NEEDS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "Box2D"}
+# It refuses every MuJoCo that the extra installs.
+_BEFORE_MUJOCO_3 = "gymnasium.envs.mujoco.pusher_v4:PusherEnv"
 
 
 def names() -> list[str]:
-    """Without those that Gymnasium registers only to say that they have moved."""
+    """Without those that Gymnasium registers only to say that they have moved or cannot run."""
     return [
         name
         for name, spec in gymnasium.registry.items()
-        if not _lacks(spec) and getattr(spec.entry_point, "__module__", "") != "gymnasium.envs"
+        if not _lacks(spec)
+        and getattr(spec.entry_point, "__module__", "") != "gymnasium.envs"
+        and spec.entry_point != _BEFORE_MUJOCO_3
     ]
 
 

@@ -1,6 +1,5 @@
 """An environment bound to its parameters, with flat arrays and a time limit."""
 
-import functools
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import flat_bounds
 from ddpg_jax.support import keys
-from ddpg_jax.support.programs import is_traced, is_under_jit
+from ddpg_jax.support.programs import is_traced, is_under_jit, is_under_shard_map
 
 
 class Episode(struct.PyTreeNode):
@@ -133,22 +132,24 @@ def _fault(env: StaticEnv, task: Task) -> str | None:
     given = task.variation.typical()
     if isinstance(env.env, HostEnvironment):
         return env.env.fault(overridden(env.env.default_params, given))
-    if env.env.costly_reset or is_under_jit():  # Physics takes many seconds to compile.
+    # Physics takes many seconds to compile, and nothing runs on one device under `shard_map`.
+    if env.env.costly_reset or is_under_shard_map():
         return None
     generator = np.random.default_rng(0)
     words = generator.integers(2**32, size=(soundness.STEPS, 2, 2), dtype=np.uint32)
     choices = np.float32(generator.uniform(-1, 1, (soundness.STEPS, task.actions.size)))
-    if is_traced(steps := _first_steps(env, given, words, choices)):
+    if is_under_jit():
+        with jax.ensure_compile_time_eval():
+            steps = _nested(env, given, words, choices)
+    else:
+        steps = _outermost(env, given, words, choices)
+    if is_traced(steps):  # The environment holds a tracer of the user's.
         return None
     *observations, reward = jax.device_get(steps)
     obs, next_obs = map(task.observations.entries, observations)
     return soundness.fault(task.observations, soundness.Steps(obs, next_obs, reward))
 
 
-# It runs once, so only the time to compile it counts.
-@functools.partial(
-    jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
-)
 @up_to_date
 def _first_steps(env: StaticEnv, given: Any, words: jax.Array, choices: jax.Array) -> Any:
     """The observations before and after one step of each episode, unrounded, and the rewards."""
@@ -165,6 +166,13 @@ def _first_steps(env: StaticEnv, given: Any, words: jax.Array, choices: jax.Arra
         return before, arrays(step.obs), _scalar("reward", step.reward, jnp.float32)
 
     return jax.lax.map(lambda each: first_step(*each), (words, choices))
+
+
+# It runs once, so only the time to compile it counts. Only an outermost `jit` takes options.
+_nested = jax.jit(_first_steps, static_argnums=0)
+_outermost = jax.jit(
+    _first_steps, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
+)
 
 
 def _scalar(name: str, value: Any, dtype: Any) -> jax.Array:

@@ -5,7 +5,7 @@ import importlib.util
 import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ _MOST_PER_SECOND = 50
 
 def record(
     env: Any,
-    policy: Policy,
+    policy: Policy | Callable[[Any], Any],
     file: str | os.PathLike[str],
     seed: Any = 0,
     env_params: Mapping[str, Any] | None = None,
