@@ -98,9 +98,33 @@ class Rig(Walk):
         self.opened.remove(self)
 
 
-@pytest.mark.parametrize("make", [OneWorld, NoisyWorld, OneGoal, OneClock, Rig])
+class Hijacked(Walk):
+    """Its server serves only the newest client."""
+
+    def __init__(self):
+        super().__init__()
+        Hijacked.client = self
+
+    def reset(self, **given):
+        if Hijacked.client is not self:
+            raise OSError("the port is in use")
+        return super().reset(**given)
+
+
+def behind_one(name):
+    """Handles on one real simulator."""
+    world = gymnasium.make(name).unwrapped
+    return lambda: gymnasium.wrappers.TimeLimit(world, 50)
+
+
+@pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1", "CliffWalking-v1", "Hopper-v5"])
+def test_handles_on_one_real_simulator_are_found_out(name):
+    assert "share one simulator" in envs.resolve(behind_one(name)).env.only_one_because
+
+
+@pytest.mark.parametrize("make", [OneWorld, NoisyWorld, OneGoal, OneClock, Rig, Hijacked])
 def test_instances_that_cannot_run_side_by_side_are_refused(make, count_compiles):
-    cause = "the port is in use" if make is Rig else "share one simulator"
+    cause = "the port is in use" if make in (Rig, Hijacked) else "share one simulator"
     with count_compiles() as compiles, pytest.raises(dj.InputError, match=f"{cause}.*num_envs=1"):
         dj.train(make, TINY, 0)
     assert not {"jit(turn)", "jit(init)"} & set(compiles)
@@ -171,12 +195,12 @@ def test_a_sound_environment_is_trusted(make):
     assert tried(make).env.only_one_because is None
 
 
-def test_the_probe_leaves_the_global_generators_as_one_step_does():
+def test_how_long_the_probe_went_on_leaves_no_trace_in_a_global_generator():
     draws = showing(lambda obs: obs + random.random())
     random.seed(0)
     tried(draws)
     truth = random.Random(0)
-    assert random.random() == [truth.random() for _ in range(4)][-1]  # After two resets and a step.
+    assert random.random() == [truth.random() for _ in range(5)][-1]  # Three resets and a step.
 
 
 class Lidar(Walk):

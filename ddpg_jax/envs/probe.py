@@ -10,8 +10,11 @@ from ddpg_jax.envs.closing import Opened
 from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.identity import StaticEnv
 from ddpg_jax.envs.protocol import Environment
-from ddpg_jax.envs.trial import Trial
+from ddpg_jax.envs.trial import SpacesChanged, Trial
 from ddpg_jax.errors import InputError, SimulatorError
+
+# To open a second instance, since one failure may be chance.
+_ATTEMPTS = 3
 
 
 def probed(
@@ -49,19 +52,20 @@ def probed(
 
 def _why_only_one(make: Callable[..., Any], first: Trial, opened: Opened) -> str | None:
     """Why no second instance can be used while the first is open, if none can."""
-    for _ in range(2):  # One failure may be chance.
+    for _ in range(_ATTEMPTS):
         try:
-            if (env := make()) is first.simulator.env:
-                raise InputError("The function must make a new environment each time it is called.")
-            opened.envs.append(env)
+            opened.envs.append(env := make())
             second = Trial(simulators.around(env))
+            first.restart()  # The second may have taken its connection.
             break
-        except InputError:
+        except SpacesChanged:
             raise
         except Exception as error:
-            failure = f"opening a second beside the first raised {error!r}"
+            failure = f"with a second one open, it raised {error!r}"
     else:
         return failure
+    if env is first.simulator.env:
+        raise InputError("The function must make a new environment each time it is called.")
     if first.is_moved_by(second):
         return (
             "its instances share one simulator, so using one changes what another sees (a global, "
@@ -76,9 +80,9 @@ def numeric_defaults(function: Callable[..., Any], made: Any = None) -> dict[str
     `**keywords` are taken to go on to the constructor of what it `made`, and so up the bases.
     """
     classes = type(getattr(made, "unwrapped", made)).__mro__
-    constructors = [vars(each).get("__init__") for each in classes]
+    constructors = [x for each in classes if inspect.isfunction(x := vars(each).get("__init__"))]
     found: dict[str, inspect.Parameter] = {}
-    for each in [function, *filter(inspect.isfunction, constructors)]:
+    for each in [function, *constructors]:
         own = inspect.signature(each).parameters
         found |= {name: x for name, x in own.items() if name not in found}
         if not any(x.kind == x.VAR_KEYWORD for x in own.values()):

@@ -50,7 +50,7 @@ def _lost_in_float32(observations: Packing, obs: np.ndarray, next_obs: np.ndarra
     resolution = np.spacing(abs(obs).astype(np.float32))
     has_changed = change > 4 * np.spacing(abs(obs))
     is_lost = has_changed & (change < resolution / 2) & (abs(obs) >= _LARGE)
-    for entry in np.flatnonzero(2 * is_lost.sum(0) > has_changed.sum(0)):
+    for entry in np.flatnonzero(2 * is_lost.sum(0) > has_changed.sum(0)).tolist():
         row = is_lost[:, entry].argmax()
         return (
             f"{observations.entry_name(entry)} is about {obs[row, entry]:.3g} and changes by "

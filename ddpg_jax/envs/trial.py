@@ -17,10 +17,10 @@ from ddpg_jax.experience.transitions import is_sound
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import is_float
 
-SEEDS = range(1000, 1200)
+SEEDS = range(1000, 2000)
 # After this long, a test goes on only while it suspects a fault.
 _SECONDS = 0.25
-_LEAST_STEPS, _DISTURBING_STEPS, _MOST_ROUNDS = 8, 4, 80
+_LEAST_STEPS, _DISTURBING_STEPS, _LEAST_ROUNDS, _MOST_ROUNDS = 8, 4, 6, 300
 # Independent simulators are taken for one in at most one of this many tests.
 _ODDS = 1e6
 
@@ -50,8 +50,12 @@ class Trial:
         """With a random action. As in training, an unsound step ends its episode."""
         obs, (next_obs, reward, is_over) = self._obs, self._step(self._random_action())
         self._steps.append((obs, next_obs, reward))
-        is_over = is_over or not (is_sound(next_obs).all() and is_sound(reward))
-        self._obs = self._reset(next(self._seeds)) if is_over else next_obs
+        self._obs = next_obs
+        if is_over or not (is_sound(next_obs).all() and is_sound(reward)):
+            self.restart()
+
+    def restart(self) -> None:
+        self._obs = self._reset(next(self._seeds))
 
     def fault(self) -> str | None:
         """Steps until its values look sound, or have been unsound for too long to be chance."""
@@ -94,10 +98,14 @@ class Trial:
                     (wait, disturb) if index and self._generator.integers(2) else (disturb, wait)
                 )
                 jumps = {between: self._jump(seed, action, between) for between in order}
-                wealth = wealth * _winnings(jumps[disturb], jumps[wait])
+                # A tie says nothing: a walker on a grid often stays where it is.
+                if not np.array_equal(*jumps.values(), equal_nan=True):
+                    wealth = wealth * _winnings(jumps[disturb], jumps[wait])
                 if wealth.mean() > _ODDS:
                     return True
-                if wealth.max() < 0.1 or (time.monotonic() > deadline and wealth[-1] < 1):
+                only_ties = len(wealth) == 1 and index + 1 >= _LEAST_ROUNDS
+                is_overdue = time.monotonic() > deadline and wealth[-1] <= 1
+                if only_ties or is_overdue or wealth.max() < 0.1:
                     break
         return False
 
