@@ -17,7 +17,13 @@ from toys import Slider
 
 import ddpg_jax as dj
 from ddpg_jax.envs import trial
+from ddpg_jax.support import keys
 
+# Of the episodes that only try an environment, or record how it behaves.
+TRIAL_SEEDS = {
+    *trial.SEEDS,
+    *(keys.episode_seeds(keys.root(0), keys.Purpose.REEVALUATE, 1, i)[0] for i in range(4)),
+}
 TimeStep = collections.namedtuple("TimeStep", "step_type reward discount observation")
 
 
@@ -33,7 +39,7 @@ class Walk(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.obs[:] = self.np_random.uniform(-1, 1) if self.start is None else self.start, 0
-        self.is_on_trial = seed in trial.SEEDS
+        self.is_on_trial = seed in TRIAL_SEEDS
         return self.obs, {}
 
     def step(self, action):

@@ -149,6 +149,17 @@ def test_members_take_turns_at_the_only_instance():
     assert not Rig.opened
 
 
+@pytest.mark.slow
+def test_a_population_that_evolves_takes_turns_too(tmp_path):
+    search = {"method": "pbt", "trials": 4, "finalists": 0}
+    space = {"tau": {"log_uniform": [0.01, 0.1]}}
+    options = {"search": search, "checkpoint_seconds": 0}
+    ours, truth = (
+        sweep(x, ALONE, space, out=tmp_path / x.__name__, **options) for x in (Rig, Walk)
+    )
+    assert_close(ours.curves["return"].to_numpy(), truth.curves["return"].to_numpy())
+
+
 def with_shared_generator(seed_of, generator):
     class Noisy(showing(lambda obs: obs + generator.random())):
         def reset(self, *, seed=None, options=None):

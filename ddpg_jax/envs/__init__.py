@@ -53,6 +53,11 @@ def is_hosted(env: StaticEnv) -> bool:
     return isinstance(env.env, HostEnvironment)
 
 
+def only_one_because(env: StaticEnv) -> str | None:
+    """Why two of its instances cannot be open at once, if they cannot."""
+    return env.env.only_one_because if isinstance(env.env, HostEnvironment) else None
+
+
 def is_registered(env: Any) -> bool:
     """Whether it is a name that imports none of the user's code, so that a folder may hold it."""
     if not isinstance(env, str):

@@ -15,8 +15,7 @@ import numpy as np
 from ddpg_jax import learner
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.configuration.config import Config
-from ddpg_jax.envs import StaticEnv
-from ddpg_jax.envs.host import HostEnvironment
+from ddpg_jax.envs import StaticEnv, only_one_because
 from ddpg_jax.envs.identity import up_to_date
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.pool import Owner, Pool
@@ -55,7 +54,7 @@ class HostPopulation(Population):
         env, capacity, config = self.env, self.schedule.capacity, self.example.config
         jitted = _jitted(self.placement, env, capacity, programs.structure(self.example))
         task, clock = Task.of(env, config), np.zeros(6, np.uint32)
-        _check_instances(task, config.num_envs, self.placement.wave_size)
+        _check_instances(env, config.num_envs, self.placement.wave_size)
         obs = np.zeros((config.eval_episodes, task.observations.size), np.float32)
         rows = Collected.blank(task, config.num_envs)
         state = agent.init.eval_shape(env, capacity, *self.example)
@@ -87,7 +86,7 @@ class HostWave(Wave):
         self._task = Task.of(population.env, self._config)
         self._gamma = np.array([member.config.gamma for member in population.padded(members)])
         self._owners = [Owner(root, Variation.of(config)) for config, root in members]
-        self._takes_turns, self._has_turn = bool(_only_one_because(self._task)), False
+        self._takes_turns, self._has_turn = bool(only_one_because(population.env)), False
         self._first_step = self.step
         self._open()
 
@@ -195,13 +194,8 @@ class HostWave(Wave):
         return Pool(self._task, slots, len(self._gamma) * width)
 
 
-def _only_one_because(task: Task) -> str | None:
-    assert isinstance(task.env, HostEnvironment)
-    return task.env.only_one_because
-
-
-def _check_instances(task: Task, num_envs: int, members: int) -> None:
-    if (reason := _only_one_because(task)) and num_envs * members > 1:
+def _check_instances(env: StaticEnv, num_envs: int, members: int) -> None:
+    if (reason := only_one_because(env)) and num_envs * members > 1:
         advice = "Set num_envs=1" if num_envs > 1 else "Train one member at a time"
         raise InputError(
             f"This run needs {num_envs * members} instances of the environment at once, but "
