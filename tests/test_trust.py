@@ -153,7 +153,7 @@ def test_members_take_turns_at_the_only_instance():
 def test_a_population_that_evolves_takes_turns_too(tmp_path):
     search = {"method": "pbt", "trials": 4, "finalists": 0}
     space = {"tau": {"log_uniform": [0.01, 0.1]}}
-    options = {"search": search, "checkpoint_seconds": 0}
+    options = {"search": search, "checkpoint_seconds": 1e-3}
     ours, truth = (
         sweep(x, ALONE, space, out=tmp_path / x.__name__, **options) for x in (Rig, Walk)
     )

@@ -80,9 +80,10 @@ def numeric_defaults(function: Callable[..., Any], made: Any = None) -> dict[str
     `**keywords` are taken to go on to the constructor of what it `made`, and so up the bases.
     """
     classes = type(getattr(made, "unwrapped", made)).__mro__
-    constructors = [x for each in classes if inspect.isfunction(x := vars(each).get("__init__"))]
+    inits = [vars(each).get("__init__") for each in classes]
+    layers: list[Any] = [function, *filter(inspect.isfunction, inits)]
     found: dict[str, inspect.Parameter] = {}
-    for each in [function, *constructors]:
+    for each in layers:
         own = inspect.signature(each).parameters
         found |= {name: x for name, x in own.items() if name not in found}
         if not any(x.kind == x.VAR_KEYWORD for x in own.values()):

@@ -99,7 +99,7 @@ class Trial:
                 )
                 jumps = {between: self._jump(seed, action, between) for between in order}
                 # A tie says nothing: a walker on a grid often stays where it is.
-                if not np.array_equal(*jumps.values(), equal_nan=True):
+                if not np.array_equal(jumps[disturb], jumps[wait], equal_nan=True):
                     wealth = wealth * _winnings(jumps[disturb], jumps[wait])
                 if wealth.mean() > _ODDS:
                     return True
