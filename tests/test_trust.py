@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from host_toys import DmWalk, Unseeded, Walk, changed
-from toys import TINY, Slider, assert_close, assert_same_bits, assert_same_runs, stored, sweep
+from toys import TINY, Slider, assert_close, assert_same_bits, assert_same_runs, slow, stored, sweep
 
 import ddpg_jax as dj
 from ddpg_jax import envs
@@ -266,6 +266,7 @@ def test_values_that_cannot_be_learned_from_are_named(run, env, params, message)
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap, lambda f: jax.jit(jax.vmap(f))])
 @pytest.mark.without_nan_check
+@pytest.mark.slow
 def test_values_are_tried_under_jit_and_vmap_unless_they_are_traced(transform):
     def bound(constant):
         return tried(Slider(), constant=constant).bounds.high
@@ -478,7 +479,7 @@ def test_a_policy_takes_the_undeclared_keys_that_its_environment_gives():
     assert "ready to train" in dj.check(Chatty)
 
 
-@pytest.mark.parametrize("env", [Walk, Slider()])
+@pytest.mark.parametrize("env", [Walk, *slow(Slider())])
 def test_a_scripted_policy_plays_the_episodes_that_a_trained_one_does(env):
     policy = dj.train(env, TINY, 0).policy
     returns = dj.evaluate(env, policy, 3, seed=4)
