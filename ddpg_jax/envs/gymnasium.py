@@ -14,14 +14,18 @@ from ddpg_jax.errors import InputError, missing_extra, unknown_name
 
 # Gymnasium registers these families whether or not they can run.
 _NEEDS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "Box2D"}
+# It refuses every MuJoCo that the extra installs.
+_BEFORE_MUJOCO_3 = "gymnasium.envs.mujoco.pusher_v4:PusherEnv"
 
 
 def names() -> list[str]:
-    """Without those that Gymnasium registers only to say that they have moved."""
+    """Without those that Gymnasium registers only to say that they have moved or cannot run."""
     return [
         name
         for name, spec in gymnasium.registry.items()
-        if not _lacks(spec) and getattr(spec.entry_point, "__module__", "") != "gymnasium.envs"
+        if not _lacks(spec)
+        and getattr(spec.entry_point, "__module__", "") != "gymnasium.envs"
+        and spec.entry_point != _BEFORE_MUJOCO_3
     ]
 
 
@@ -37,13 +41,14 @@ def named(name: str) -> StaticEnv:
             raise unknown_name("Gymnasium environment", name, names()) from None
         except (gymnasium.error.Error, ImportError) as error:
             raise InputError(f"Gymnasium cannot make {name}: {error}") from None
-        return probed(make, env, opened, _defaults(env.spec), render_mode="rgb_array")
+        return probed(make, env, opened, _defaults(env), render_mode="rgb_array")
 
 
-def _defaults(spec: Any) -> dict[str, Any]:
-    entry, given = spec.entry_point, spec.kwargs | {"max_episode_steps": spec.max_episode_steps}
-    defaults = numeric_defaults(entry if callable(entry) else load_env_creator(entry))
-    return defaults | {key: value for key, value in given.items() if isinstance(value, int | float)}
+def _defaults(env: Any) -> dict[str, Any]:
+    spec, entry = env.spec, env.spec.entry_point
+    defaults = numeric_defaults(entry if callable(entry) else load_env_creator(entry), env)
+    given = {key: value for key, value in spec.kwargs.items() if isinstance(value, int | float)}
+    return defaults | given | {"max_episode_steps": spec.max_episode_steps}
 
 
 def _lacks(spec: Any) -> str | None:
