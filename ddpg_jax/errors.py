@@ -32,6 +32,7 @@ class SimulatorError(RuntimeError):
         index: Of the simulator in its pool, and once it leaves a wave, of the member in that.
         state: If it was in `train`, the run up to its last whole step, to go on from.
         policy: Likewise, the policy at that step.
+        evaluations: Likewise, those so far, each as the dict that a callback gets.
     """
 
     def __init__(self, message: str, index: int = 0) -> None:
@@ -39,6 +40,7 @@ class SimulatorError(RuntimeError):
         self.index = index
         self.state: Any = None
         self.policy: Any = None
+        self.evaluations: list[dict[str, Any]] = []
 
 
 def missing_extra(what: str, extra: str) -> InputError:

@@ -1,4 +1,4 @@
-"""`train`: one agent, from its seed to its result, as one pure compiled program."""
+"""`train`: one agent, from its seed to its result, as a pure function."""
 
 import dataclasses
 import functools
@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from rich.filesize import decimal
 
 from ddpg_jax import envs, learner
 from ddpg_jax.algorithm.policy import Policy, QFunction
@@ -19,25 +18,30 @@ from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.experience.replay import Cursor
 from ddpg_jax.kernels import perceptron
 from ddpg_jax.kernels.shapes import Tiling
-from ddpg_jax.one_agent import agent, loop
+from ddpg_jax.one_agent import agent, custom_parts, loop
 from ddpg_jax.one_agent.agent import AgentState, TrainState
 from ddpg_jax.one_agent.evaluation import Callback, Evaluation, evaluate
 from ddpg_jax.one_agent.schedule import Schedule, Span
 from ddpg_jax.populations import kernel_choice, memory, snapshot, turns
+from ddpg_jax.populations.alone import LoneAgent, trained
+from ddpg_jax.populations.footprint import Footprint
 from ddpg_jax.populations.host_wave import HostPopulation
 from ddpg_jax.populations.placement import (
     Placement,
     available_devices,
     should_tune,
     tile_under_vmap,
+    working_bytes,
 )
 from ddpg_jax.populations.population import Member
 from ddpg_jax.result import Origin, Result
 from ddpg_jax.support import keys, programs
 
 _Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
+# As a wave has them: `[1, evaluations]`.
+_Columns = dict[str, np.ndarray]
 # Asking the system would be a noticeable part of a shorter run.
-_ROWS_WORTH_CHECKING = 10_000
+_ROWS_WORTH_CHECKING, _BYTES_WORTH_CHECKING = 10_000, 2**24
 
 
 def train(
@@ -58,13 +62,26 @@ def train(
             same seed, the run ends as an uninterrupted one would.
         callback: Gets each evaluation as a dict, and ends the run there by returning true. It
             runs on the host, so not under `jit` or `vmap`.
+
+    Raises:
+        KeyboardInterrupt: On Ctrl-C, with the run so far in its attributes `state`, `policy` and
+            `evaluations`. They are None, None and empty if training had not begun.
     """
-    config = or_default(config)
+    try:
+        return _train(env, or_default(config), seed, state, callback)
+    except KeyboardInterrupt as interrupt:
+        vars(interrupt).update({"state": None, "policy": None, "evaluations": []} | vars(interrupt))
+        raise
+
+
+def _train(
+    env: Any, config: Config, seed: Any, state: TrainState | None, callback: Callback | None
+) -> Result:
     if state is not None:
         _check_can_continue(config, seed, state)
     root, given, env = keys.root(0 if seed is None else seed), env, envs.resolve(env)
     prepared = agent.prepare(env, config)
-    env = env.with_parts(config.own_parts())
+    env = custom_parts.keyed(env, prepared)
     schedule = Schedule.of(config, state.steps if state else 0)
     prefilled = max(state.cursor.filled - state.steps, 0) // config.num_envs if state else 0
     if state is not None:
@@ -75,9 +92,18 @@ def train(
     member = Member(prepared, root)
     _check_memory(env, schedule, member)
     tiling = _tiling(env, member, state)
-    run = _on_host if envs.is_hosted(env) else _on_device
+    is_traced = programs.is_traced(member, state) or env.has_tracers or programs.is_under_jit()
     with config.naming_missing_extras():
-        final, evaluations, (policy, q) = run(env, schedule, member, tiling, state, callback)
+        if is_traced:
+            _check_can_trace(env, callback)
+            final, evaluations, (policy, q) = _as_one_program(env, schedule, member, tiling, state)
+        else:
+            run = _on_host if envs.is_hosted(env) else _on_device
+            device = available_devices()[0]
+            placement = Placement((device,), 1, should_tune(prepared, 1, device.platform), tiling)
+            if state is not None:
+                _check_fits(state.agent, agent.init.eval_shape(env, schedule.capacity, *member))
+            final, evaluations, (policy, q) = run(env, schedule, member, placement, state, callback)
     returns, metrics, diverged = evaluations
     steps, last = schedule.eval_steps[: len(returns)], schedule.stops[len(returns) - 1]
     static = tuple(
@@ -107,14 +133,26 @@ def _tiling(env: envs.StaticEnv, member: Member, state: TrainState | None) -> Ti
     return kernel_choice.choose(env, member.config, members, device).tiling
 
 
-def _on_device(
+def _check_can_trace(env: envs.StaticEnv, callback: Callback | None) -> None:
+    if envs.is_hosted(env):
+        raise InputError(
+            f"{envs.class_name(env)} is a host environment, so `train` cannot run it under jit or "
+            f"vmap. Use `sweep` for several seeds or settings."
+        )
+    if callback is not None:
+        raise InputError(
+            "A callback runs on the host, so `train` cannot take one under jit or vmap."
+        )
+
+
+def _as_one_program(
     env: envs.StaticEnv,
     schedule: Schedule,
     member: Member,
     tiling: Tiling | None,
     state: TrainState | None,
-    callback: Callback | None,
 ) -> _Outcome:
+    """Under the user's own `jit` or `vmap`."""
     bounds = itertools.pairwise([schedule.first, *schedule.stops])
     legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
     tuned = should_tune(member.config, 1, programs.platform())
@@ -124,57 +162,76 @@ def _on_device(
     shape = env, schedule.capacity, programs.structure(member.config), len(legs)
     for_gpu = programs.platform() == "gpu" and not programs.is_under_jit()
     program = _program(tuned, for_gpu, tiling, tile, vmaps, *shape)
-    run = functools.partial(program, env, schedule.capacity, *member)
-    if callback is None:
-        return run(state and state.agent, _stacked(legs))
-    if programs.is_traced(member, state):
-        raise InputError(
-            "A callback runs on the host, so `train` cannot take one under jit or vmap."
-        )
-    now, history = state.agent if state else agent.init(env, schedule.capacity, *member), []
-    for leg, step in zip(legs, schedule.eval_steps, strict=True):
-        now, evaluation, trained = run(now, _stacked([leg]))
-        history.append(jax.device_get(evaluation))
-        if callback({"step": step} | {k: x.item() for k, x in history[-1].columns().items()}):
-            break
-    joined = jax.tree.map(lambda *leaves: jnp.asarray(np.hstack(leaves)), *history)
-    return now, joined._replace(diverged=joined.diverged.any()), trained
+    return program(env, schedule.capacity, *member, state and state.agent, _stacked(legs))
+
+
+def _on_device(
+    env: envs.StaticEnv,
+    schedule: Schedule,
+    member: Member,
+    placement: Placement,
+    state: TrainState | None,
+    callback: Callback | None,
+) -> _Outcome:
+    run = LoneAgent(env, schedule, member, placement, state and _restocked(state.agent))
+    try:
+        for stop in schedule.stops if callback else [schedule.last]:
+            while run.step < stop:
+                run.train_chunk(stop)
+            if callback and callback(_rows(run.history(-1))[-1]):
+                break
+        return run.state, _evaluations(run.history()), run.trained
+    except KeyboardInterrupt as interrupt:
+        _attach(interrupt, member.config, schedule, run.step, run.state, run.history())
+        raise
 
 
 def _on_host(
     env: envs.StaticEnv,
     schedule: Schedule,
     member: Member,
-    tiling: Tiling | None,
+    placement: Placement,
     state: TrainState | None,
     callback: Callback | None,
 ) -> _Outcome:
     """As a wave of one."""
-    if programs.is_traced(member, state) or programs.is_under_jit():
-        raise InputError(
-            f"{envs.class_name(env)} is a host environment, so `train` cannot run it under jit or "
-            f"vmap. Use `sweep` for several seeds or settings."
-        )
-    if state is not None:
-        _check_fits(state.agent, agent.init.eval_shape(env, schedule.capacity, *member))
-    device = available_devices()[0]
-    placement = Placement((device,), 1, should_tune(member.config, 1, device.platform), tiling)
     start = None if state is None else snapshot.take_one(state, {})
-    with HostPopulation(env, schedule, member, placement).wave([member], start) as wave:
-        try:
+    wave = HostPopulation(env, schedule, member, placement).wave([member], start)
+    try:
+        with wave:  # Closing it stops the simulators' thread, at a whole step.
             while not wave.is_done:
                 columns = wave.train_chunk()
-                if columns and callback and callback({k: x.item() for k, x in columns.items()}):
+                if columns and callback and callback(_rows(columns)[-1]):
                     break
-        except SimulatorError as error:
-            place = wave.step * schedule.num_envs, schedule.cursor(wave.step)
-            error.state = TrainState(_alone(wave.state), *place)
-            error.policy = learner.policy(member.config, error.state.agent.learner)
-            error.add_note(f"This error's `state` and `policy` are those at step {place[0]:,}.")
-            raise
-    final, columns = _alone(wave.state), _alone(wave.history())
+    except (SimulatorError, KeyboardInterrupt) as error:
+        _attach(error, member.config, schedule, wave.step, _alone(wave.state), wave.history())
+        raise
+    final = _alone(wave.state)
+    return final, _evaluations(wave.history()), trained(member.config, final)
+
+
+def _attach(
+    error: Any, config: Config, schedule: Schedule, step: int, state: AgentState, history: _Columns
+) -> None:
+    """Puts the run so far on the exception that ends it."""
+    error.state = TrainState(state, step * schedule.num_envs, schedule.cursor(step))
+    error.policy, error.evaluations = learner.policy(config, state.learner), _rows(history)
+    error.add_note(f"This error's `state` and `policy` are those at step {error.state.steps:,}.")
+
+
+def _rows(history: _Columns) -> list[dict[str, Any]]:
+    values = zip(*(column[0].tolist() for column in history.values()), strict=True)
+    return [dict(zip(history, row, strict=True)) for row in values]
+
+
+def _evaluations(history: _Columns) -> Evaluation:
+    columns = {name: column[0] for name, column in history.items()}
     returns, diverged, _ = (columns.pop(name) for name in ("return", "diverged", "step"))
-    return final, Evaluation(returns, columns, diverged.any()), _trained(member.config, final)
+    return jax.device_put(Evaluation(returns, columns, diverged.any()))
+
+
+def _restocked(state: AgentState) -> AgentState:
+    return state.replace(stock=state.stock and state.stock.emptied())
 
 
 def _alone(batch: Any) -> Any:
@@ -183,10 +240,6 @@ def _alone(batch: Any) -> Any:
 
 def _stacked(legs: Sequence[tuple[Span, Span]]) -> tuple[Span, Span]:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *legs)
-
-
-def _trained(config: Config, state: AgentState) -> tuple[Policy, QFunction]:
-    return learner.policy(config, state.learner), learner.q_function(config, state.learner)
 
 
 def _check_can_continue(config: Config, seed: Any, state: TrainState) -> None:
@@ -204,15 +257,15 @@ def _check_can_continue(config: Config, seed: Any, state: TrainState) -> None:
 
 
 def _check_memory(env: envs.StaticEnv, schedule: Schedule, member: Member) -> None:
-    """Linux would grant the buffer, and end the process hours later as it fills."""
-    if schedule.capacity >= _ROWS_WORTH_CHECKING:
-        rows = agent.init.eval_shape(env, schedule.capacity, *member).replay.rows
-        needed, free = rows.size * rows.dtype.itemsize, memory.free_bytes(available_devices()[:1])
-        if needed > free:
-            raise InputError(
-                f"Replay needs {decimal(needed)} for {schedule.capacity:,} transitions, and only "
-                f"{decimal(int(free))} is free. Lower buffer_size."
-            )
+    config = member.config
+    rows = max(schedule.capacity, config.eval_episodes, config.batch_size * config.n_step)
+    rows = max(rows, config.batch_size * math.ceil(config.updates_per_step))
+    is_large = rows >= _ROWS_WORTH_CHECKING or working_bytes(config) >= _BYTES_WORTH_CHECKING
+    if is_large or config.actor or config.critic:
+        shapes = agent.init.eval_shape(env, schedule.capacity, *member)
+        Footprint.of(config, schedule, shapes).check_fits(
+            memory.free_bytes(available_devices()[:1])
+        )
 
 
 def _resized(state: TrainState, capacity: int) -> TrainState:
@@ -253,7 +306,7 @@ def _run(
         state = init()
     else:
         _check_fits(state, jax.eval_shape(init))
-        state = state.replace(stock=state.stock and state.stock.emptied())
+        state = _restocked(state)
 
     def leg(state: AgentState, spans: tuple[Span, Span]) -> tuple[AgentState, Evaluation]:
         state = loop.advance(env, config, root, state, spans[0])
@@ -261,7 +314,7 @@ def _run(
 
     state, evaluations = jax.lax.scan(leg, state, spans)
     evaluations = evaluations._replace(diverged=evaluations.diverged.any())
-    return state, evaluations, _trained(config, state)
+    return state, evaluations, trained(config, state)
 
 
 def _check_fits(state: AgentState, expected: AgentState) -> None:

@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import sys
-import types
 
 import flax.linen as nn
 import jax
@@ -15,73 +13,111 @@ from gymnax.wrappers import FlattenObservationWrapper
 from toys import TINY, Constant, Slider, assert_same_bits, sweep
 
 import ddpg_jax as dj
-from ddpg_jax.support.fingerprints import Fingerprint
+from ddpg_jax import envs
+from ddpg_jax.one_agent import agent, custom_parts
 
 SOURCE = """
-import types, flax.linen as nn, jax, optax, settings
+import os, jax, jax.numpy as jnp, numpy as np, optax, ddpg_jax as dj
+from jax.experimental.ode import odeint
+from toys import Constant
 
-class Attributes(dict):
-    __getattr__ = dict.__getitem__
+PAY, TABLE, LOG, GAIN, DRAG, FLOW, WIND, RATE, SLOPE, unread = 1.0, np.ones(5000), [], *[1.0] * 7
 
-PAY, TABLE, LOG, held, frozen, args, unread = 1.0, [1, 2], [], [1], {"a": 1}, Attributes(a=1), 0
-RATE = WIDTH = GAIN = near.NEAR = lab.FAR = 1
-settings.MASS, settings.inner = 1, types.ModuleType("settings.inner")
-settings.inner.DRAG = settings.LATE = settings.BY_NAME = 1
+jitted = jax.jit(lambda x: GAIN * x)
+dragged = lambda _, x: DRAG * x
+flow = lambda x, _: FLOW * x
 
-def helper(n):
-    return [PAY for _ in range(n)] + helper(n - 1) if n else []
+@jax.custom_vjp
+def same(x):
+    return x
+same.defvjp(lambda x: (x, None), lambda _, dx: (SLOPE * dx,))
 
-def closing_over(value):
-    return lambda: value[0]
+def loss(*args):
+    return same(dj.losses.critic_loss(*args)[0])
 
-@jax.jit
-def jitted():
-    import settings as late
-    from .near import NEAR
-    from .. import FAR
-    return GAIN, late.LATE, getattr(settings, "BY_NAME")
+class Mine(Constant):
+    default_params, limit, high = {"reward": 1.0, "wind": 0.0}, 10, 1
 
-class Net(nn.Module):
-    def __call__(self):
-        return WIDTH
+    def action_spec(self, params):
+        return dj.BoundedArraySpec((1,), np.float32, -1, self.high)
 
-class Base:
-    gravity, view = 10, types.MappingProxyType(frozen)
+    def time_limit(self, params):
+        return self.limit
 
-class Mine(Base):
-    captured = staticmethod(closing_over(held))
-    parts = nn.remat(Net)(), optax.chain(optax.adam(lambda step: RATE))
+    def step(self, key, time, action, params):
+        LOG.append(1)
+        reward = PAY + np.load(FILE) + float(os.environ["BONUS"]) + params["wind"] * WIND
+        return super().step(key, time, action, params)._replace(reward=reward + TERM)
 
-    def __call__(self):
-        LOG.append(self.unread)
-        return helper(1), jitted(), settings.MASS, settings.inner.DRAG, args.a
-
-    @property
-    def first(self):
-        return TABLE[0]
+config = dj.Config(env_params={"wind": 1.0})
 """
-READ = "PAY TABLE[0] held[0] frozen['a'] args['a'] RATE WIDTH GAIN Base.gravity Mine.new helper.new"
-READ += " settings.MASS settings.inner.DRAG settings.LATE helper settings.BY_NAME near.NEAR lab.FAR"
-NOT_READ = ["unread = 1", "settings.OTHER = 1", "TABLE = [1, 2]", "LOG.append(1)"]
+LOSS, OPTIMIZER = "critic_loss=loss", "optimizer=lambda rate: optax.sgd(RATE * rate)"
 
 
 @pytest.mark.parametrize(
-    "edit",
+    ("edit", "term", "parts", "is_read"),
     [
-        *(f"{name} = 7" for name in READ.split()),
-        "helper.__code__ = (lambda: 0).__code__",
-        *NOT_READ,
+        ("PAY = 2.0", "0", "", True),
+        ("np.save(FILE, 2.0)", "0", "", True),
+        ("os.environ['BONUS'] = '2'", "0", "", True),
+        ("Mine.limit = 11", "0", "", True),
+        ("Mine.high = 2", "0", "", True),
+        ("WIND = 2.0", "0", "", True),
+        ("TABLE[2500] = 2", "jnp.float32(TABLE)[time]", "", True),
+        ("GAIN = 2.0", "jitted(action[0])", "", True),
+        ("DRAG = 2.0", "jax.lax.fori_loop(0, 3, dragged, action[0])", "", True),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("FLOW = 2.0", "odeint(flow, action[0], jnp.arange(2.0))[1]", "", True),
+                ("RATE = 2.0", "0", OPTIMIZER, True),
+                ("unread = 2", "0", f"{LOSS}, {OPTIMIZER}", False),
+            ]
+        ),
+        ("SLOPE = 2.0", "0", LOSS, True),
+        ("unread = 2", "jitted(jax.nn.relu(action[0]))", "", False),
+        ("TABLE = TABLE.copy()", "jnp.float32(TABLE)[time]", "", False),
+        ("unread = 2", "(jax.debug.print('{}', time) or 0)", "", False),
     ],
 )
-def test_a_fingerprint_follows_all_that_the_code_reads_and_no_more(edit, monkeypatch):
-    for name in ("settings", "lab", "lab.own.near"):
-        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
-    notebook = {"lab": sys.modules["lab"], "near": sys.modules["lab.own.near"]}
-    notebook |= {"__name__": "lab.own.notebook", "__package__": "lab.own"}
-    exec(SOURCE, notebook)
-    before = Fingerprint.of(notebook["Mine"]())
+def test_a_key_follows_all_that_the_code_reads_and_no_more(
+    edit, term, parts, is_read, tmp_path, monkeypatch
+):
+    def key():
+        env = envs.resolve(notebook["Mine"]())
+        return custom_parts.keyed(env, agent.prepare(env, notebook["config"]))
+
+    monkeypatch.setenv("BONUS", "1")
+    np.save(file := tmp_path / "price.npy", 1.0)
+    source = f"{SOURCE.replace('TERM', term)}config = config.replace({parts})"
+    notebook = {"FILE": file, "__name__": __name__}
+    exec(compile(source, "/opt/ros-packages/lab.py", "exec"), notebook)
+    before = key()
+    assert key() == before
     exec(edit, notebook)
-    assert (Fingerprint.of(notebook["Mine"]()) == before) == (edit in NOT_READ)
+    assert (key() != before) == is_read
+
+
+def test_a_host_callback_is_told_apart_by_its_function():
+    def calling(function):
+        class Asking(Constant):
+            def step(self, *args):
+                reward = jax.pure_callback(function, jnp.float32(0), args[2][0])
+                return super().step(*args)._replace(reward=reward)
+
+        return envs.resolve(Asking())
+
+    first, second = (lambda x, sign=sign: sign * x for sign in (1, -1))
+    assert calling(first) == calling(first) != calling(second)
+
+
+@pytest.mark.slow
+def test_an_environment_may_hold_a_value_of_the_users_vmap():
+    def final_return(bonus):
+        (env := Paid()).bonus = bonus
+        return dj.train(env, TINY.replace(steps=80), 0).returns[-1]
+
+    assert jax.vmap(final_return)(jnp.float32([0, 1])).tolist() == [10, 20]
 
 
 PAY = PUSH = 1.0

@@ -5,6 +5,7 @@ import gc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 from toys import TINY, Slider, Wide, assert_close, assert_same_bits, slow, stored
 
@@ -212,10 +213,39 @@ def test_training_holds_under_64_bit_mode_and_strict_rank_promotion():
     assert not run.diverged
 
 
-def test_a_buffer_that_exceeds_memory_is_refused(count_compiles):
-    with count_compiles() as compiles, pytest.raises(dj.InputError, match=r"Replay needs 8.6 TB"):
-        dj.train(Wide(1000, 1), TINY.replace(steps=2**30, buffer_size=2**30), 0)
-    assert "jit(_run)" not in compiles
+@pytest.mark.parametrize(
+    ("change", "size"),
+    [
+        ({"steps": 2**30, "buffer_size": 2**30}, "8.6 TB for 1,073,741,824 transitions"),
+        ({"batch_size": 10**9}, "TB to work in"),
+        ({"hidden": (10**6, 10**6)}, "32.0 TB for its networks"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ({"actor_hidden": (10**6, 10**6)}, "16.0 TB for its networks"),
+                ({"eval_episodes": 10**9}, "TB to work in"),
+                ({"num_envs": 10**8}, "GB for its networks and environments"),
+            ]
+        ),
+    ],
+)
+def test_a_run_that_exceeds_memory_is_refused_with_its_sizes(change, size, count_compiles):
+    with count_compiles() as compiles, pytest.raises(dj.InputError, match=size):
+        dj.train(Wide(1000, 1), TINY.replace(**change), 0)
+    assert not {"jit(_run)", "jit(init)"} & set(compiles)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="Only Linux enforces these limits.")
+@pytest.mark.parametrize(("kind", "used"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_a_ulimit_counts_as_the_end_of_memory(kind, used, result):
+    process, kind = psutil.Process(), getattr(psutil, kind)
+    before = process.rlimit(kind)
+    process.rlimit(kind, (getattr(process.memory_info(), used) + 5 * 10**8, before[1]))
+    try:
+        with pytest.raises(dj.InputError, match=r"only 2\d\d.\d MB is free"):
+            dj.train(ENV, TINY.replace(num_envs=10**7), 0)
+    finally:
+        process.rlimit(kind, before)
 
 
 def test_two_hundred_calls_neither_compile_nor_grow(count_compiles):

@@ -1,5 +1,6 @@
 """A trained actor and critic, as functions in the environment's own units."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import jax
@@ -11,7 +12,8 @@ from ddpg_jax.algorithm import models
 from ddpg_jax.algorithm.normalize import Units
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Packing
-from ddpg_jax.support.fingerprints import Fingerprint, tracing
+from ddpg_jax.support import keys
+from ddpg_jax.support.fingerprints import Fingerprint, traced, tracing
 from ddpg_jax.support.matmuls import multiplying_in
 
 
@@ -25,7 +27,17 @@ class _Trained(struct.PyTreeNode):
     version: bytes | None = struct.field(pytree_node=False, default=None, kw_only=True)
 
     def versioned(self) -> Self:
-        return self.replace(version=Fingerprint.of(self.network).digest)
+        def trace() -> Any:
+            obs, action = (np.zeros((1, x.size), "f") for x in (self.observations, self.actions))
+            return traced(self._from_scratch, keys.root(0), obs, action)[0]
+
+        # JAX's settings belong to a thread, so on a new one the version does not depend on them.
+        with ThreadPoolExecutor(1) as thread:
+            return self.replace(version=thread.submit(Fingerprint.of, trace).result().digest)
+
+    def _from_scratch(self, root: jax.Array, obs: jax.Array, action: jax.Array) -> Any:
+        """The outputs of a new network, since `weights` may be those of a batch of agents."""
+        return self.network.apply(self.network.init(keys.wrap(root), obs), obs)
 
     def _rows(self, obs: jax.Array) -> jax.Array:
         """With exactly one batch axis, which a user's network may count on."""
@@ -82,6 +94,9 @@ class QFunction(_Trained):
                 f"got shapes {shapes[0]} and {shapes[1]}."
             )
         return self._value(flat_obs, flat_action)
+
+    def _from_scratch(self, root: jax.Array, obs: jax.Array, action: jax.Array) -> Any:
+        return self.network.outputs(self.network.init(keys.wrap(root), obs, action), obs, action)
 
     @jax.jit
     def _value(self, obs: jax.Array, action: jax.Array) -> jax.Array:

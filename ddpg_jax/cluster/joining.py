@@ -14,7 +14,6 @@ from multiprocessing import connection
 from typing import Any
 
 import jax
-from jax._src import clusters, distributed
 
 from ddpg_jax.cluster.links import Link, Team
 from ddpg_jax.configuration.fields import whole_number
@@ -105,6 +104,8 @@ def _given(coordinator: Any, processes: Any, process_id: Any) -> dict[str, Any] 
 
 
 def _found() -> dict[str, Any] | None:
+    from jax._src import clusters  # Private, so a rename must break only this.
+
     kinds = clusters.SlurmCluster, clusters.GkeTpuCluster, clusters.GceTpuCluster
     job, variables = next((kind for kind in kinds if kind.is_env_present()), None), os.environ
     # An interactive shell is a step of one task, in a job that may have many.
@@ -130,6 +131,8 @@ def _found() -> dict[str, Any] | None:
 
 
 def _linked() -> Team:
+    from jax._src import distributed  # Private, so a rename must break only this.
+
     state: Any = distributed.global_state
     rank, size = state.process_id, state.num_processes
     host = state.coordinator_address.rpartition(":")[0]

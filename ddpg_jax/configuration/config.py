@@ -171,7 +171,8 @@ class Config(struct.PyTreeNode):
         return {name: x for name in _PARTS if parts.is_part(x := getattr(self, name))}
 
     def ignored(self) -> dict[str, str]:
-        """The fields that have no effect here, and what each needs to have one."""
+        """The settings that no built-in part reads here, and what each needs to have an effect."""
+        actor, critic = self.actor is None, self.critic is None
         needs = {
             "critics above 1": (self.critics > 1, ["target_reduction", "actor_reduction"]),
             "Gaussian noise": (self.noise == "gaussian", ["noise_correlation"]),
@@ -180,10 +181,22 @@ class Config(struct.PyTreeNode):
                 switch: (getattr(self, switch) is not None, own)
                 for switch, own in _SWITCHES.items()
             },
+            "a custom part that reads it": (False, ["extra", *(f"extra.{x}" for x in self.extra)]),
+            "a built-in network": (critic or (actor and not self.actor_hidden), ["hidden"]),
+            "the built-in actor": (actor, ["actor_hidden"]),
+            "the built-in critic": (
+                critic or (actor and self.architecture == "residual"),
+                ["architecture"],
+            ),
+            **{
+                f"the built-in {part}, or a custom one that reads it": (
+                    getattr(self, part) is None,
+                    own,
+                )
+                for part, own in _REPLACED.items()
+            },
         }
-        ignored = {name: need for need, (met, names) in needs.items() if not met for name in names}
-        # The user's own code may read any of them.
-        return {} if self.own_parts() else ignored
+        return {name: need for need, (met, names) in needs.items() if not met for name in names}
 
     @contextlib.contextmanager
     def naming_missing_extras(self) -> Iterator[None]:
@@ -300,6 +313,11 @@ _SWITCHES = {
     "priority_exponent": ["importance_exponent", "importance_steps"],
     "noise_decay_steps": ["noise_decay_to"],
     "lr_decay_steps": ["lr_decay_to"],
+}
+_REPLACED = {
+    "actor_loss": ["saturation_penalty", "actor_reduction"],
+    "critic_loss": ["target_noise", "target_noise_clip", "target_reduction"],
+    "optimizer": ["actor_lr", "critic_lr"],
 }
 _NUMBERS, _PARTS = _having("number"), _having("part")
 TRACED_FIELDS = [*_NUMBERS, *_having("named")]

@@ -4,19 +4,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ddpg_jax.configuration.settings import as_plain, identity
-from ddpg_jax.envs import StaticEnv, class_name, is_registered
+from ddpg_jax.envs import StaticEnv, class_name, is_registered, seeded_steps
 from ddpg_jax.envs.host import HostEnvironment
-from ddpg_jax.envs.identity import up_to_date
 from ddpg_jax.envs.params import Variation, flattened
-from ddpg_jax.envs.task import Task
-from ddpg_jax.support import digests, keys
+from ddpg_jax.envs.varied import varied
+from ddpg_jax.support import behaviour, digests
+from ddpg_jax.support.digests import Record
 
 
-def describe(given: Any, env: StaticEnv, variation: Variation) -> dict[str, Any]:
+def describe(given: Any, env: StaticEnv, observed: Record | None) -> Record:
     """As JSON. `given` is what the user passed, and `env` what that resolved to."""
     defaults = flattened(env.env.default_params)
     scalars = {
@@ -26,36 +25,45 @@ def describe(given: Any, env: StaticEnv, variation: Variation) -> dict[str, Any]
         and np.ndim(value) == 0
         and np.isfinite(value)
     }
+    arguments = {"arguments": env.env.arguments} if isinstance(env.env, HostEnvironment) else {}
     return {
         "registered_as": given if is_registered(given) else None,
         "class": class_name(env),
         "default_params": scalars,
-        "programs": _digests(env, variation) | _arguments(env),
+        **(observed or {}),
+        "programs": (observed or {}).get("programs", {}) | arguments,
     }
 
 
-def differences(name: str, stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+def observe(env: StaticEnv, variation: Variation, stored: Record | None = None) -> Record:
+    """The part of a description for which the environment has to run."""
+    if isinstance(env.env, HostEnvironment):
+        return seeded_steps.on_host(env, variation)
+    return seeded_steps.on_device(varied(env, variation), variation, stored)
+
+
+def differences(name: str, stored: Record, now: Record) -> Iterator[str]:
     was, has = stored["default_params"], now["default_params"]
     changed = [key for key in was if key in has and identity(was[key]) != identity(has[key])]
+    found = _in_behaviour(stored, now)
     if stored["class"] != now["class"]:
         yield f"environment {name} was a {stored['class']} and is now a {now['class']}"
     elif changed:
         for key in changed:
             yield f"{name}'s default {key} was {was[key]} and is now {has[key]}"
-    elif digests.differ(stored["programs"], now["programs"]):
-        yield f"the code or attributes of environment {name} have changed"
+    elif found or digests.differ(stored["programs"], now["programs"]):
+        details = f": {', '.join(found)}" if found else ""
+        yield f"the code or attributes of environment {name} have changed{details}"
 
 
-def _arguments(env: StaticEnv) -> dict[str, str]:
-    return {"arguments": env.env.arguments} if isinstance(env.env, HostEnvironment) else {}
-
-
-@up_to_date
-def _digests(env: StaticEnv, variation: Variation) -> dict[str, str]:
-    def first_step(root: jax.Array, variation: Variation) -> Any:
-        task, key = Task(env.env, variation), keys.wrap(root)
-        episode, bounds = task.reset(key), task.bounds
-        action = jax.random.normal(key, bounds.low.shape, jnp.float32)
-        return episode, bounds, task.step(key, episode, action)
-
-    return digests.of(first_step, keys.root(0), variation)
+def _in_behaviour(stored: Record, now: Record) -> list[str]:
+    if "behaviour" not in stored or "behaviour" not in now:
+        return []
+    series = behaviour.differences(stored["behaviour"], now["behaviour"])
+    first = {name.partition(":")[0]: values for name, values in reversed(series.items())}
+    found = [f"its {name} differ ({values})" for name, values in reversed(first.items())]
+    if not (stored.get("repeats", True) and now.get("repeats", True)):
+        was, has = stored.get("provenance", {}), now.get("provenance", {})
+        changed = [key for key in was if has.get(key, was[key]) != was[key]]
+        found += [f"its {key} was {was[key]} and is now {has[key]}" for key in changed]
+    return found

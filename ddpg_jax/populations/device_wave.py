@@ -37,6 +37,18 @@ class Pace:
         self.steps = {True: 16, False: 16}  # By whether it is warm-up, which is far faster.
         self.evals = 1
 
+    def next_chunk(
+        self, schedule: Schedule, first: int, limit: int | None = None
+    ) -> tuple[list[int], int]:
+        """The evaluations of a chunk that begins at step `first`, and the step at which it ends."""
+        warming_up = first < schedule.warmup
+        most_steps, most_evals = self.steps[warming_up], self.evals  # Other waves change these.
+        end = min(first + most_steps, schedule.last, limit or schedule.last)
+        end = min(end, schedule.warmup) if warming_up else end
+        following = bisect.bisect_right(schedule.stops, first)
+        stops = [stop for stop in schedule.stops[following : following + most_evals] if stop <= end]
+        return stops, stops[-1] if len(stops) == most_evals else end
+
     def learn(self, warming_up: bool, steps: int, evals: int, seconds: float) -> None:
         self.steps[warming_up] = min(1 + int(steps * CHUNK_SECONDS / seconds), LONGEST_SPAN)
         if evals:
@@ -72,13 +84,9 @@ class DeviceWave(Wave):
     def train_chunk(self, limit: int | None = None) -> dict[str, np.ndarray] | None:
         schedule, pace = self._schedule, self._pace
         warming_up, first = self.step < schedule.warmup, self.step
-        most_steps, most_evals = pace.steps[warming_up], pace.evals  # Other waves change these.
-        end = min(first + most_steps, schedule.warmup if warming_up else schedule.last)
-        end = min(end, limit or end)
-        following = bisect.bisect_right(schedule.stops, first)
-        stops = [stop for stop in schedule.stops[following : following + most_evals] if stop <= end]
+        stops, end = pace.next_chunk(schedule, first, limit)
         start = time.perf_counter()
-        evaluations = self._run(stops, stops[-1] if len(stops) == most_evals else end)
+        evaluations = self._run(stops, end)
         pace.learn(warming_up, self.step - first, len(stops), time.perf_counter() - start)
         return self._record(evaluations, stops) if stops else None
 
@@ -87,7 +95,7 @@ class DeviceWave(Wave):
         self._run([], self.step + steps)
 
     def _run(self, stops: Sequence[int], end: int) -> Evaluation:
-        legs = _legs(self._schedule, self.step, stops, end)
+        legs = leg_table(self._schedule, self.step, stops, end)
         self.state, evaluations = self._programs.run(self._members, self.state, legs)
         self.state.dropped.low.block_until_ready()
         self.step = end
@@ -98,10 +106,12 @@ def traced_run(env: StaticEnv, schedule: Schedule, example: Member, placement: P
     """The training program, from shapes alone, so that it can be lowered for absent devices."""
     state = agent.init.eval_shape(env, schedule.capacity, *example)
     jitted = _jitted(placement, env, schedule.capacity, programs.structure(example))
-    return jitted.run.trace(env, *placement.in_wave((example, state)), _legs(schedule, 0, [], 0))
+    return jitted.run.trace(
+        env, *placement.in_wave((example, state)), leg_table(schedule, 0, [], 0)
+    )
 
 
-def _legs(schedule: Schedule, first: int, stops: Sequence[int], end: int) -> np.ndarray:
+def leg_table(schedule: Schedule, first: int, stops: Sequence[int], end: int) -> np.ndarray:
     """A row for each leg, and one for where the last ends. One array is quickest to send."""
     points = [first, *stops, *([end] if end > max(stops, default=first) else [])]
     table = np.zeros((_MOST_LEGS + 1, 7), np.uint32)
@@ -115,12 +125,12 @@ def _jitted(placement: Placement, *_program: Hashable) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
 
     def run(env: StaticEnv, members: Member, state: AgentState, legs: jax.Array) -> Any:
-        return placement.spread(functools.partial(_run_legs, env))((members, state), legs)
+        return placement.spread(functools.partial(run_legs, env))((members, state), legs)
 
     return Programs(jit_init(placement), placement.jit(run, static_argnums=0, donate_argnums=2))
 
 
-def _run_legs(
+def run_legs(
     env: StaticEnv, own: tuple[Member, AgentState], legs: jax.Array
 ) -> tuple[AgentState, Evaluation]:
     """Several evaluations share a call, since the call would cost as much as one of them."""

@@ -24,7 +24,7 @@ def free_bytes(devices: Sequence[Any]) -> float:
 
 
 def free_host_bytes() -> float:
-    free = min([psutil.virtual_memory().available, *cgroup_headroom()])
+    free = min([psutil.virtual_memory().available, *cgroup_headroom(), *_ulimit_headroom()])
     return max(free - _RESERVE, free / 2, 0)
 
 
@@ -52,6 +52,16 @@ def cgroup_headroom(root: Path = Path("/")) -> Iterator[int]:
                 limit = (folder / limit_name).read_text().strip()
                 if limit != "max":
                     yield int(limit) - _used(folder, used_name)
+
+
+def _ulimit_headroom() -> Iterator[int]:
+    """Under `ulimit -v` and `ulimit -d`, which some batch systems set in place of a cgroup."""
+    if psutil.LINUX:
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, taken in [(psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)]:
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield limit - taken
 
 
 def _used(folder: Path, name: str) -> int:

@@ -10,13 +10,17 @@ from typing import Any, Self
 
 import numpy as np
 
+from ddpg_jax.configuration.config import Config
+from ddpg_jax.configuration.settings import shown
 from ddpg_jax.envs import description
 from ddpg_jax.errors import FolderError
+from ddpg_jax.one_agent import custom_parts
 from ddpg_jax.plans import growth
 from ddpg_jax.plans.method import Search
 from ddpg_jax.plans.plan import Copy, Plan
 from ddpg_jax.store import files
 from ddpg_jax.support import digests
+from ddpg_jax.support.digests import Record
 
 NAME = "run.json"
 _LIBRARIES = ("ddpg-jax", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy", "orbax-checkpoint")
@@ -31,7 +35,7 @@ class Manifest:
         layouts: How each group of members is placed, by its first member's number.
         machines: The versions and devices that have worked on it.
         sealed: It holds a continued or stopped `train`, which its configuration would not repeat.
-        programs: Digests of the groups that run parts of the user's own.
+        parts: What the custom parts of each group compute, by its first member's number.
         tag: In the names of its members in trackers, which other sweeps may share.
     """
 
@@ -41,8 +45,8 @@ class Manifest:
     layouts: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     machines: Sequence[dict[str, Any]] = ()
     sealed: bool = False
-    programs: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     tag: str = ""
+    parts: dict[str, Record] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -55,7 +59,8 @@ class Manifest:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
-        others = {name: value for name, value in content.items() if name != "plan"}
+        # Before format 4, "programs" had digests that held only for one version of this package.
+        others = {name: x for name, x in content.items() if name not in ("plan", "programs")}
         return cls(Plan.from_json(content["plan"]), **others)
 
     def as_json(self) -> dict[str, Any]:
@@ -91,18 +96,19 @@ class Manifest:
         grid = Search.of({}, {})
         _refuse(folder, (self.plan.search or grid).differences(search or grid))
 
-    def with_program(
-        self, folder: Path | None, group: str, names: str, now: dict[str, str]
+    def with_record_of_parts(
+        self, folder: Path | None, group: str, config: Config, now: Record
     ) -> Self:
-        stored = self.programs.get(group, {})
-        _refuse(folder, [f"the code of {names} has changed"] * digests.differ(stored, now))
-        return dataclasses.replace(self, programs=self.programs | {group: stored | now})
+        stored, parts = self.parts.get(group, now), config.own_parts()
+        if changed := [shown(parts[name]) for name in custom_parts.changed(stored, now, config)]:
+            _refuse(folder, [f"the code of {' or '.join(changed)} has changed"])
+        return dataclasses.replace(self, parts=self.parts | {group: digests.merged(stored, now)})
 
     def with_environments(self, folder: Path | None, now: dict[str, dict[str, Any]]) -> Self:
         merged = dict(now)
         for name, stored in self.environments.items():
             _refuse(folder, list(description.differences(name, stored, now[name])))
-            merged[name] = stored | {"programs": stored["programs"] | now[name]["programs"]}
+            merged[name] = digests.merged(stored, now[name])
         return dataclasses.replace(self, environments=merged)
 
     def last_ran_on(self, device: str) -> bool:

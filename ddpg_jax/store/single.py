@@ -6,11 +6,11 @@ from typing import Any
 
 from ddpg_jax import envs
 from ddpg_jax.configuration.config import Config
-from ddpg_jax.envs.description import describe
+from ddpg_jax.envs.description import describe, observe
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import FolderError
 from ddpg_jax.kernels.shapes import Tiling
+from ddpg_jax.one_agent import agent, custom_parts
 from ddpg_jax.one_agent.agent import TrainState
 from ddpg_jax.one_agent.evaluation import Finished
 from ddpg_jax.plans.plan import Plan
@@ -36,11 +36,15 @@ def save_one(
 ) -> None:
     path, (name,), resolved = folder.path_of(out), envs.by_name(env), envs.resolve(env)
     plan = dataclasses.replace(Plan.of([name], config, {}, 1), seeds=(seed,))
-    described = describe(env, resolved, Task.checked(resolved, Variation.of(config)).variation)
+    prepared = agent.prepare(resolved, config)
+    resolved = custom_parts.keyed(resolved, prepared)
+    described = describe(env, resolved, observe(resolved, Variation.of(prepared)))
     devices = tuple(available_devices()[:1])
     layout = layout_of(Placement(devices, 1, False, tiling)) if tiling else None
     layouts = {"0": layout} if layout else {}
     about = Manifest(plan, {name: described}, state is not None, layouts, sealed=sealed)
+    if config.own_parts():
+        about = dataclasses.replace(about, parts={"0": custom_parts.record(resolved, prepared)})
     about = about.with_machine(Machines(devices, math.inf).name)
 
     folder.is_used(path)  # Refuses another's folder before a lock is put in it.

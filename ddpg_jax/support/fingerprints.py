@@ -1,133 +1,154 @@
-"""Telling within one process, without tracing, whether a user's object would trace as before.
+"""What a user's code traces to now, as a key for the programs that are compiled from it.
 
-`jit` would go on running the old program after a global or a class attribute had changed.
+`jit` alone would go on running the old program after a global, an attribute or a file had changed.
 """
 
-import contextlib
 import dataclasses
-import dis
-import functools
 import hashlib
-import itertools
-import pickle
-import sys
-import types
-from typing import Any, NamedTuple, Self
+import re
+import uuid
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Self
 
-import flax.linen as nn
 import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 # Part of every `jit`'s cache key, so that one inside the user's code is traced anew too.
 tracing = jax.make_user_context(default_value=None)
 
-_Jitted = type(jax.jit(abs))
+# These keep no trace of a user's function under one of their own, so theirs are never stale.
+_SELF_CONTAINED = re.compile(
+    r"[/\\](jax[/\\]_src|(site|dist)-packages[/\\](optax|mujoco|mujoco_playground|brax)"
+    r"|ddpg_jax[/\\](algorithm|envs|one_agent|support))[/\\]"
+)
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Fingerprint:
+    """Equal for two traces that have the same operations and constants.
+
+    Attributes:
+        identities: The hash of what only identity tells apart: callbacks and pytrees' classes.
+        has_inner_traces: JAX keeps a trace of some part, such as a `jit` of the user's own.
+        has_tracers: The code closes over values of a `jit` or `vmap` around it.
+    """
+
     digest: bytes = dataclasses.field(repr=False)
-    has_users_code: bool
-    # Held so that no other object can take over an id that went into the digest.
-    by_identity: list[Any] = dataclasses.field(compare=False, repr=False)
+    identities: int = dataclasses.field(default=0, repr=False)
+    has_inner_traces: bool = False
+    has_tracers: bool = False
+    # Held so that no other object can take over one of those identities.
+    objects: tuple[Hashable, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     @classmethod
-    def of(cls, value: Any) -> Self:
-        hashed = hashlib.sha256()
-        pickler = _Pickler(types.SimpleNamespace(write=hashed.update))
-        with jax.ensure_compile_time_eval():
-            pickler.dump(value)
-            while settings := pickler.named_in_modules():
-                pickler.dump(settings)
-        return cls(hashed.digest(), bool(pickler.names), pickler.by_identity)
+    def of(cls, trace: Callable[[], Any]) -> Self:
+        """Of what `trace` returns: jaxprs, arrays and plain values, in any containers."""
+        found = cls._of_value(trace())
+        if not found.has_inner_traces:
+            return found
+        # Only where it is needed, since this retraces JAX's own functions too and fills its caches.
+        with tracing(uuid.uuid4()):
+            return cls._of_value(trace())
+
+    @classmethod
+    def unique(cls) -> Self:
+        return cls(uuid.uuid4().bytes, has_inner_traces=True)
+
+    @classmethod
+    def _of_value(cls, value: Any) -> Self:
+        (reader := _Reader()).read(value)
+        digest, objects, has_inner_traces, has_tracers = reader.found()
+        return cls(digest, hash(objects), has_inner_traces, has_tracers, objects)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A result holds one, and must pickle."""
-        return type(self), (self.digest, self.has_users_code, [])
+        return type(self), (self.digest, self.identities, self.has_inner_traces, self.has_tracers)
 
 
-class _Pickler(pickle.Pickler):
-    """Writes data by value, and the rest by identity, with all that the user's code can read."""
+def traced(function: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, Any]:
+    """The jaxpr and the shapes of the results. A new function, of which JAX has no trace."""
+    return jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*args)
 
-    def __init__(self, file: Any) -> None:
-        super().__init__(file)
-        self.by_identity: list[Any] = []
-        self.names: set[str] = set()
-        self._unwritten: list[dict[str, Any]] = []  # Of each of the user's modules.
 
-    def named_in_modules(self) -> list[Any]:
-        """What the code that has been written so far may take from those, each only once."""
-        return [own.pop(name) for own in self._unwritten for name in sorted(self.names & {*own})]
+_Found = tuple[bytes, tuple[Hashable, ...], bool, bool]
+# A physics engine's step has tens of thousands of equations, and is traced only once.
+_inner: weakref.WeakKeyDictionary[Jaxpr, _Found] = weakref.WeakKeyDictionary()
 
-    def reducer_override(self, value: Any) -> Any:
-        if value is int:
-            return NotImplemented
-        if isinstance(value, nn.Module):  # Without the serial number that flax gives each.
-            fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
-            return int, (), [type(value), fields]
-        if not isinstance(value, type | types.FunctionType | _Jitted | jax.core.Tracer):
-            with contextlib.suppress(Exception):  # Each library refuses in its own way.
-                if isinstance(reduced := value.__reduce_ex__(4), tuple):
-                    return reduced
-        self.by_identity.append(value)
-        return int, (id(value),), self._read_by(value)  # As state, since that may hold cycles.
 
-    def _read_by(self, code: Any) -> Any:
-        match code:
+class _Reader:
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        self._objects: dict[Hashable, None] = {}
+        self._has_inner_traces = self._has_tracers = False
+
+    def found(self) -> _Found:
+        return self._hash.digest(), (*self._objects,), self._has_inner_traces, self._has_tracers
+
+    def read(self, value: Any, is_inner: bool = False) -> None:
+        match value:
+            case str() | bytes() | int() | float() | None:
+                self._write(repr(value))
+            case tuple() | list():
+                self._write(f"({len(value)}")
+                for item in value:
+                    self.read(item, is_inner)
+            case Mapping():
+                self.read(list(value.items()), is_inner)
+            case Jaxpr() | ClosedJaxpr():
+                self.read(getattr(value, "consts", ()))
+                (self._read_inner if is_inner else self._read_jaxpr)(getattr(value, "jaxpr", value))
+            case jax.core.Tracer():
+                self._has_tracers = True
+                self._write(uuid.uuid4().hex)
+            case jax.Array() if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+                with jax.ensure_compile_time_eval():
+                    self.read(jax.random.key_data(value))
             case type():
-                own = vars(code).items() if _is_users(code.__module__) else ()
-                return code.__bases__, [x for k, x in own if callable(x) or not k.startswith("__")]
-            case types.ModuleType() if _is_users(code.__name__):
-                self._unwritten.append({k: x for k, x in vars(code).items() if k[:2] != "__"})
-            case types.FunctionType() if _is_users(code.__globals__.get("__name__", "")):
-                uses = _uses(code.__code__)
-                self.names |= {code.__name__, *uses.names}
-                found = [code.__globals__.get(name) for name in uses.globals]
-                package = code.__globals__.get("__package__") or ""
-                imported = [_absolute(package, *each) for each in uses.imports]
-                found += [sys.modules.get(name) for name in imported if _is_users(name)]
-                given = code.__defaults__, code.__kwdefaults__, vars(code)
-                return code.__code__, code.__closure__, found, given
-            case types.FunctionType() if "<locals>" in code.__qualname__:
-                return code.__closure__  # A library made it, perhaps from the user's.
-            case types.CellType() if code != types.CellType():
-                return [code.cell_contents]
-            case types.MappingProxyType():
-                return dict(code)
-            case property():
-                return code.fget
-            case staticmethod() | classmethod():
-                return code.__func__
-            case _ if callable(code) and hasattr(code, "__dict__"):
-                return vars(code).get("__wrapped__")
-        return None
+                self._objects[value] = None
+            case _ if hasattr(value, "__array__"):
+                array = np.asarray(value)
+                self._write(f"{array.dtype}{array.shape}")
+                self._hash.update(array.tobytes())
+            case jax.tree_util.PyTreeDef():
+                self.read((value.node_data(), value.children()))
+            case _:  # A rule for derivatives is a new closure in each trace.
+                self._write(_ADDRESS.sub("", repr(value)))
 
+    def _read_inner(self, jaxpr: Jaxpr) -> None:
+        if jaxpr not in _inner:
+            (reader := _Reader())._read_jaxpr(jaxpr)
+            _inner[jaxpr] = reader.found()
+        digest, objects, has_inner_traces, has_tracers = _inner[jaxpr]
+        self._hash.update(digest)
+        self._objects |= dict.fromkeys(objects)
+        is_foreign = not _SELF_CONTAINED.search(jaxpr.debug_info.func_src_info or "")
+        self._has_inner_traces |= has_inner_traces or is_foreign
+        self._has_tracers |= has_tracers
 
-class _Uses(NamedTuple):
-    globals: list[str]
-    imports: list[tuple[int, str]]
-    names: list[str]
+    def _read_jaxpr(self, jaxpr: Jaxpr) -> None:
+        numbers: dict[Any, int] = {}
 
+        def read_variables(variables: Any) -> None:
+            for variable in variables:
+                if isinstance(variable, Literal):
+                    self.read((variable.aval.dtype, variable.val))
+                elif variable in numbers:
+                    self._write(str(numbers[variable]))
+                else:
+                    numbers[variable] = len(numbers)
+                    self._write(str(variable.aval))
 
-@functools.lru_cache(maxsize=1024)
-def _uses(code: types.CodeType) -> _Uses:
-    """With those of the functions inside it. A list that it appends to is a log, and not read."""
-    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    pairs, levels = itertools.pairwise(steps), zip(steps, steps[2:], strict=False)
-    own = _Uses(
-        [x.argval for x, then in pairs if x.opname == "LOAD_GLOBAL" and then.argval != "append"],
-        [(level.argval, x.argval) for level, x in levels if x.opname == "IMPORT_NAME"],
-        [*code.co_names, *(x for x in code.co_consts if isinstance(x, str))],  # For `getattr`.
-    )
-    inner = [_uses(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return _Uses(*([*itertools.chain(*lists)] for lists in zip(own, *inner, strict=True)))
+        read_variables([*jaxpr.constvars, *jaxpr.invars])
+        for equation in jaxpr.eqns:
+            self._write(equation.primitive.name)
+            self.read(equation.params, is_inner=True)
+            if "callback" in equation.params:
+                self._objects[equation.params["callback"]] = None
+            read_variables([*equation.invars, *equation.outvars])
+        read_variables(jaxpr.outvars)
 
-
-def _absolute(package: str, dots: int, name: str) -> str:
-    """Unlike importlib's, it takes an import that would fail, which the code may never reach."""
-    return f"{package.rsplit('.', dots - 1)[0]}.{name}".rstrip(".") if dots else name
-
-
-def _is_users(module: str) -> bool:
-    is_installed = "-packages" in str(getattr(sys.modules.get(module), "__file__", ""))
-    package = module.partition(".")[0]
-    return not is_installed and package not in sys.stdlib_module_names and package != "ddpg_jax"
+    def _write(self, text: str) -> None:
+        self._hash.update(f"{text};".encode())

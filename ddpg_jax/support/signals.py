@@ -38,6 +38,18 @@ def deferred(on_signal: Callable[[], None]) -> Iterator[None]:
         raise SystemExit(128 + received[0])
 
 
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C has its usual effect only after the block, which must be brief."""
+    received: list[int] = []
+    try:
+        with handling(lambda number, _: received.append(number), signal.SIGINT):
+            yield
+    finally:
+        if received:
+            signal.raise_signal(signal.SIGINT)
+
+
 class Terminated(BaseException):
     """Is to SIGTERM what `KeyboardInterrupt` is to Ctrl-C."""
 

@@ -3,13 +3,11 @@
 import dataclasses
 import functools
 import math
-import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from rich.filesize import decimal
 
 from ddpg_jax import learner
 from ddpg_jax.configuration.config import Config
@@ -19,16 +17,17 @@ from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
 from ddpg_jax.kernels.shapes import Tiling
-from ddpg_jax.one_agent import agent, loop
+from ddpg_jax.one_agent import agent, custom_parts
 from ddpg_jax.one_agent.agent import AgentState
 from ddpg_jax.one_agent.evaluation import evaluate
-from ddpg_jax.one_agent.schedule import Schedule, Span
+from ddpg_jax.one_agent.schedule import Schedule
 from ddpg_jax.plans.plan import Plan
 from ddpg_jax.populations.device_wave import DevicePopulation
+from ddpg_jax.populations.footprint import Footprint
 from ddpg_jax.populations.host_wave import HostPopulation
-from ddpg_jax.populations.placement import Placement, placed_as, should_tune, working_bytes
+from ddpg_jax.populations.placement import Placement, placed_as, should_tune
 from ddpg_jax.populations.population import Member, Population
-from ddpg_jax.support import digests, keys, programs
+from ddpg_jax.support import keys, programs
 
 # The rest is left for the allocator's fragments, and for what the estimate misses.
 SHARE_OF_MEMORY = 0.7
@@ -55,6 +54,11 @@ class Roster:
         config = self.plan.configuration(index, changes)
         return own._replace(config=agent.with_variation(config, Variation.of(own.config)))
 
+    def as_it_began(self, member: int) -> Config:
+        """Before `steps` was raised, and before population-based training changed its numbers."""
+        steps = {"steps": self.plan.earlier_steps[0]} if self.plan.earlier_steps else {}
+        return self.changed(member, self.plan.point(self.plan.place(member)[0], 0) | steps).config
+
     def _prepared(self, index: int, env: str) -> tuple[Config, Config]:
         """A configuration as the user knows it, and as the programs take it."""
         config = self.plan.configuration(index)
@@ -62,24 +66,6 @@ class Roster:
         if (key := (env, identity(given))) not in self._variations:
             self._variations[key] = Task.checked(self.envs[env], given).variation
         return config, agent.with_variation(config, self._variations[key])
-
-
-@dataclasses.dataclass(frozen=True)
-class Footprint:
-    """One member's bytes. `working` is an estimate of what its updates and evaluations take."""
-
-    replay: int
-    learner: int
-    working: int
-    results: int
-
-    @property
-    def state(self) -> int:
-        return self.replay + self.learner
-
-    @property
-    def total(self) -> int:
-        return self.state + self.working
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -116,31 +102,13 @@ class Group:
 
     @functools.cached_property
     def footprint(self) -> Footprint:
-        config, state = self.example.config, self._shapes
-        replay, row = _bytes(state.replay), 4 * state.replay.rows.shape[1]
-        sampling = config.batch_size * (
-            row * (config.n_step + 4) + 4 * math.ceil(config.updates_per_step)
-        )
-        episode = 4 * _bytes(state.episodes) // config.num_envs + 8 * max(config.hidden)
-        acting = episode * max(config.num_envs, config.eval_episodes)
-        policy = _bytes((state.learner.actor.weights, state.learner.units))
-        results = policy + 64 * len(self.schedule.stops)
-        working = working_bytes(config) + _bytes(state.learner) // 4 + sampling + acting
-        return Footprint(replay, _bytes(state) - replay, working, results)
+        return Footprint.of(self.example.config, self.schedule, self._shapes)
 
-    def digests(self) -> dict[str, str]:
-        """Of the user's own parts, if there are any. Tracing them also checks them."""
-        if not self.example.config.own_parts():
-            return {}
-
-        def life(member: Member, span: Span) -> Any:
-            env = self.env.salted(uuid.uuid4())  # So that no earlier trace is reused.
-            state = agent.init(env, member.config.num_envs, *member)
-            state = loop.advance(env, *member, state, span)
-            return state, evaluate(env, *member, state, span)
-
-        with self.example.config.naming_missing_extras():
-            return digests.of(life, self.example, self.schedule.span(0, 0))
+    def check_metrics(self) -> None:
+        """Their names and shapes, which only a whole evaluation knows to be wrong."""
+        if self.example.config.metrics is not None:
+            given = *self.example, self._shapes, self.schedule.span(0, 0)
+            _evaluate.eval_shape(self.env, *given)
 
     def program(self, placement: Placement) -> Hashable:
         """Equal for groups that share a compile."""
@@ -160,14 +128,7 @@ class Group:
         A resumed sweep keeps its `layout` if it can, since another would round differently.
         """
         size, config, platform = self.footprint, self.example.config, devices[0].platform
-        if size.total > free:
-            raise InputError(
-                f"One member needs {decimal(size.total)} and only {decimal(int(free))} is free: "
-                f"{decimal(size.replay)} for {self.schedule.capacity:,} transitions "
-                f"(buffer_size), {decimal(size.learner)} for its networks and environments "
-                f"(hidden, num_envs) and {decimal(size.working)} to work in (batch_size, "
-                f"eval_episodes). Make one of those smaller."
-            )
+        size.check_fits(free)
         if layout and layout["device"] == devices[0].device_kind:
             kept = placed_as(layout, devices)
             if kept.sharing_memory * size.total <= free:
@@ -183,34 +144,40 @@ def grouped(roster: Roster) -> list[Group]:
     """Checks every configuration in every environment, and compiles nothing."""
     plan, numbers = roster.plan, dict[Hashable, int]()
     group_of = np.empty((plan.configurations, len(plan.envs)), int)
-    ignored = {name for name, values in plan.space.items() if len(values) > 1}
-    ignored |= plan.search.ranges.keys() if plan.search else set()
     for index, env in np.ndindex(group_of.shape):
         try:
             config, prepared = roster.prepared(index, plan.envs[env])
         except InputError as error:
             where = [plan.envs[env]] * (len(plan.envs) > 1) + [plan.label(index)] * bool(plan.space)
             raise InputError(f"With {' '.join(where)}: {error}" if where else error) from None
-        ignored &= config.ignored().keys() if ignored else set()
         timing = config.steps, config.warmup_steps, config.evals, config.buffer_size
         group_of[index, env] = numbers.setdefault(
             (env, timing, programs.structure(prepared)), len(numbers)
-        )
-
-    for name in sorted(ignored):
-        raise InputError(
-            f"Sweeping {name} would repeat one run: it needs {config.ignored()[name]}."
         )
 
     groups, of_member = [], group_of[plan.places[:2]]
     order = np.argsort(of_member, kind="stable")
     for members in np.split(order, np.cumsum(np.bincount(of_member))[:-1]):
         index, name, _ = plan.place(members[0])
-        config = plan.configuration(index)
-        static = roster.envs[name].with_parts(config.own_parts())
-        groups.append(Group(static, plan.legs(config), members, roster[members[0]]))
+        example = roster[members[0]]
+        static = custom_parts.keyed(roster.envs[name], example.config)
+        groups.append(Group(static, plan.legs(plan.configuration(index)), members, example))
+        groups[-1].check_metrics()
     return sorted(groups, key=lambda group: group.members[0])
 
 
-def _bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+def check_axes_are_read(roster: Roster, groups: Sequence[Group], is_new: bool) -> None:
+    """Refuses an axis that would repeat one run. One that a folder began with may go on."""
+    plan = roster.plan
+    first_sizes = dict(zip(plan.space, (*plan.earlier_shapes, plan.shape)[0], strict=False))
+    names = {k for k, x in plan.space.items() if len(x) > 1 and (is_new or first_sizes[k] == 1)}
+    names |= plan.search.ranges.keys() if plan.search and is_new else set()
+    # What a configuration ignores depends only on its structure, which a group shares.
+    ignored = [group.example.config.ignored() for group in groups]
+    for name in sorted(names.intersection(*ignored)):
+        values = plan.column(name, np.arange(plan.configurations))[0]
+        if not any(custom_parts.read(x.env, x.example.config, name, values) for x in groups):
+            raise InputError(f"Sweeping {name} would repeat one run: it needs {ignored[0][name]}.")
+
+
+_evaluate = jax.jit(evaluate, static_argnums=0)

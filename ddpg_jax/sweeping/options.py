@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from ddpg_jax.cluster import Team
-from ddpg_jax.configuration.settings import shown
 from ddpg_jax.envs import StaticEnv
-from ddpg_jax.envs.description import describe
+from ddpg_jax.envs.description import describe, observe
 from ddpg_jax.envs.params import Variation
+from ddpg_jax.one_agent import custom_parts
 from ddpg_jax.one_agent.evaluation import Callback
+from ddpg_jax.populations import memory
 from ddpg_jax.populations.machines import Machines, Offer
+from ddpg_jax.populations.placement import available_devices
 from ddpg_jax.store.manifest import Manifest
-from ddpg_jax.sweeping.groups import Group, Roster, grouped
+from ddpg_jax.support.digests import Record
+from ddpg_jax.sweeping.groups import Group, Roster, check_axes_are_read, grouped
 from ddpg_jax.tracking import Feed
 
 CHECKPOINT_SECONDS = 45.0
@@ -41,26 +44,31 @@ class Options:
     dry_run: bool = False
     feeds: Sequence[Feed] = ()
     profile: Path | None = None
+    # A search aims at a plan many times, and its environments need running only once.
+    _observed: dict[str, Record] = dataclasses.field(default_factory=dict)
 
     def machines(self) -> Machines:
         return Machines.of([Offer.now(), *self.offers[1:]], self.memory_bytes)
 
     def grouped(self, about: Manifest, folder: Path | None) -> tuple[Manifest, Roster, list[Group]]:
-        """Refuses code that the folder did not begin with, and ties programs to today's code."""
-        plan, roster, current = about.plan, Roster(about.plan, self.envs), []
+        """Refuses code that the folder did not begin with, and axes that have no effect."""
+        roster = Roster(about.plan, self.envs)
         groups = grouped(roster)
-        described = {
-            name: describe(
-                self.given[name], self.envs[name], Variation.of(roster.prepared(0, name)[1])
-            )
-            for name in plan.envs
-        }
+        check_axes_are_read(roster, groups, is_new=not about.environments)
+        # Running the user's code takes a compile, which only a folder is worth.
+        is_recorded = folder is not None and (not self.dry_run or bool(about.environments))
+        described = {}
+        for name in about.plan.envs:
+            if is_recorded and name not in self._observed:
+                variation = Variation.of(roster.prepared(0, name)[1])
+                stored = about.environments.get(name)
+                self._observed[name] = observe(self.envs[name], variation, stored)
+            described[name] = describe(self.given[name], self.envs[name], self._observed.get(name))
         about = about.with_environments(folder, described)
         for group in groups:
-            env, digests = plan.place(group.members[0])[1], group.digests()
-            if digests:
-                names = " or ".join(map(shown, group.example.config.own_parts().values()))
-                about = about.with_program(folder, group.name, names, digests)
-            salted = group.env.salted(repr((described[env]["programs"], digests)))
-            current.append(dataclasses.replace(group, env=salted))
-        return about, roster, current
+            if is_recorded and group.example.config.own_parts():
+                group.footprint.check_fits(memory.free_bytes(available_devices()[:1]))
+                config = roster.as_it_began(group.members[0])
+                now = custom_parts.record(group.env, config, about.parts.get(group.name))
+                about = about.with_record_of_parts(folder, group.name, config, now)
+        return about, roster, groups

@@ -1,0 +1,91 @@
+"""One agent on a JAX environment, trained in chunks so that the host can stop it between them.
+
+It runs a wave's program with no axis for members, since taking that axis off would copy replay.
+"""
+
+import functools
+import time
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ddpg_jax import learner
+from ddpg_jax.algorithm.policy import Policy, QFunction
+from ddpg_jax.configuration.config import Config
+from ddpg_jax.envs import StaticEnv
+from ddpg_jax.one_agent import agent
+from ddpg_jax.one_agent.agent import AgentState
+from ddpg_jax.one_agent.evaluation import Evaluation
+from ddpg_jax.one_agent.schedule import Schedule
+from ddpg_jax.populations.device_wave import Pace, leg_table, run_legs
+from ddpg_jax.populations.placement import Placement
+from ddpg_jax.populations.population import Member
+from ddpg_jax.support import programs, signals
+
+
+class LoneAgent:
+    """`state`, `step` and `trained` agree whenever Ctrl-C can arrive."""
+
+    def __init__(
+        self,
+        env: StaticEnv,
+        schedule: Schedule,
+        member: Member,
+        placement: Placement,
+        start: AgentState | None,
+    ) -> None:
+        self._env, self._schedule, self._member = env, schedule, member
+        shape = env, schedule.capacity, programs.structure(member.config)
+        init, self._program, self._pace = _jitted(placement, *shape)
+        self._evaluated: list[tuple[Sequence[int], Evaluation]] = []
+        self.step = schedule.first
+        if start is None:
+            self.state: AgentState = init(env, schedule.capacity, member)
+        else:  # Each chunk uses up the state before it, and this one is the user's.
+            self.state = jax.device_put(start, may_alias=False)
+        self._run([], self.step)  # It compiles here, where Ctrl-C is not put off.
+
+    def train_chunk(self, limit: int | None) -> None:
+        first, start = self.step, time.perf_counter()
+        stops, end = self._pace.next_chunk(self._schedule, first, limit)
+        with signals.uninterrupted():
+            self._run(stops, end)
+        self.state.dropped.low.block_until_ready()
+        seconds = time.perf_counter() - start
+        self._pace.learn(first < self._schedule.warmup, end - first, len(stops), seconds)
+
+    def history(self, first_chunk: int = 0) -> dict[str, np.ndarray]:
+        """The evaluations as a wave of one has them, of the chunks that made any."""
+        chunks = [
+            {name: np.asarray(x)[None, : len(stops)] for name, x in evaluations.columns().items()}
+            | {"step": np.array([stops]) * self._schedule.num_envs}
+            for stops, evaluations in self._evaluated[first_chunk:]
+        ]
+        return jax.tree.map(lambda *columns: np.hstack(columns), *chunks) if chunks else {}
+
+    def _run(self, stops: Sequence[int], end: int) -> None:
+        legs = leg_table(self._schedule, self.step, stops, end)
+        outputs = self._program(self._env, self._member, self.state, legs)
+        self.state, evaluations, self.trained = outputs
+        self.step = end
+        if stops:
+            self._evaluated.append((stops, evaluations))
+
+
+def trained(config: Config, state: AgentState) -> tuple[Policy, QFunction]:
+    return learner.policy(config, state.learner), learner.q_function(config, state.learner)
+
+
+@programs.few_programs
+def _jitted(placement: Placement, *_program: Hashable) -> tuple[Any, Any, Pace]:
+    def init(env: StaticEnv, capacity: int, member: Member) -> AgentState:
+        return agent.init(env, capacity, *member)
+
+    def _run(env: StaticEnv, member: Member, state: AgentState, legs: jax.Array) -> Any:
+        state, evaluations = run_legs(env, (member, state), legs)
+        return state, evaluations, trained(member.config, state)
+
+    jit = functools.partial(placement.jit, static_argnums=0)
+    return jit(init, static_argnums=(0, 1)), jit(_run, donate_argnums=2), Pace()
