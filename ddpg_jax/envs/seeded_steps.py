@@ -44,10 +44,13 @@ def on_device(env: StaticEnv, variation: Variation, stored: Record | None) -> Re
 def on_host(env: StaticEnv, variation: Variation) -> Record:
     """With how it was made, and whether it `repeats` its steps for the same seeds."""
     task = Task(env.env, variation)
-    first, made = _simulated(task, 0)
-    twin, made_again = _simulated(task, _NUDGE)
+    # A discrete action cannot be nudged, so chaos would go unnoticed in a long episode.
+    choices = _choices(task, _SHORT if task.actions.choices else _LENGTHS[0])
+    both = np.concatenate([choices, choices + np.float32(_NUDGE)])
+    actions, nudged = np.split(np.asarray(jax.jit(task.executable)(both)), 2)
+    (first, made), (twin, made_again) = _simulated(task, actions), _simulated(task, nudged)
     # If they part, that is either chaos or a source of randomness that has no seed.
-    repeats = _are_alike(first, twin) or _are_alike(first, _simulated(task, 0)[0])
+    repeats = _are_alike(first, twin) or _are_alike(first, _simulated(task, actions)[0])
     return {
         "behaviour": _behaviour(task, first, twin) if repeats else _behaviour(task, [], []),
         "repeats": repeats,
@@ -97,18 +100,15 @@ def _played(env: StaticEnv, variation: Variation) -> jax.Array:
     return rows.reshape(2, count, *rows.shape[1:])
 
 
-def _simulated(task: Task, nudge: float) -> tuple[list[np.ndarray], dict[str, str]]:
+def _simulated(task: Task, actions: np.ndarray) -> tuple[list[np.ndarray], dict[str, str]]:
     """The episodes of a new simulator, and how that was made."""
     pool = Pool(task, [Owner(keys.root(0), task.variation)], 1)
     episodes, made = list[list[Any]](), dict[str, str]()
-    # A discrete action cannot be nudged, so chaos would go unnoticed in a long episode.
-    lengths = (_SHORT, *_LENGTHS[1:]) if task.actions.choices else _LENGTHS
-    actions = np.asarray(task.executable(_choices(task, lengths[0]) + np.float32(nudge)))
 
     def play(index: int) -> None:
         episodes.append(rows := [_row(pool.obs()[0])])
         deadline = time.perf_counter() + _SECONDS
-        for step in range(lengths[index]):
+        for step in range(min(_LENGTHS[index], len(actions))):
             if rows[-1][2] or (step >= _LENGTHS[-1] and time.perf_counter() > deadline):
                 break
             pool.step([0], actions[step : step + 1])
@@ -116,7 +116,7 @@ def _simulated(task: Task, nudge: float) -> tuple[list[np.ndarray], dict[str, st
 
     # Training will meet the same error, and report it with the member that it stops.
     with contextlib.closing(pool), contextlib.suppress(SimulatorError):
-        for index in range(len(lengths)):
+        for index in range(len(_LENGTHS)):
             pool.reset(0, keys.Purpose.REEVALUATE, 1, index)
             made = made or pool.opened[0].home.call(provenance.of, pool.opened[0].envs[-1])
             pool.home.call(play, index)
