@@ -22,7 +22,7 @@ def plain(x, key, shared):
 
 
 def tiled(*args):
-    return in_tiles(lambda: plain(*args), 4, vmaps_over(args))
+    return in_tiles(lambda: plain(*args), 4, len(vmaps_over(args)))
 
 
 @pytest.mark.parametrize("members", [0, 1, 4, 5, 11])
@@ -58,14 +58,14 @@ def test_tiles_give_what_one_batch_gives(wrap, members):
 )
 def test_vmaps_are_counted_up_to_the_nearest_jit(wrap, count):
     counts = []
-    wrap(lambda x: counts.append(vmaps_over({"x": x, "fixed": 1})) or x)(np.ones((2, 3)))
+    wrap(lambda x: counts.append(len(vmaps_over({"x": x, "fixed": 1}))) or x)(np.ones((2, 3)))
     assert counts == [count]
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, jax.vmap, lambda f: jax.vmap(jax.vmap(f))])
 def test_checkify_sees_inside_and_no_tracer_leaks(wrap):
     def divided(x):
-        return in_tiles(lambda: 1 / x, 4, vmaps_over(x))
+        return in_tiles(lambda: 1 / x, 4, len(vmaps_over(x)))
 
     with jax.checking_leaks():
         error, _ = checkify.checkify(wrap(divided), checkify.div_checks)(jnp.eye(5))

@@ -46,7 +46,8 @@ def recorded(
 
 def merged(stored: Record, now: Record) -> Record:
     """The first behaviour stays, so that small changes cannot add up."""
-    return now | stored | {"programs": stored["programs"] | now["programs"]}
+    both = {key: now.get(key, {}) | stored.get(key, {}) for key in ("programs", "behaviour")}
+    return now | stored | {key: entries for key, entries in both.items() if key in now}
 
 
 def differ(stored: Mapping[str, str], now: Mapping[str, str]) -> bool:
