@@ -173,7 +173,8 @@ def _on_device(
     state: TrainState | None,
     callback: Callback | None,
 ) -> _Outcome:
-    run = LoneAgent(env, schedule, member, placement, state and _restocked(state.agent))
+    start = None if state is None else _restocked(state.agent)
+    run = LoneAgent(env, schedule, member, placement, start)
     try:
         for stop in schedule.stops if callback else [schedule.last]:
             while run.step < stop:

@@ -78,7 +78,7 @@ def _played(env: StaticEnv, variation: Variation) -> jax.Array:
     task, count = Task(env.env, variation), len(_LENGTHS)
     length = _SHORT if env.env.costly_reset else _LENGTHS[0]
 
-    def play(words: jax.Array, nudge: jax.Array) -> jax.Array:
+    def play(words: Any, nudge: Any) -> jax.Array:
         def nudged(x: jax.Array) -> jax.Array:
             if not jnp.issubdtype(x.dtype, jnp.floating):
                 return x
@@ -96,7 +96,9 @@ def _played(env: StaticEnv, variation: Variation) -> jax.Array:
         return jnp.concatenate([_row(start.obs)[None], rows])
 
     words = np.arange(count * (length + 1) * 2, dtype=np.uint32).reshape(count, -1, 2)
-    rows = jax.vmap(play)(np.tile(words, (2, 1, 1)), np.float32([0, _NUDGE]).repeat(count))
+    rows = jax.vmap(play)(
+        np.tile(words, (2, 1, 1)), np.array([0, _NUDGE], np.float32).repeat(count)
+    )
     return rows.reshape(2, count, *rows.shape[1:])
 
 

@@ -6,6 +6,7 @@ It runs a wave's program with no axis for members, since taking that axis off wo
 import functools
 import time
 from collections.abc import Hashable, Sequence
+from concurrent import futures
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ from ddpg_jax.support import programs, signals
 
 
 class LoneAgent:
-    """`state`, `step` and `trained` agree whenever Ctrl-C can arrive."""
+    """`state` and `step` agree whenever Ctrl-C can arrive, though a chunk may still be running."""
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class LoneAgent:
         shape = env, schedule.capacity, programs.structure(member.config)
         init, self._program, self._pace = _jitted(placement, *shape)
         self._evaluated: list[tuple[Sequence[int], Evaluation]] = []
-        self.step = schedule.first
+        self._waiter, self.step = futures.ThreadPoolExecutor(1), schedule.first
         if start is None:
             self.state: AgentState = init(env, schedule.capacity, member)
         else:  # Each chunk uses up the state before it, and this one is the user's.
@@ -51,8 +52,14 @@ class LoneAgent:
         first, start = self.step, time.perf_counter()
         stops, end = self._pace.next_chunk(self._schedule, first, limit)
         with signals.uninterrupted():
-            self._run(stops, end)
-        self.state.dropped.low.block_until_ready()
+            evaluations = self._run(stops, end)
+        # Ctrl-C would not end `block_until_ready`, and one evaluation can take many seconds.
+        ready = self._waiter.submit(self.state.dropped.low.block_until_ready)
+        while not futures.wait([ready], signals.WAKE_SECONDS).done:
+            pass
+        ready.result()
+        if stops:
+            self._evaluated.append((stops, evaluations))
         seconds = time.perf_counter() - start
         self._pace.learn(first < self._schedule.warmup, end - first, len(stops), seconds)
 
@@ -65,13 +72,12 @@ class LoneAgent:
         ]
         return jax.tree.map(lambda *columns: np.hstack(columns), *chunks) if chunks else {}
 
-    def _run(self, stops: Sequence[int], end: int) -> None:
+    def _run(self, stops: Sequence[int], end: int) -> Evaluation:
         legs = leg_table(self._schedule, self.step, stops, end)
         outputs = self._program(self._env, self._member, self.state, legs)
         self.state, evaluations, self.trained = outputs
         self.step = end
-        if stops:
-            self._evaluated.append((stops, evaluations))
+        return evaluations
 
 
 def trained(config: Config, state: AgentState) -> tuple[Policy, QFunction]:

@@ -99,7 +99,8 @@ class _Reader:
                 self.read(list(value.items()), is_inner)
             case Jaxpr() | ClosedJaxpr():
                 self.read(getattr(value, "consts", ()))
-                (self._read_inner if is_inner else self._read_jaxpr)(getattr(value, "jaxpr", value))
+                jaxpr: Any = getattr(value, "jaxpr", value)
+                (self._read_inner if is_inner else self._read_jaxpr)(jaxpr)
             case jax.core.Tracer():
                 self._has_tracers = True
                 self._write(uuid.uuid4().hex)
@@ -134,7 +135,7 @@ class _Reader:
         def read_variables(variables: Any) -> None:
             for variable in variables:
                 if isinstance(variable, Literal):
-                    self.read((variable.aval.dtype, variable.val))
+                    self.read((str(variable.aval), variable.val))
                 elif variable in numbers:
                     self._write(str(numbers[variable]))
                 else:
