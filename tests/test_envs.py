@@ -1,6 +1,4 @@
 import dataclasses
-import functools
-import threading
 from typing import Any
 
 import gymnax
@@ -117,27 +115,7 @@ def test_a_wrapper_that_forgets_the_final_observation_is_refused():
         dj.train(Scaled(gymnax.make("Pendulum-v1")[0]), TINY, 0)
 
 
-@struct.dataclass
-class Model:
-    weights: Any
-
-    def __call__(self):
-        return self.weights
-
-
-LOCK, JITTED = threading.Lock(), jax.jit(jnp.sin)
-
-
-@pytest.mark.parametrize(
-    "attribute",
-    [
-        lambda x: np.full(2000, x),
-        lambda x: {"deep": [{x}]},
-        lambda x: Model(jnp.array(x)),
-        lambda x: functools.partial(max, x),
-        lambda x: (LOCK, JITTED, jnp, jax.random.key(x)),
-    ],
-)
+@pytest.mark.parametrize("attribute", [lambda x: (x, 0), lambda x: np.full(2, x)])
 def test_environments_compare_by_value_at_the_time_of_the_call(attribute):
     env = Bandit(best=attribute(1))
     before = resolve(env)

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import re
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -185,3 +187,8 @@ def test_a_result_can_be_pickled_and_copied(tmp_path):
     assert_same_bits(copy.deepcopy(result), result)
     pickle.loads(pickle.dumps(result)).save(tmp_path)
     assert_same_bits(dj.load(tmp_path).policy(0), result.policy)
+
+
+def test_importing_the_package_needs_nothing_private_of_jax():
+    for path in Path(dj.__file__).parent.rglob("*.py"):
+        assert not re.search(r"^(from|import) jax\._src", path.read_text(), re.MULTILINE), path

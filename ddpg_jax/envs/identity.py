@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
@@ -27,8 +27,7 @@ class StaticEnv:
     versions: tuple[Fingerprint, ...]
 
     @classmethod
-    def of(cls, env: Environment, traits: Any = None) -> "StaticEnv":
-        """The trace holds all that a program depends on, so `traits` adds nothing to it."""
+    def of(cls, env: Environment) -> "StaticEnv":
         try:
             version = _fingerprint(env)
         except Exception:  # `Task` meets the same fault, and can say what is wrong.
@@ -39,10 +38,6 @@ class StaticEnv:
     @property
     def has_tracers(self) -> bool:
         return any(version.has_tracers for version in self.versions)
-
-    def with_parts(self, parts: Mapping[str, Any]) -> "StaticEnv":
-        """For custom parts that have not been traced, so no program for them is reused."""
-        return self.with_version(Fingerprint.unique()) if parts else self
 
     def with_version(self, version: Fingerprint) -> "StaticEnv":
         return dataclasses.replace(self, versions=(*self.versions, version))

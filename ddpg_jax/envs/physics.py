@@ -144,7 +144,7 @@ def adapted(env: Any, mj_model: Any, model: str | None, limit: int, repeat: int 
             )
         layer = layer.env
     own = PhysicsEnvironment(env, mj_model, model if env is layer else None, limit, repeat)
-    return StaticEnv.of(own, traits=env)
+    return StaticEnv.of(own)
 
 
 def _is_shape(model: Any, field: str) -> Any:

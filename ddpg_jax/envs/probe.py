@@ -47,7 +47,7 @@ def probed(
     except Exception as error:
         raise SimulatorError(simulators.described(error)) from error
     host.starts_processes = bool(opened.children)
-    return StaticEnv.of(host, traits=host.specs)
+    return StaticEnv.of(host)
 
 
 def _why_only_one(make: Callable[..., Any], first: Trial, opened: Opened) -> str | None:

@@ -9,7 +9,7 @@ from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.experience.replay import Cursor
 from ddpg_jax.experience.transitions import Transition
-from ddpg_jax.one_agent import agent
+from ddpg_jax.one_agent import agent, custom_parts
 from ddpg_jax.one_agent.agent import TrainState
 from ddpg_jax.one_agent.buffer import Buffer
 from ddpg_jax.one_agent.schedule import Schedule
@@ -28,7 +28,7 @@ def prefill(env: Any, config: Config, seed: Any, log: Transition) -> TrainState:
     env, steps = envs.resolve(env), log.as_steps(config.num_envs)
     prepared = agent.prepare(env, config)
     capacity = Schedule.capacity_for(config, len(steps.reward))
-    state = agent.init(env.with_parts(config.own_parts()), capacity, prepared, keys.root(seed))
+    state = agent.init(custom_parts.keyed(env, prepared), capacity, prepared, keys.root(seed))
     replay = Buffer.around(state.replay, state.learner.actions).add(steps).replay
     state = state.replace(learner=learner.observe(prepared, state.learner, steps), replay=replay)
     return TrainState(state, 0, Cursor().moved(capacity, capacity))

@@ -17,6 +17,7 @@ from ddpg_jax.envs.identity import up_to_date
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.pool import Owner, Pool
 from ddpg_jax.envs.task import Task
+from ddpg_jax.envs.varied import varied
 from ddpg_jax.errors import InputError
 from ddpg_jax.one_agent import host_rollout, rollout
 from ddpg_jax.one_agent.host_rollout import playing_at_once
@@ -48,7 +49,7 @@ def evaluate(
             scores = host_rollout.play(pool, act, episodes, Purpose.REEVALUATE, 0, np.ones(1))
         scores = jax.tree.map(lambda x: x[0], scores)
     elif isinstance(policy, Policy):
-        scores = _play(env, episodes, task.variation, policy, root)
+        scores = _play(varied(env, task.variation), episodes, task.variation, policy, root)
     else:
         scores = scripted.play(task, _key(root), policy, episodes)
     return jnp.where(scores.broken, jnp.nan, scores.returns)

@@ -32,7 +32,7 @@ from ddpg_jax.one_agent.schedule import Span
 from ddpg_jax.populations.placement import Placement
 from ddpg_jax.populations.population import CHUNK_SECONDS, Member, Population, Wave, jit_init
 from ddpg_jax.populations.snapshot import Snapshot
-from ddpg_jax.support import loops, programs
+from ddpg_jax.support import loops, programs, signals
 from ddpg_jax.support.keys import Purpose
 
 # Held by the wave that has a simulator open of which there can be only one.
@@ -140,6 +140,7 @@ class HostWave(Wave):
                     break
         return actions
 
+    @signals.uninterrupted()  # Between using up the state and keeping the next.
     def _turn(self, rows: np.ndarray, steps: int) -> np.ndarray:
         """Learns from `rows` if they are a step, and returns the next actions."""
         clock = np.array(self._schedule.row(self.step, self.step + steps), np.uint32)

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import get_opaque_trace_state
 
 MOST_PROGRAMS = 12
 
@@ -25,6 +26,8 @@ _CPU_OPTIONS = {
     # Splitting a loop of a few microseconds between threads costs more than the loop. The pass
     # also fails on what `one_kernel` makes.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    # Reused buffers leave fewer kernels ready at once, so the loop stays on one thread.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 # Without this, XLA adds with atomics, and picks matmul kernels by timings that vary between runs.
 GPU_OPTIONS = {"xla_gpu_deterministic_ops": True}
@@ -60,6 +63,13 @@ def is_tuned() -> bool:
 
 def is_under_jit() -> bool:
     return isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
+
+
+def is_under_transformation() -> bool:
+    """Under any of `jit`, `vmap` and `grad`."""
+    now = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return now != get_opaque_trace_state()
 
 
 def is_under_shard_map() -> bool:
