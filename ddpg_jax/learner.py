@@ -100,7 +100,9 @@ def init(
     )
     actor_key, critic_key = jax.random.split(keys.wrap(keys.root(seed)))
     obs, action = (jnp.zeros((1, each.size), jnp.float32) for each in (observations, actions))
-    actor = models.actor_module(config, actions).init(actor_key, obs)
+    actor_observations = observations.for_actor(config.actor_observation)
+    actor_obs = observations.select(obs, actor_observations)
+    actor = models.actor_module(config, actions).init(actor_key, actor_obs)
     critic = Critics.of(config).init(critic_key, obs, action)
     for name, weights in [
         ("actor", actor),
@@ -118,6 +120,7 @@ def init(
         Network(zero, None, optax.adam(0.0).init(zero)) if is_stochastic else None,
         ReturnRange.empty(config.num_envs) if finds_range else None,
         observations,
+        actor_observations,
         actions,
         config.architecture,
     )
@@ -165,7 +168,11 @@ def policy(config: Config, state: LearnerState) -> Policy:
     """The actor as it stands, as a function of raw observations."""
     network = models.actor_module(config, state.actions)
     units = state.units.replace(extremes=None)
-    made = Policy(network, state.observations, state.actions, state.actor.weights, units)
+    if moments := units.observations:
+        select = functools.partial(state.observations.select, subset=state.actor_observations)
+        moments = moments.replace(mean=select(moments.mean), variance=select(moments.variance))
+        units = units.replace(observations=moments)
+    made = Policy(network, state.actor_observations, state.actions, state.actor.weights, units)
     return made if config.actor is None else made.versioned()
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from ddpg_jax import envs, learner
 from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.configuration.config import TRACED_FIELDS, Config, or_default
+from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.experience.replay import Cursor
 from ddpg_jax.kernels import perceptron
@@ -35,6 +36,7 @@ from ddpg_jax.populations.placement import (
 )
 from ddpg_jax.populations.population import Member
 from ddpg_jax.result import Origin, Result
+from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.support import keys, programs
 
 _Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
@@ -87,7 +89,7 @@ def _train(
     if state is not None:
         # Room to the next power of two, so that a loop of short legs compiles for few sizes.
         roomy = Schedule.capacity_for(config, 1 << (prefilled + schedule.last - 1).bit_length())
-        state = _resized(state, roomy)
+        state = _within_bounds(_resized(state, roomy), Task.of(env, prepared).bounds)
         schedule = dataclasses.replace(schedule, capacity=roomy, first_cursor=state.cursor)
     member = Member(prepared, root)
     _check_memory(env, schedule, member)
@@ -126,7 +128,8 @@ def _tiling(env: envs.StaticEnv, member: Member, state: TrainState | None) -> Ti
         return choice.tiling
     sizes = turns.vmaps_over((member, state))
     # XLA cannot split a kernel of ours between devices, as it can its own. `shard_map` does that.
-    may_be_split = sizes and jax.device_count() > 1 and not programs.is_under_shard_map()
+    is_wrapped = bool(sizes) or programs.is_under_jit()
+    may_be_split = is_wrapped and jax.device_count() > 1 and not programs.is_under_shard_map()
     if may_be_split and member.config.kernels == "auto":
         return None
     members = math.prod(1 if jax.export.is_symbolic_dim(size) else size for size in sizes)
@@ -275,6 +278,19 @@ def _resized(state: TrainState, capacity: int) -> TrainState:
     replay = state.agent.replay.resized(state.cursor, capacity)
     cursor = Cursor().moved(min(state.cursor.filled, capacity), capacity)
     return state.replace(agent=state.agent.replace(replay=replay), cursor=cursor)
+
+
+def _within_bounds(state: TrainState, bounds: AffineBijector) -> TrainState:
+    """Without the stored actions that narrower bounds no longer allow."""
+    before = state.agent.learner.units.bounds
+    if before.low.shape != bounds.low.shape:  # `_check_fits` says what is wrong.
+        return state
+    ends = [before.low, before.high], [bounds.low, bounds.high]
+    if not programs.is_traced(ends) and np.array_equal(*ends):
+        return state
+    low = jnp.where(bounds.low > before.low, bounds.low, -jnp.inf)
+    high = jnp.where(bounds.high < before.high, bounds.high, jnp.inf)
+    return state.replace(agent=state.agent.replace(replay=state.agent.replay.within(low, high)))
 
 
 @programs.few_programs

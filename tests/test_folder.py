@@ -341,7 +341,7 @@ def test_one_agent_of_a_vmap_saves_with_its_own_numbers(tmp_path):
     assert sweep(ENV, TINY.replace(tau=0.3), seeds=[7, 8], out=tmp_path).cost.updates == 90
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-3"])
+@pytest.mark.parametrize("name", ["format-1", "format-3", "format-4"])
 def test_a_stored_folder_opens_and_trains_on(name, tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "folders" / name, tmp_path / "a")
     expected, runs = json.loads((folder / "expected.json").read_text()), dj.load(folder)

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 from toys import TINY, Slider, assert_close, assert_same_bits, assert_same_runs, sweep
 
@@ -15,11 +16,11 @@ import ddpg_jax as dj
 from ddpg_jax import envs
 from ddpg_jax.one_agent import agent
 from ddpg_jax.one_agent.schedule import Schedule
-from ddpg_jax.populations import memory, placement, snapshot
+from ddpg_jax.populations import placement, snapshot
 from ddpg_jax.populations.device_wave import DevicePopulation, DeviceWave, Pace
 from ddpg_jax.populations.placement import Placement
 from ddpg_jax.populations.population import Member
-from ddpg_jax.support import keys
+from ddpg_jax.support import cgroups, keys
 
 ENV = envs.resolve(Slider())
 TEN_UPDATES = TINY.replace(steps=80)
@@ -69,7 +70,7 @@ def test_no_evaluation_is_skipped_however_other_waves_change_the_pace():
         evals = property(lambda _: next(counts), lambda *_: None)
 
     counts, shared = itertools.cycle([1, 3, 2, 1, 5]), population(TEN_UPDATES, 1)
-    shared.schedule, shared.pace = Schedule.of(TEN_UPDATES.replace(evals=20)), Restless()
+    shared.schedule, shared.pace = Schedule.of(TEN_UPDATES.replace(evals=20)), Restless(block=1)
     history = finish(shared.wave(members(TEN_UPDATES, [0]))).history
     assert history["step"].tolist() == [list(range(4, 81, 4))]
 
@@ -124,6 +125,16 @@ def test_members_that_exceed_memory_take_turns_and_end_the_same(monkeypatch):
         sweep(Slider(), config, memory_gb=1e-4)
 
 
+V1_CPU = {"proc/self/cgroup": "3:cpu,cpuacct:/docker/abc\n", "cpu/cpu.cfs_period_us": "100000\n"}
+
+
+def write_cgroup_files(root, files):
+    for name, text in files.items():
+        path = root / (name if name.startswith("proc") else f"sys/fs/cgroup/{name}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+
 @pytest.mark.parametrize(
     ("files", "headroom"),
     [
@@ -156,11 +167,37 @@ def test_members_that_exceed_memory_take_turns_and_end_the_same(monkeypatch):
     ],
 )
 def test_a_containers_or_jobs_limit_is_found(files, headroom, tmp_path):
-    for name, text in files.items():
-        path = tmp_path / (name if name.startswith("proc") else f"sys/fs/cgroup/{name}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-    assert list(memory.cgroup_headroom(tmp_path)) == headroom
+    write_cgroup_files(tmp_path, files)
+    assert list(cgroups.memory_headroom(tmp_path)) == headroom
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"proc/self/cgroup": "0::/\n", "cpu.max": "max 100000\n"}, 64),
+        ({"proc/self/cgroup": "0::/\n", "cpu.max": "250000 100000\n"}, 3),
+        ({"proc/self/cgroup": "0::/\n", "cpu.max": "9000000 100000\n"}, 64),
+        ({"proc/self/cgroup": "0::/a/b", "a/cpu.max": "50 100", "a/b/cpu.max": "400 100"}, 1),
+        (V1_CPU | {"cpu/cpu.cfs_quota_us": "400000\n"}, 4),
+        (V1_CPU | {"cpu/cpu.cfs_quota_us": "-1\n"}, 64),
+    ],
+)
+def test_the_count_of_cores_follows_a_cpu_quota(files, cores, tmp_path, monkeypatch):
+    write_cgroup_files(tmp_path, files)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(placement, "_cpu_quotas", lambda: cgroups.cpu_quotas(tmp_path))
+    assert placement.cores() == cores
+
+
+@pytest.mark.parametrize("speed", [1, 5, 40])
+def test_a_slow_waves_chunks_are_whole_blocks_so_that_a_gpu_masks_few_steps(speed):
+    schedule, pace, step, ends = Schedule.of(TINY.replace(steps=4000)), Pace(block=16), 0, []
+    while step < schedule.last:
+        pace.steps = {True: speed, False: speed}
+        _, step = pace.next_chunk(schedule, step)
+        ends.append(step)
+    assert {end for end in ends if end % 16} == {schedule.warmup, *schedule.stops}
+    assert max(np.diff(ends)) <= max(speed, 16)
 
 
 @pytest.mark.slow

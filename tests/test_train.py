@@ -11,6 +11,7 @@ from toys import TINY, Slider, Wide, assert_close, assert_same_bits, slow, store
 
 import ddpg_jax as dj
 from ddpg_jax.configuration.config import TRACED_FIELDS
+from ddpg_jax.experience.transitions import Outcome
 from ddpg_jax.support.counter import Counter
 
 ENV = Slider()
@@ -260,3 +261,25 @@ def test_two_hundred_calls_neither_compile_nor_grow(count_compiles):
         growth = memory_after(range(10, 210)) - before
     assert not compiles
     assert (growth < [1, 200]).all(), growth
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, *slow(jax.jit)])
+def test_narrower_bounds_drop_the_stored_actions_that_they_do_not_allow(result, wrap):
+    def go_on(force):
+        config = TINY.replace(steps=404, env_params={"force": force})
+        return dj.train(ENV, config, 0, state=result.state)
+
+    before = stored(result)
+    for force in 0.25, 1.0, 3.0:
+        after = {name: x[:400] for name, x in stored(wrap(go_on)(force)).items()}
+        is_allowed = abs(before["action"][:, 0]) <= force
+        assert is_allowed.all() == (force >= 1)
+        assert (abs(after["action"]) <= force).all()
+        assert (after["outcome"][~is_allowed] == Outcome.DROPPED).all()
+        for name in before:
+            np.testing.assert_array_equal(after[name][is_allowed], before[name][is_allowed])
+
+
+def test_a_log_whose_actions_are_out_of_bounds_is_refused(result):
+    with pytest.raises(dj.InputError, match=r"Row \d+ of the log .* bounds \[-0.25, 0.25\]"):
+        dj.prefill(ENV, TINY.replace(env_params={"force": 0.25}), 0, result.transitions)

@@ -502,3 +502,13 @@ def test_a_script_may_branch_and_remember_and_must_give_an_action():
             dj.evaluate(env, lambda obs, action=action: action, 1)
     with pytest.raises(dj.InputError, match="policy must be"):
         dj.evaluate(Walk, "policy.onnx")
+
+
+@pytest.mark.without_nan_check
+@pytest.mark.parametrize("run", [dj.train, *slow(sweep)])
+def test_physics_that_gives_nothing_valid_stops_as_training_begins(run):
+    class Costly(Slider):
+        costly_reset = True
+
+    with pytest.raises(dj.InputError, match=r"observation\[1\] was inf"):
+        run(Costly(), TINY.replace(steps=10**9, env_params={"constant": np.inf}, buffer_size=400))

@@ -167,3 +167,22 @@ def contents(folder):
 def assert_close(first, second, tolerance=1e-4):
     close = functools.partial(np.testing.assert_allclose, rtol=tolerance, atol=tolerance)
     jax.tree.map(close, first, second)
+
+
+class Privileged(Slider):
+    """The slider's observation in the form of Playground's robots, and a second sensor."""
+
+    def observation_spec(self, params):
+        shapes = {"privileged_state": (3,), "state": (2,), "touch": ()}
+        return {key: dj.BoundedArraySpec(shape, np.float32) for key, shape in shapes.items()}
+
+    def reset(self, key, params):
+        obs, x = super().reset(key, params)
+        return self.shown(obs, x), x
+
+    def step(self, key, x, action, params):
+        step = super().step(key, x, action, params)
+        return step._replace(obs=self.shown(step.obs, step.state))
+
+    def shown(self, obs, x):
+        return {"privileged_state": 5 + jnp.stack([x, x**2, x**3]), "state": obs, "touch": abs(x)}

@@ -34,6 +34,7 @@ class LearnerState(struct.PyTreeNode):
     temperature: Network | None
     returns: ReturnRange | None
     observations: Packing = struct.field(pytree_node=False)
+    actor_observations: Packing = struct.field(pytree_node=False)
     actions: Packing = struct.field(pytree_node=False)
     architecture: str = struct.field(pytree_node=False)
 
@@ -72,6 +73,7 @@ def choose(
 ) -> Choice:
     """A stochastic or discrete actor samples if it is given standard normal `noise`."""
     actions, units = state.actions, state.units
+    obs = state.observations.select(obs, state.actor_observations)
     output = actor_module(config, actions).apply(weights, obs)
     _check_output("actor", output, obs, (*obs.shape[:-1], _outputs(config, actions)))
     mean = output[..., : actions.size]

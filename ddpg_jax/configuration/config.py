@@ -13,7 +13,16 @@ import numpy as np
 from flax import struct
 
 from ddpg_jax.configuration import fields, parts
-from ddpg_jax.configuration.fields import choice, count, named_numbers, number, part, ratio, widths
+from ddpg_jax.configuration.fields import (
+    choice,
+    count,
+    key_names,
+    named_numbers,
+    number,
+    part,
+    ratio,
+    widths,
+)
 from ddpg_jax.configuration.parts import NoiseProcess, Part
 from ddpg_jax.configuration.presets import preset_settings
 from ddpg_jax.errors import InputError, unknown_name
@@ -81,6 +90,8 @@ class Config(struct.PyTreeNode):
     """Parameters of the environment to draw anew for each episode, each with its (low, high)."""
     actor_hidden: tuple[int, ...] | None = widths(None)
     """The actor's widths. None: those in hidden."""
+    actor_observation: tuple[str, ...] | None = key_names()
+    """Keys of a dict observation that the actor sees, or "*". None: all but privileged_state."""
     critics: int = count(1, most=64)
     """How many critics learn side by side."""
     target_reduction: Reduction = choice("min", get_args(Reduction))

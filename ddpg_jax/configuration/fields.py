@@ -35,6 +35,10 @@ def widths(default: tuple[int, ...] | None) -> Any:
     return _static(default, widths=True)
 
 
+def key_names() -> Any:
+    return _static(None, key_names=True)
+
+
 def choice(default: Any, choices: tuple[Any, ...], **limits: Any) -> Any:
     return _static(default, choices=choices, **limits)
 
@@ -68,6 +72,10 @@ def checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
         if not (is_sequence(value) or np.ndim(value) == 1) or len(value) == 0:
             raise InputError(f"{name} must list at least one width, as in [64, 64]; got {value!r}.")
         return tuple(whole_number(f"A width in {name}", width, 1, 2**20) for width in value)
+    if "key_names" in limits:
+        if not is_sequence(value) or not value or not all(isinstance(key, str) for key in value):
+            raise InputError(f"{name} must list at least one key, as in ['state']; got {value!r}.")
+        return tuple(sorted(set(value)))
     if "named" in limits:
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
             raise InputError(f"{name} must be a dict such as {{'g': 9.8}}, got {value!r}.")

@@ -129,12 +129,18 @@ def _fault(env: StaticEnv, task: Task) -> str | None:
     """Of the environment's first steps, where they can be had at once."""
     if is_traced(task.variation):
         return None
-    given = task.variation.typical()
     if isinstance(env.env, HostEnvironment):
-        return env.env.fault(overridden(env.env.default_params, given))
-    # Physics takes many seconds to compile, and nothing runs on one device under `shard_map`.
+        return env.env.fault(overridden(env.env.default_params, task.variation.typical()))
+    # Physics takes many seconds to compile, so it is tried only once training drops every step.
+    # Nothing runs on one device under `shard_map`.
     if env.env.costly_reset or is_under_shard_map():
         return None
+    return fault_of_first_steps(env, task)
+
+
+def fault_of_first_steps(env: StaticEnv, task: Task) -> str | None:
+    """What makes training on a JAX environment pointless, if anything does."""
+    given = task.variation.typical()
     generator = np.random.default_rng(0)
     words = generator.integers(2**32, size=(soundness.STEPS, 2, 2), dtype=np.uint32)
     choices = np.float32(generator.uniform(-1, 1, (soundness.STEPS, task.actions.size)))

@@ -126,6 +126,15 @@ class Replay(struct.PyTreeNode):
         )
         return self.replace(rows=moved(self.rows), priorities=tree)
 
+    @jax.jit
+    def within(self, low: jax.Array, high: jax.Array) -> Self:
+        """With each row dropped whose action is out of these bounds. Clipped, it would be false."""
+        columns, outcome = slice(self.obs_size, -self.obs_size - 2), -self.obs_size - 1
+        clipped = jnp.clip(self.rows[:, columns], low[None], high[None])
+        is_within = (clipped == self.rows[:, columns]).all(1)
+        outcomes = jnp.where(is_within, self.rows[:, outcome], float(Outcome.DROPPED))
+        return self.replace(rows=self.rows.at[:, columns].set(clipped).at[:, outcome].set(outcomes))
+
     def log(self, cursor: Cursor) -> Transition:
         """Every row that holds data: each environment's in turn, oldest first."""
         oldest_first = (jnp.arange(cursor.filled) + cursor.row - cursor.filled) % self.capacity

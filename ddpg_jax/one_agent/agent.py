@@ -15,7 +15,8 @@ from ddpg_jax.configuration.config import Config
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.identity import up_to_date
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.task import Episode, Task
+from ddpg_jax.envs.task import Episode, Task, fault_of_first_steps
+from ddpg_jax.errors import InputError
 from ddpg_jax.experience.replay import Cursor, Replay
 from ddpg_jax.experience.transitions import Outcome, Transition
 from ddpg_jax.one_agent import cadence, rollout
@@ -80,6 +81,13 @@ def with_variation(config: Config, checked: Variation) -> Config:
     unscheduled = {"steps": 1, "warmup_steps": None, "evals": 1, "buffer_size": 1}
     hidden = {} if config.own_parts() else unscheduled  # The user's code may read them.
     return config.replace(**checked._asdict(), **hidden).as_arrays()
+
+
+def check_dropped(env: StaticEnv, config: Config, dropped: int, vector_steps: int) -> None:
+    """Ends a run that has dropped all of its first steps, if its environment can give no others."""
+    has_dropped_all = dropped == vector_steps * config.num_envs
+    if has_dropped_all and (fault := fault_of_first_steps(env, Task.of(env, config))):
+        raise InputError(fault)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -3,18 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ddpg_jax import envs, learner
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
+from ddpg_jax.errors import InputError
 from ddpg_jax.experience.replay import Cursor
-from ddpg_jax.experience.transitions import Transition
+from ddpg_jax.experience.transitions import Outcome, Transition
 from ddpg_jax.one_agent import agent, custom_parts
 from ddpg_jax.one_agent.agent import TrainState
 from ddpg_jax.one_agent.buffer import Buffer
 from ddpg_jax.one_agent.schedule import Schedule
+from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.specs import BoundedArraySpec
-from ddpg_jax.support import keys
+from ddpg_jax.support import keys, programs
 
 
 def specs_of(env: Any, env_params: Mapping[str, Any] | None = None) -> tuple[Any, BoundedArraySpec]:
@@ -30,5 +34,22 @@ def prefill(env: Any, config: Config, seed: Any, log: Transition) -> TrainState:
     capacity = Schedule.capacity_for(config, len(steps.reward))
     state = agent.init(custom_parts.keyed(env, prepared), capacity, prepared, keys.root(seed))
     replay = Buffer.around(state.replay, state.learner.actions).add(steps).replay
+    _check_actions(log, Task.of(env, prepared).bounds)
     state = state.replace(learner=learner.observe(prepared, state.learner, steps), replay=replay)
     return TrainState(state, 0, Cursor().moved(capacity, capacity))
+
+
+def _check_actions(log: Transition, bounds: AffineBijector) -> None:
+    if programs.is_traced(log, bounds):
+        return
+    action, low, high = (np.asarray(x) for x in (log.action, bounds.low, bounds.high))
+    rounding = 1e-5 * np.maximum(abs(low), abs(high))
+    is_outside = (action < low - rounding) | (action > high + rounding)
+    is_outside[np.asarray(log.outcome) == Outcome.DROPPED] = False
+    if is_outside.any():
+        row, column = np.argwhere(is_outside)[0]
+        raise InputError(
+            f"Row {row} of the log has the action {action[row, column]:g}, outside the bounds "
+            f"[{low[column]:g}, {high[column]:g}]. Clip the actions if the environment did, or "
+            f"leave such rows out."
+        )

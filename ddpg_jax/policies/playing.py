@@ -89,7 +89,7 @@ def task_for(env: StaticEnv, policy: Any, env_params: Any, env_ranges: Any) -> T
         return task
     policy.check_one_agent()
     for has, needs in [(task.observations, policy.observations), (task.actions, policy.actions)]:
-        if not has.fits(needs):
+        if not has.covers(needs):
             raise InputError(
                 f"The policy was trained with {needs}, but this environment has {has}."
             )
@@ -113,6 +113,7 @@ def _pool(task: Task, root: Any, size: int, rendering: bool = False) -> Pool:
 
 def _choice(task: Task, policy: Policy, obs: jax.Array) -> jax.Array:
     """Within this task's bounds, which need not be those that the policy was trained with."""
+    obs = task.observations.select(obs, policy.observations)
     return task.bounds.inverse(policy.units.bounds.forward(policy.choose(obs)))
 
 

@@ -16,7 +16,7 @@ from ddpg_jax import learner
 from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.envs import StaticEnv
-from ddpg_jax.one_agent import agent
+from ddpg_jax.one_agent import agent, loop
 from ddpg_jax.one_agent.agent import AgentState
 from ddpg_jax.one_agent.evaluation import Evaluation
 from ddpg_jax.one_agent.schedule import Schedule
@@ -39,7 +39,8 @@ class LoneAgent:
     ) -> None:
         self._env, self._schedule, self._member = env, schedule, member
         shape = env, schedule.capacity, programs.structure(member.config)
-        init, self._program, self._pace = _jitted(placement, *shape)
+        block = loop.steps_at_no_waste(env, member.config)
+        init, self._program, self._pace = _jitted(placement, block, *shape)
         self._evaluated: list[tuple[Sequence[int], Evaluation]] = []
         self._waiter, self.step = futures.ThreadPoolExecutor(1), schedule.first
         if start is None:
@@ -58,6 +59,8 @@ class LoneAgent:
         while not futures.wait([ready], signals.WAKE_SECONDS).done:
             pass
         ready.result()
+        if first == 0:
+            agent.check_dropped(self._env, self._member.config, int(self.state.dropped.low), end)
         if stops:
             self._evaluated.append((stops, evaluations))
         seconds = time.perf_counter() - start
@@ -85,7 +88,7 @@ def trained(config: Config, state: AgentState) -> tuple[Policy, QFunction]:
 
 
 @programs.few_programs
-def _jitted(placement: Placement, *_program: Hashable) -> tuple[Any, Any, Pace]:
+def _jitted(placement: Placement, block: int, *_program: Hashable) -> tuple[Any, Any, Pace]:
     def init(env: StaticEnv, capacity: int, member: Member) -> AgentState:
         return agent.init(env, capacity, *member)
 
@@ -94,4 +97,4 @@ def _jitted(placement: Placement, *_program: Hashable) -> tuple[Any, Any, Pace]:
         return state, evaluations, trained(member.config, state)
 
     jit = functools.partial(placement.jit, static_argnums=0)
-    return jit(init, static_argnums=(0, 1)), jit(_run, donate_argnums=2), Pace()
+    return jit(init, static_argnums=(0, 1)), jit(_run, donate_argnums=2), Pace(block)

@@ -31,9 +31,14 @@ class Programs(NamedTuple):
 
 
 class Pace:
-    """How much fits in a chunk, going by the last one."""
+    """How much fits in a chunk, going by the last one.
 
-    def __init__(self) -> None:
+    A chunk ends at a multiple of `block` where it can. A GPU runs whole blocks, so a slow wave
+    whose chunks were shorter would spend most of its time on masked steps.
+    """
+
+    def __init__(self, block: int) -> None:
+        self.block = block
         self.steps = {True: 16, False: 16}  # By whether it is warm-up, which is far faster.
         self.evals = 1
 
@@ -43,7 +48,8 @@ class Pace:
         """The evaluations of a chunk that begins at step `first`, and the step at which it ends."""
         warming_up = first < schedule.warmup
         most_steps, most_evals = self.steps[warming_up], self.evals  # Other waves change these.
-        end = min(first + most_steps, schedule.last, limit or schedule.last)
+        blocks = max((first + most_steps) // self.block, first // self.block + 1)
+        end = min(blocks * self.block, schedule.last, limit or schedule.last)
         end = min(end, schedule.warmup) if warming_up else end
         following = bisect.bisect_right(schedule.stops, first)
         stops = [stop for stop in schedule.stops[following : following + most_evals] if stop <= end]
@@ -60,7 +66,8 @@ class DevicePopulation(Population):
         self, env: StaticEnv, schedule: Schedule, example: Member, placement: Placement
     ) -> None:
         super().__init__(env, schedule, example, placement)
-        self.pace = Pace()
+        with programs.shaped_for(placement.devices[0].platform):
+            self.pace = Pace(loop.steps_at_no_waste(env, example.config))
 
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "DeviceWave":
         return DeviceWave(self, members, start)
@@ -79,7 +86,7 @@ class DeviceWave(Wave):
         self, population: DevicePopulation, members: Sequence[Member], start: Snapshot | None
     ) -> None:
         super().__init__(population, members, start)
-        self._pace = population.pace
+        self._pace, self._configs = population.pace, [member.config for member in members]
 
     def train_chunk(self, limit: int | None = None) -> dict[str, np.ndarray] | None:
         schedule, pace = self._schedule, self._pace
@@ -88,6 +95,10 @@ class DeviceWave(Wave):
         start = time.perf_counter()
         evaluations = self._run(stops, end)
         pace.learn(warming_up, self.step - first, len(stops), time.perf_counter() - start)
+        if first == 0:
+            counts = np.asarray(self.state.dropped.low).tolist()
+            for config, dropped in zip(self._configs, counts, strict=False):
+                agent.check_dropped(self.population.env, config, dropped, end)
         return self._record(evaluations, stops) if stops else None
 
     def advance(self, steps: int) -> None:

@@ -177,6 +177,7 @@ def _cache_path(trial: Trial, insists: bool) -> Path:
         [(name, shown(value)) for name, value in trial.settings],
         (
             trial.observations,
+            trial.actor_inputs,
             str(trial.action_spec),
             trial.matmul_precision,
             trial.members,

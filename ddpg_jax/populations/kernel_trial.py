@@ -24,7 +24,7 @@ from ddpg_jax.envs.task import Task
 from ddpg_jax.experience.transitions import Batch
 from ddpg_jax.kernels import perceptron, primitive
 from ddpg_jax.kernels.shapes import Tiling
-from ddpg_jax.spaces.packing import Packing
+from ddpg_jax.spaces.packing import PRIVILEGED, Packing
 from ddpg_jax.spaces.specs import BoundedArraySpec
 from ddpg_jax.support import loops, matmuls, programs
 
@@ -62,6 +62,7 @@ class Trial:
 
     settings: tuple[tuple[str, Any], ...]
     observations: int
+    actor_inputs: int
     action_spec: Any
     matmul_precision: Any
     members: int
@@ -77,9 +78,8 @@ class Trial:
             settings |= {"value_min": -5.0, "value_max": 5.0}
         actions = task.action_spec if task.actions.choices else task.actions.size
         precision = jax.default_matmul_precision.value
-        return cls(
-            (*settings.items(),), task.observations.size, actions, precision, members, device
-        )
+        sizes = task.observations.size, task.observations.for_actor(config.actor_observation).size
+        return cls((*settings.items(),), *sizes, actions, precision, members, device)
 
     def is_covered(self) -> bool:
         """Whether the kernels take any of its networks."""
@@ -173,7 +173,11 @@ class Trial:
         config, spec, size = self._config, self.action_spec, self._config.batch_size
         if isinstance(spec, int):
             spec = BoundedArraySpec((spec,), np.float32, -1, 1)
-        state = learner.init(config, seed, BoundedArraySpec((self.observations,), np.float32), spec)
+        sizes = {"state": self.actor_inputs, PRIVILEGED: self.observations - self.actor_inputs}
+        observation_spec = {
+            key: BoundedArraySpec((n,), np.float32) for key, n in sizes.items() if n
+        }
+        state = learner.init(config, seed, observation_spec, spec)
         state = state.replace(actor=_under_way(state.actor), critic=_under_way(state.critic))
         widths = [self.observations] * 2 + [Packing.of_action(spec).size] * 3
         normal = jax.random.normal(jax.random.key(seed), (size, sum(widths)), jnp.float32)

@@ -16,7 +16,7 @@ from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.kernels import availability, perceptron
 from ddpg_jax.kernels.shapes import Tiling
 from ddpg_jax.networks import RESIDUAL_EXPANSION
-from ddpg_jax.support import programs
+from ddpg_jax.support import cgroups, programs
 
 Device = Literal["cpu", "gpu", "tpu"]
 
@@ -197,7 +197,14 @@ def using(device: str | None) -> Iterator[None]:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many this process may run on, and has the quota to keep busy."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([allowed or 1, *_cpu_quotas()])
+
+
+@functools.cache
+def _cpu_quotas() -> list[int]:
+    return list(cgroups.cpu_quotas())
 
 
 def _inner_weights(config: Config) -> int:

@@ -14,6 +14,10 @@ from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.choices import Choices
 from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec, check_action_spec, is_float
 
+# MuJoCo Playground's key for what a simulator knows, and a real robot's sensors would not.
+PRIVILEGED = "privileged_state"
+EVERY_KEY = "*"
+
 
 @dataclasses.dataclass(frozen=True)
 class Part:
@@ -109,8 +113,38 @@ class Packing:
 
     def fits(self, other: Self) -> bool:
         """Whether their vectors mean the same."""
-        own, theirs = ([(p.path, p.shape, p.choices) for p in x.parts] for x in (self, other))
-        return own == theirs
+        return self.covers(other) and other.covers(self)
+
+    def covers(self, other: Self) -> bool:
+        """Whether each of the other's parts is here, and means the same."""
+        own, theirs = ({(p.path, p.shape, p.choices) for p in x.parts} for x in (self, other))
+        return own >= theirs
+
+    def under(self, key: str) -> tuple[Part, ...]:
+        """The parts under one key of a dict."""
+        return tuple(part for part in self.parts if part.path.startswith(f"{self.name}[{key!r}]"))
+
+    def for_actor(self, keys: Sequence[str] | None) -> Self:
+        """The parts that `Config.actor_observation` selects."""
+        if keys is None:
+            chosen = set(self.parts) - set(self.under(PRIVILEGED))
+        elif EVERY_KEY in keys:
+            chosen = set(self.parts)
+        elif missing := [key for key in keys if not self.under(key)]:
+            raise InputError(f"actor_observation names {missing[0]!r}, but there is only {self}.")
+        else:
+            chosen = {part for key in keys for part in self.under(key)}
+        if not any(part.size for part in chosen):
+            raise InputError(f"The actor would see nothing of {self}. Set actor_observation.")
+        return dataclasses.replace(self, parts=tuple(x for x in self.parts if x in chosen))
+
+    def select(self, flat: Any, subset: Self) -> Any:
+        """From vectors `[..., size]` to those of a packing that this one `covers`."""
+        paths, wanted = ([part.path for part in x.parts] for x in (self, subset))
+        if paths == wanted:
+            return flat
+        pieces = jnp.split(flat, np.cumsum([part.size for part in self.parts])[:-1], -1)
+        return jnp.concatenate([pieces[paths.index(path)] for path in wanted], -1)
 
     def pack(self, tree: Any, *, batched: bool = False) -> jax.Array:
         """Returns `[size]`, or `[..., size]` if leading axes are allowed by `batched`."""

@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 import importlib.metadata
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,12 +12,15 @@ import numpy as np
 
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.configuration.settings import shown
-from ddpg_jax.envs import description
+from ddpg_jax.envs import StaticEnv, description
+from ddpg_jax.envs.params import Variation
+from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import FolderError
 from ddpg_jax.one_agent import custom_parts
 from ddpg_jax.plans import growth
 from ddpg_jax.plans.method import Search
 from ddpg_jax.plans.plan import Copy, Plan
+from ddpg_jax.spaces.packing import EVERY_KEY, PRIVILEGED
 from ddpg_jax.store import files
 from ddpg_jax.support import digests
 from ddpg_jax.support.digests import Record
@@ -74,6 +77,15 @@ class Manifest:
 
     def with_copies(self, copies: Sequence[Copy]) -> Self:
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, copies=tuple(copies)))
+
+    def migrated(self, envs: Mapping[str, StaticEnv]) -> Self:
+        """Before format 4, which began to record behaviour, actors saw `privileged_state` too."""
+        old = {name for name, x in self.environments.items() if "behaviour" not in x} & envs.keys()
+        tasks = (Task(envs[name].env, Variation({}, {})) for name in old)
+        if not any(task.observations.under(PRIVILEGED) for task in tasks):
+            return self
+        config = self.plan.config | {"actor_observation": (EVERY_KEY,)}
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, config=config))
 
     def extended(
         self, folder: Path | None, plan: Plan, keep_state: bool, finished: np.ndarray

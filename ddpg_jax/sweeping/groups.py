@@ -12,7 +12,7 @@ import numpy as np
 from ddpg_jax import learner
 from ddpg_jax.configuration.config import Config
 from ddpg_jax.configuration.settings import identity
-from ddpg_jax.envs import StaticEnv, is_hosted
+from ddpg_jax.envs import StaticEnv, is_hosted, only_one_because
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
@@ -136,7 +136,8 @@ class Group:
                 return kept if is_as_asked else dataclasses.replace(kept, tiling=choose(self, kept))
         fitting = max(math.floor(min(SHARE_OF_MEMORY * free / size.total, 2**40)), 1)
         tuned = should_tune(config, in_all, platform)
-        placed = Placement.choose(config, count, devices, fitting, tuned)
+        at_once = 1 if only_one_because(self.env) else count
+        placed = Placement.choose(config, at_once, devices, fitting, tuned)
         return dataclasses.replace(placed, tiling=choose(self, placed))
 
 

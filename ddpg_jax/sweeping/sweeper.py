@@ -53,7 +53,8 @@ class Sweeper:
             if self.folder and run_folder.is_used(self.folder):
                 if not self.options.dry_run:
                     held.enter_context(run_folder.locked(self.folder))
-                self.stored, self._results = run_folder.read(self.folder)
+                stored, self._results = run_folder.read(self.folder)
+                self.stored = stored.migrated(self.options.envs)
             self._held = held.pop_all()
         return self
 
