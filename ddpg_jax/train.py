@@ -84,7 +84,7 @@ def _train(
     root, given, env = keys.root(0 if seed is None else seed), env, envs.resolve(env)
     prepared = agent.prepare(env, config)
     env = custom_parts.keyed(env, prepared)
-    schedule = Schedule.of(config, state.steps if state else 0)
+    schedule = _schedule(config, state.steps if state else 0)
     prefilled = max(state.cursor.filled - state.steps, 0) // config.num_envs if state else 0
     if state is not None:
         # Room to the next power of two, so that a loop of short legs compiles for few sizes.
@@ -98,6 +98,7 @@ def _train(
     with config.naming_missing_extras():
         if is_traced:
             _check_can_trace(env, callback)
+        if is_traced or (schedule.first == schedule.last and not envs.is_hosted(env)):
             final, evaluations, (policy, q) = _as_one_program(env, schedule, member, tiling, state)
         else:
             run = _on_host if envs.is_hosted(env) else _on_device
@@ -119,6 +120,13 @@ def _train(
         Schedule.capacity_for(config, prefilled + last),
     )
     return Result(returns, metrics, diverged, policy, q, state, root, numbers, origin)
+
+
+def _schedule(config: Config, steps_done: int) -> Schedule:
+    """A run that was stopped after its last step has only its final evaluation left."""
+    if steps_done and (whole := Schedule.of(config)).last_step == steps_done:
+        return dataclasses.replace(whole, first=whole.last, stops=(whole.last,))
+    return Schedule.of(config, steps_done)
 
 
 def _tiling(env: envs.StaticEnv, member: Member, state: TrainState | None) -> Tiling | None:

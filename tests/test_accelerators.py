@@ -60,6 +60,7 @@ def placed(tile):
     return Placement((jax.devices()[0],), tile, tuned=False)
 
 
+@pytest.mark.slow
 def test_an_accelerators_form_of_the_program_makes_the_same_updates():
     config = TINY.replace(steps=80, critics=2, policy_delay=2)
     with programs.shaped_for("gpu"):

@@ -66,6 +66,16 @@ def test_keys_that_are_not_there_are_refused(env, keys, message):
         dj.train(env, TINY.replace(actor_observation=keys), 0)
 
 
+@pytest.mark.slow
+def test_a_sweep_of_the_actors_keys_stores_evaluates_and_goes_on(tmp_path):
+    space = {"actor_observation": [None, ["state"]]}
+    sweep(Privileged(), TINY, space, out=tmp_path, keep_state=True)
+    runs = sweep(Privileged(), TINY.replace(steps=440), space, out=tmp_path)
+    assert runs.curves.step.max() == 440
+    assert np.isfinite(runs.evaluate([0, 1], env=Privileged())["return"]).all()
+    assert runs.policy(0)(DEPLOYED).shape == runs.policy(1)({"state": OBS["state"]}).shape == (1,)
+
+
 def test_a_folder_whose_actors_saw_everything_goes_on_so(tmp_path):
     stored = Path(__file__).parent / "folders" / "format-3-privileged"
     folder = shutil.copytree(stored, tmp_path / "a")

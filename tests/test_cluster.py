@@ -249,7 +249,7 @@ def test_processes_plan_for_the_least_that_any_has():
     ],
 )
 def test_the_slurm_script_requeues_only_when_it_should(srun, restarts, requeues, tmp_path):
-    for name, body in {"srun": f'echo "$5"; {srun}', "scontrol": 'echo "$@"'}.items():
+    for name, body in {"srun": f'echo "$6"; {srun}', "scontrol": 'echo "$@"'}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     own = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_RESTART_COUNT": str(restarts)}

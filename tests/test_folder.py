@@ -139,6 +139,14 @@ def test_mistyped_steps_can_be_taken_back_and_then_given_again(steps, tmp_path, 
     assert run(4000, folder / "withdrawn-1").remaining == 0
 
 
+def test_a_mistyped_value_on_an_axis_of_steps_can_be_replaced(tmp_path):
+    def run(*steps, **options):
+        return sweep(ENV, TINY.replace(buffer_size=400), {"steps": steps}, out=tmp_path, **options)
+
+    run(400, 8_000_000, callback=lambda row: row["step"] == 400)
+    assert sorted(run(400, 800).members.steps) == [400, 800]
+
+
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
 def test_without_flock_a_live_lock_holds_and_that_of_a_dead_node_is_taken_over(
     code, tmp_path, monkeypatch
@@ -332,6 +340,7 @@ def test_a_saved_result_gives_back_its_policy_and_goes_on_exactly(tmp_path):
         sweep(env, longer, out=tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_one_agent_of_a_vmap_saves_with_its_own_numbers(tmp_path):
     batch = jax.vmap(lambda tau: dj.train(ENV, TINY.replace(tau=tau), 7))(jnp.array([0.1, 0.3]))
     with pytest.raises(dj.InputError, match="batch of agents"):

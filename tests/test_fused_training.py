@@ -122,6 +122,7 @@ def test_a_gradient_can_go_through_an_update():
     )
 
 
+@pytest.mark.slow
 def test_a_run_in_a_gpus_loop_equals_one_on_xla_and_records_its_kernels(tmp_path):
     changes = {"critics": 2, "policy_delay": 2}
     with programs.shaped_for("gpu"):
@@ -164,6 +165,7 @@ def test_discrete_actions_and_host_environments_take_them(env):
     assert_close(fused.state.agent.learner, right.state.agent.learner, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_sweep_says_and_records_which_it_took_and_a_resume_keeps_them(
     tmp_path, monkeypatch, capsys
 ):

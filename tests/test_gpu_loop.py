@@ -46,7 +46,7 @@ def advancing(config, platform):
     return traced, through
 
 
-@pytest.mark.parametrize("case", [*[*CASES][:2], *slow(*[*CASES][2:])])
+@pytest.mark.parametrize("case", [*[*CASES][:1], *slow(*[*CASES][1:])])
 def test_it_equals_a_cpus_loop_and_gives_the_same_bits_however_it_is_cut(case):
     config = TINY.replace(**{"steps": 180, "precision": "float32"} | CASES[case])
     _, through = advancing(config, "gpu")

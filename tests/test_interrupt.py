@@ -91,3 +91,18 @@ def test_ctrl_c_before_training_has_nothing_to_keep():
     with pytest.raises(KeyboardInterrupt) as caught:
         dj.train(Slider(), TINY.replace(metrics=lambda *_: signal.raise_signal(signal.SIGINT)), 0)
     assert (caught.value.state, caught.value.policy, caught.value.evaluations) == (None, None, [])
+
+
+@pytest.mark.parametrize("env", [Slider(), Walk])
+@pytest.mark.slow
+def test_a_run_that_is_stopped_at_its_last_step_goes_on_to_its_result(env):
+    def interrupt(row):
+        if row["step"] == TINY.steps:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        dj.train(env, TINY, 0, callback=interrupt)
+    result = dj.train(env, TINY, 0, state=stopped.value.state)
+    assert_same_bits(result.policy, stopped.value.policy)
+    assert result.steps.tolist() == [TINY.steps]
+    assert result.returns[-1] == pytest.approx(stopped.value.evaluations[-1]["return"], rel=1e-4)

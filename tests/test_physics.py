@@ -104,3 +104,13 @@ def test_a_factor_gives_the_physics_of_a_model_that_is_written_so(factor):
 def test_a_missing_episode_length_is_named():
     with pytest.raises(dj.InputError, match="Bench needs an `episode_length`"):
         dj.train(Bench())
+
+
+def test_physics_multiplies_in_float32_whatever_the_default():
+    env, key = envs.resolve(Bench(episode_length=10)).env, keys.wrap(keys.root(0))
+    _, state = jax.eval_shape(env.reset, key, env.default_params)
+    with jax.default_matmul_precision("tensorfloat32"):
+        text = jax.jit(env.step).lower(key, state, jnp.ones(5), env.default_params).as_text()
+    matmuls = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert matmuls
+    assert all("[HIGHEST, HIGHEST]" in line for line in matmuls)

@@ -53,6 +53,7 @@ def test_each_episode_has_its_own_parameters_and_a_fresh_start(costly):
     assert abs(np.corrcoef([mass, legs, start]) - np.eye(3)).max() < 0.1
 
 
+@pytest.mark.slow
 def test_a_costly_reset_is_made_about_once_an_episode_whatever_the_neighbours():
     made = []
 

@@ -1,7 +1,9 @@
 """A folder refuses code that behaves otherwise, and never the code that it began with."""
 
 import dataclasses
+import importlib
 import json
+import sys
 
 import flax.linen as nn
 import gymnasium
@@ -101,6 +103,56 @@ def test_a_host_environment_that_never_repeats_is_known_by_its_source(monkeypatc
     monkeypatch.undo()
     monkeypatch.setattr(Drift, "step", lambda *args, step=Drift.step: step(*args))
     assert "its source was" in differences(stored, make)
+
+
+GOAL = """
+import os
+import gymnasium
+import numpy as np
+
+BONUS, PORT = 10, os.getpid()
+
+class Goal(gymnasium.Env):
+    observation_space, action_space = gymnasium.spaces.Box(0, 999), gymnasium.spaces.Discrete(2)
+    penalty = 5
+
+    def __init__(self, reward_type="dense", log_dir="/a"):
+        self.reward_type, self.log_dir, self.port = reward_type, log_dir, PORT
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        at_goal = 1.0 + BONUS - self.penalty * (self.reward_type == "dense")
+        return np.float32([self.time]), at_goal * (self.time == 500), self.time == 500, False, {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_refused"),
+    [
+        ("1.0 +", "1000.0 +", True),
+        ("1.0 +", "-1.0 +", True),
+        ("= 10,", "= 20,", True),
+        ("penalty = 5", "penalty = 7", True),
+        ('type="dense"', 'type="sparse"', True),
+        ("at_goal", "final_reward", False),
+        ("self.time += 1", "self.time = self.time + 1  # Counted in 2 ways.", False),
+        ('"/a"', '"/b"', False),
+        ("getpid", "getppid", False),
+    ],
+)
+def test_a_reward_that_no_seeded_step_reaches_still_counts(
+    old, new, is_refused, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, source in {"goal_before": GOAL, "goal_after": GOAL.replace(old, new)}.items():
+        (tmp_path / f"{name}.py").write_text(source)
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    before, after = (importlib.import_module(f"goal_{x}").Goal for x in ("before", "after"))
+    assert bool(differences(described(before), after)) == is_refused
 
 
 def test_after_an_upgrade_an_edit_is_refused_and_rounding_in_chaos_is_not(upgrade):

@@ -84,6 +84,7 @@ def test_a_small_space_is_tried_once_over():
     assert sorted(t["n_step"] for t in drawn(Search.of({"trials": 9}, ranges))) == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_trials_cross_a_grid_share_a_compile_and_can_be_added_to(tmp_path, count_compiles):
     space = SPACE | {"tau": [0.1, 0.2]}
     with count_compiles() as compiles:

@@ -113,7 +113,7 @@ def test_a_smaller_buffer_keeps_the_newest_transitions(result):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"steps": 400}, "already taken 400"),
+        ({"steps": 396}, "already taken 400"),
         ({"num_envs": 2}, "num_envs cannot change"),
         ({"hidden": (8, 8)}, r"W1.* is \(2, 16\) and should be \(2, 8\)"),
         ({"normalize_observations": False}, "observations.* should be absent"),

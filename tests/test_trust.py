@@ -388,6 +388,7 @@ class Discounted(DmWalk):
         return step._replace(discount=self.DISCOUNTS[int(step.observation[1])])
 
 
+@pytest.mark.slow
 def test_dm_envs_discounts_reach_the_targets_and_the_discounted_return():
     result = dj.train(Discounted, TINY, 0)
     kept, state = stored(result), result.state

@@ -78,6 +78,7 @@ def test_an_export_may_leave_the_number_of_members_open():
     assert jax.export.export(doubled)(members).call(jnp.arange(9)).tolist() == [*range(0, 18, 2)]
 
 
+@pytest.mark.slow
 def test_donated_states_go_on_in_place():
     def run(seed, state=None, steps=10**5):
         config = TINY.replace(steps=steps, buffer_size=10**5)
@@ -96,6 +97,7 @@ def test_a_mean_over_the_members_takes_in_all_of_them():
     assert jax.vmap(centred, axis_name="members")(jnp.arange(9.0)).tolist() == [*range(-4, 5)]
 
 
+@pytest.mark.slow
 def test_a_vmapped_run_takes_turns_and_holds_only_their_replay(monkeypatch):
     def run(seed):
         return dj.train(Slider(), TINY.replace(steps=80), seed)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ddpg_jax.configuration.settings import as_plain, identity
-from ddpg_jax.envs import StaticEnv, class_name, is_registered, seeded_steps
+from ddpg_jax.envs import StaticEnv, class_name, is_registered, provenance, seeded_steps
 from ddpg_jax.envs.host import HostEnvironment
 from ddpg_jax.envs.params import Variation, flattened
 from ddpg_jax.envs.varied import varied
@@ -62,8 +62,6 @@ def _in_behaviour(stored: Record, now: Record) -> list[str]:
     series = behaviour.differences(stored["behaviour"], now["behaviour"])
     first = {name.partition(":")[0]: values for name, values in reversed(series.items())}
     found = [f"its {name} differ ({values})" for name, values in reversed(first.items())]
-    if not (stored.get("repeats", True) and now.get("repeats", True)):
-        was, has = stored.get("provenance", {}), now.get("provenance", {})
-        changed = [key for key in was if has.get(key, was[key]) != was[key]]
-        found += [f"its {key} was {was[key]} and is now {has[key]}" for key in changed]
-    return found
+    repeats = stored.get("repeats", True) and now.get("repeats", True)
+    made = stored.get("provenance", {}), now.get("provenance", {})
+    return found + provenance.changes(*made, repeats)

@@ -25,7 +25,7 @@ def differences(stored: Plan, asked: Plan, kept_state: bool, finished: np.ndarra
 
     first_shape = (*stored.earlier_shapes, stored.shape)[0]
     needed = dict(zip([*stored.space, "env", "seeds"], first_shape, strict=True))
-    needed["env"] = len(stored.envs)
+    needed |= {"env": len(stored.envs), "steps": 0}  # A mistyped `steps` may never finish.
     for name, old, new in _axes(stored, asked):
         places = sorted({*range(needed[name]), *_places(stored, name)[finished]})
         if lost := _without([old[place] for place in places], new):

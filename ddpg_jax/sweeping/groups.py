@@ -94,7 +94,8 @@ class Group:
 
     @functools.cached_property
     def policy_structure(self) -> Any:
-        return jax.tree.structure(learner.policy(self.example.config, self._shapes.learner))
+        policy = functools.partial(learner.policy, self.example.config)
+        return jax.tree.structure(jax.eval_shape(policy, self._shapes.learner))
 
     @functools.cached_property
     def _shapes(self) -> AgentState:
