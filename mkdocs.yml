@@ -1,7 +1,8 @@
 site_name: ddpg_jax
 strict: true
 theme: {name: readthedocs, highlightjs: false}
-hooks: [scripts/site_hooks.py]
+hooks: [docs/site_hooks.py]
+exclude_docs: site_hooks.py
 validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
 markdown_extensions: [pymdownx.superfences]
 plugins:

@@ -1,24 +1,24 @@
 """DDPG and its family, compiled end to end in JAX, for one agent or thousands."""
 
-from ddpg_jax import learner, losses, networks
+from ddpg_jax.agent.agent import TrainState
+from ddpg_jax.agent.buffer import Buffer
+from ddpg_jax.agent.custom_loop import prefill, specs_of
+from ddpg_jax.agent.env_check import check
+from ddpg_jax.algorithm import learner, losses, networks
 from ddpg_jax.algorithm.policy import Policy
-from ddpg_jax.analysis.runs import Runs, load
-from ddpg_jax.cluster import connect
-from ddpg_jax.configuration.config import Config
+from ddpg_jax.buffers.transitions import Batch, Transition
+from ddpg_jax.config.config import Config
 from ddpg_jax.envs import Environment, Step
 from ddpg_jax.errors import InputError, PeerError, SimulatorError, StorageError
-from ddpg_jax.experience.transitions import Batch, Transition
-from ddpg_jax.one_agent.agent import TrainState
-from ddpg_jax.one_agent.buffer import Buffer
-from ddpg_jax.one_agent.checkup import check
-from ddpg_jax.one_agent.own_loop import prefill, specs_of
 from ddpg_jax.policies.exporting import export, load_policy
 from ddpg_jax.policies.playing import evaluate
 from ddpg_jax.policies.video import record
-from ddpg_jax.result import Result
+from ddpg_jax.results.runs import Runs, load
+from ddpg_jax.results.train_result import Result
 from ddpg_jax.spaces.bijectors import AffineBijector, Chain, TanhBijector
 from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec
-from ddpg_jax.sweep import replay, sweep
+from ddpg_jax.sweeps.cluster import connect
+from ddpg_jax.sweeps.sweep import replay, sweep
 from ddpg_jax.train import train
 
 __all__ = [

@@ -11,33 +11,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ddpg_jax import envs, learner
+from ddpg_jax import envs
+from ddpg_jax.agent import agent, custom_parts, loop
+from ddpg_jax.agent.agent import AgentState, TrainState
+from ddpg_jax.agent.evaluation import Callback, Evaluation, evaluate
+from ddpg_jax.agent.schedule import Schedule, Span
+from ddpg_jax.algorithm import learner
 from ddpg_jax.algorithm.policy import Policy, QFunction
-from ddpg_jax.configuration.config import TRACED_FIELDS, Config, or_default
+from ddpg_jax.backends import keys, memory, programs
+from ddpg_jax.backends.kernels import perceptron
+from ddpg_jax.backends.kernels.shapes import Tiling
+from ddpg_jax.buffers.replay import Cursor
+from ddpg_jax.config.config import TRACED_FIELDS, Config, or_default
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
-from ddpg_jax.experience.replay import Cursor
-from ddpg_jax.kernels import perceptron
-from ddpg_jax.kernels.shapes import Tiling
-from ddpg_jax.one_agent import agent, custom_parts, loop
-from ddpg_jax.one_agent.agent import AgentState, TrainState
-from ddpg_jax.one_agent.evaluation import Callback, Evaluation, evaluate
-from ddpg_jax.one_agent.schedule import Schedule, Span
-from ddpg_jax.populations import kernel_choice, memory, snapshot, turns
-from ddpg_jax.populations.alone import LoneAgent, trained
-from ddpg_jax.populations.footprint import Footprint
-from ddpg_jax.populations.host_wave import HostPopulation
-from ddpg_jax.populations.placement import (
+from ddpg_jax.population import kernel_choice, snapshot, tiled_vmap
+from ddpg_jax.population.footprint import Footprint
+from ddpg_jax.population.host_wave import HostPopulation
+from ddpg_jax.population.placement import (
     Placement,
     available_devices,
     should_tune,
     tile_under_vmap,
     working_bytes,
 )
-from ddpg_jax.populations.population import Member
-from ddpg_jax.result import Origin, Result
+from ddpg_jax.population.single_agent import SingleAgent, trained
+from ddpg_jax.population.wave import Member
+from ddpg_jax.results.train_result import Origin, Result
 from ddpg_jax.spaces.bijectors import AffineBijector
-from ddpg_jax.support import keys, programs
 
 _Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
 # As a wave has them: `[1, evaluations]`.
@@ -134,7 +135,7 @@ def _tiling(env: envs.StaticEnv, member: Member, state: TrainState | None) -> Ti
     device = available_devices()[0]
     if choice := kernel_choice.without_trial(env, member.config, device):
         return choice.tiling
-    sizes = turns.vmaps_over((member, state))
+    sizes = tiled_vmap.vmaps_over((member, state))
     # XLA cannot split a kernel of ours between devices, as it can its own. `shard_map` does that.
     is_wrapped = bool(sizes) or programs.is_under_jit()
     may_be_split = is_wrapped and jax.device_count() > 1 and not programs.is_under_shard_map()
@@ -168,7 +169,9 @@ def _as_one_program(
     legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
     tuned = should_tune(member.config, 1, programs.platform())
     # Tiles of given states would be written beside them, at twice the memory.
-    vmaps = len(turns.vmaps_over(member)) if state is None and programs.is_traced(member) else 0
+    vmaps = (
+        len(tiled_vmap.vmaps_over(member)) if state is None and programs.is_traced(member) else 0
+    )
     tile = tile_under_vmap(programs.platform()) if vmaps else None
     shape = env, schedule.capacity, programs.structure(member.config), len(legs)
     for_gpu = programs.platform() == "gpu" and not programs.is_under_jit()
@@ -185,7 +188,7 @@ def _on_device(
     callback: Callback | None,
 ) -> _Outcome:
     start = None if state is None else _restocked(state.agent)
-    run = LoneAgent(env, schedule, member, placement, start)
+    run = SingleAgent(env, schedule, member, placement, start)
     try:
         for stop in schedule.stops if callback else [schedule.last]:
             while run.step < stop:
@@ -313,7 +316,7 @@ def _program(
     @functools.wraps(_run)
     def run(*args: Any) -> _Outcome:
         with perceptron.using(tiling):
-            return turns.in_tiles(lambda: _run(*args), tile, vmaps) if tile else _run(*args)
+            return tiled_vmap.in_tiles(lambda: _run(*args), tile, vmaps) if tile else _run(*args)
 
     return programs.jit(run, tuned, for_gpu, static_argnums=(0, 1))
 

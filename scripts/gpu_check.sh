@@ -7,4 +7,4 @@ cd "$(dirname "$0")/.."
 # No falling back to the CPU, and room for several processes on the card.
 export JAX_PLATFORMS="${JAX_PLATFORMS:-cuda}" XLA_PYTHON_CLIENT_PREALLOCATE=false
 export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES:-0}"
-exec python scripts/gpu_check.py "$@"
+exec python scripts/benchmarks/gpu_check.py "$@"

@@ -16,8 +16,8 @@ from gymnasium import spaces
 from toys import Slider
 
 import ddpg_jax as dj
-from ddpg_jax.envs import trial
-from ddpg_jax.support import keys
+from ddpg_jax.backends import keys
+from ddpg_jax.envs.host import trial
 
 # Of the episodes that only try an environment, or record how it behaves.
 TRIAL_SEEDS = {

@@ -9,8 +9,8 @@ from toys import Wide, slow
 import ddpg_jax as dj
 from ddpg_jax import envs
 from ddpg_jax.cli import main
-from ddpg_jax.plans.plan import Plan
-from ddpg_jax.sweeping.groups import SHARE_OF_MEMORY, Roster, grouped
+from ddpg_jax.runs.plan import Plan
+from ddpg_jax.sweeps.groups import SHARE_OF_MEMORY, Roster, grouped
 
 ROOT = Path(__file__).parent.parent
 PAGES = {

@@ -9,7 +9,7 @@ from host_toys import Walk
 from toys import TINY, Slider, assert_same_bits
 
 import ddpg_jax as dj
-from ddpg_jax.populations import alone
+from ddpg_jax.population import single_agent
 
 
 def ctrl_c():
@@ -26,13 +26,15 @@ def assert_goes_on(interrupt, env, config):
 
 
 def test_ctrl_c_while_a_chunk_holds_the_state_waits_for_that_chunk(monkeypatch):
-    def leg_table(schedule, first, stops, end, table=alone.leg_table):
+    def leg_table(schedule, first, stops, end, table=single_agent.leg_table):
         if first == TINY.warmup_steps // TINY.num_envs:
             ctrl_c()
         return table(schedule, first, stops, end)
 
-    monkeypatch.setattr(alone.Pace, "next_chunk", lambda _, __, first, ___: ([], first + 5))
-    monkeypatch.setattr(alone, "leg_table", leg_table)
+    monkeypatch.setattr(
+        single_agent.ChunkPlanner, "next_chunk", lambda _, __, first, ___: ([], first + 5)
+    )
+    monkeypatch.setattr(single_agent, "leg_table", leg_table)
     with pytest.raises(KeyboardInterrupt) as caught:
         dj.train(Slider(), TINY, 0)
     monkeypatch.undo()

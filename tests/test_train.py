@@ -10,9 +10,9 @@ import pytest
 from toys import TINY, Slider, Wide, assert_close, assert_same_bits, slow, stored
 
 import ddpg_jax as dj
-from ddpg_jax.configuration.config import TRACED_FIELDS
-from ddpg_jax.experience.transitions import Outcome
-from ddpg_jax.support.counter import Counter
+from ddpg_jax.backends.counter import Counter
+from ddpg_jax.buffers.transitions import Outcome
+from ddpg_jax.config.config import TRACED_FIELDS
 
 ENV = Slider()
 TEN_UPDATES = TINY.replace(steps=80)

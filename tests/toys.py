@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ import pytest
 
 import ddpg_jax as dj
 
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 # One small structure for most tests, so that they share compiled programs.
 TINY = dj.Config(
     steps=400, num_envs=4, warmup_steps=40, batch_size=16, hidden=(16, 16), evals=2, eval_episodes=4

@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from ddpg_jax import networks
-from ddpg_jax.algorithm import categorical
+from ddpg_jax.algorithm import categorical, networks
 from ddpg_jax.algorithm.categorical import ReturnRange
-from ddpg_jax.algorithm.descent import Network
 from ddpg_jax.algorithm.normalize import Units
-from ddpg_jax.configuration.config import Config, Reduction
+from ddpg_jax.algorithm.optimization import Network
+from ddpg_jax.config.config import Config, Reduction
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.spaces.bijectors import TanhBijector
 from ddpg_jax.spaces.choices import Choices

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ddpg_jax.configuration.config import Config
+from ddpg_jax.config.config import Config
 from ddpg_jax.errors import InputError
 
 # Equal Ornstein-Uhlenbeck processes whose time constants are evenly spaced in the logarithm add up

@@ -19,7 +19,7 @@ _MOST_REWARDS = 30.0
 _NOTHING = -1e30
 
 
-class Moments(struct.PyTreeNode):
+class RunningStatistics(struct.PyTreeNode):
     """A running mean and variance."""
 
     # A float, so that it cannot wrap. Once it stops rising, old data is slowly forgotten.
@@ -101,8 +101,8 @@ class Units(struct.PyTreeNode):
     """Networks see actions in [-1, 1] and, unless switched off, scaled observations and rewards."""
 
     bounds: AffineBijector
-    observations: Moments | None
-    rewards: Moments | None
+    observations: RunningStatistics | None
+    rewards: RunningStatistics | None
     # While training, if anything is scaled.
     extremes: Extremes | None = None
 

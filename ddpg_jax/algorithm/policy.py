@@ -10,11 +10,11 @@ from flax import struct
 
 from ddpg_jax.algorithm import models
 from ddpg_jax.algorithm.normalize import Units
+from ddpg_jax.backends import keys
+from ddpg_jax.backends.fingerprints import Fingerprint, traced, tracing
+from ddpg_jax.backends.matmuls import multiplying_in
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Packing
-from ddpg_jax.support import keys
-from ddpg_jax.support.fingerprints import Fingerprint, traced, tracing
-from ddpg_jax.support.matmuls import multiplying_in
 
 
 class _Trained(struct.PyTreeNode):

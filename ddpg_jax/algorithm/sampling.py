@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 from ddpg_jax.algorithm import models, noise
 from ddpg_jax.algorithm.models import LearnerState
-from ddpg_jax.configuration.config import Config
-from ddpg_jax.experience import priorities
-from ddpg_jax.experience.replay import Cursor, Replay
-from ddpg_jax.experience.transitions import Batch
+from ddpg_jax.backends import keys
+from ddpg_jax.buffers import priorities
+from ddpg_jax.buffers.replay import Cursor, Replay
+from ddpg_jax.buffers.transitions import Batch
+from ddpg_jax.config.config import Config
 from ddpg_jax.spaces.packing import Packing
-from ddpg_jax.support import keys
 
 # Every row keeps some chance, and no sum of priorities overflows.
 _ERRORS = (1e-6, 1e20)

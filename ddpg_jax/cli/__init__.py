@@ -11,12 +11,12 @@ from typing import Any
 
 import tyro
 
-from ddpg_jax.analysis.runs import NoWinnerError
+from ddpg_jax.backends import signals
 from ddpg_jax.cli import flags
 from ddpg_jax.cli.commands import COMMANDS, Train, Training
-from ddpg_jax.configuration.config import Config
+from ddpg_jax.config.config import Config
 from ddpg_jax.errors import InputError, PeerError, PeerRaisedError, SimulatorError, StorageError
-from ddpg_jax.support import signals
+from ddpg_jax.results.runs import NoWinnerError
 
 # EX_TEMPFAIL, by which a command says that trying again later may work.
 _TRY_AGAIN = 75

@@ -15,20 +15,18 @@ import numpy as np
 import platformdirs
 import tyro
 
-from ddpg_jax import cluster, report
-from ddpg_jax.analysis.runs import Runs, load
+from ddpg_jax.agent.env_check import check
 from ddpg_jax.cli import printing, sweepfile
-from ddpg_jax.configuration.config import Config
-from ddpg_jax.configuration.presets import PRESETS
-from ddpg_jax.errors import (
-    FolderError,
-    InputError,
-)
-from ddpg_jax.one_agent.checkup import check
+from ddpg_jax.config.config import Config
+from ddpg_jax.config.presets import PRESETS
+from ddpg_jax.errors import FolderError, InputError
 from ddpg_jax.policies.exporting import Format, export
-from ddpg_jax.populations.placement import Device
-from ddpg_jax.sweep import sweep
-from ddpg_jax.sweeping.options import CHECKPOINT_SECONDS
+from ddpg_jax.population.placement import Device
+from ddpg_jax.results import report
+from ddpg_jax.results.runs import Runs, load
+from ddpg_jax.sweeps import cluster
+from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS
+from ddpg_jax.sweeps.sweep import sweep
 
 _Switch = tyro.conf.FlagCreatePairsOff[bool]
 _Folder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DIR")]

@@ -11,10 +11,10 @@ from tyro.constructors import (
     UnsupportedTypeAnnotationError,
 )
 
-from ddpg_jax.configuration.config import Config, Noise
-from ddpg_jax.configuration.parts import NoiseProcess, Part
+from ddpg_jax.config.config import Config, Noise
+from ddpg_jax.config.parts import NoiseProcess, Part
 from ddpg_jax.errors import InputError
-from ddpg_jax.plans.method import Search
+from ddpg_jax.runs.search_spec import Search
 
 registry = ConstructorRegistry()
 

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ddpg_jax.analysis import stats
-from ddpg_jax.analysis.runs import Runs
-from ddpg_jax.configuration.settings import shown
+from ddpg_jax.config.settings import shown
 from ddpg_jax.envs import BUILT_IN
 from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES
 from ddpg_jax.errors import InputError, counted
-from ddpg_jax.report.findings import (
+from ddpg_jax.results import stats
+from ddpg_jax.results.report.findings import (
     edges,
     estimate,
     failures,
@@ -23,6 +22,7 @@ from ddpg_jax.report.findings import (
     rerun,
     verdict,
 )
+from ddpg_jax.results.runs import Runs
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,11 +13,11 @@ from typing import Any
 import yaml
 
 from ddpg_jax.cli import flags
-from ddpg_jax.configuration.config import Config
+from ddpg_jax.config.config import Config
 from ddpg_jax.errors import InputError, unknown_name
-from ddpg_jax.plans import axes
-from ddpg_jax.plans.method import Search
-from ddpg_jax.plans.ranges import KINDS, Range
+from ddpg_jax.runs import axes
+from ddpg_jax.runs.ranges import KINDS, Range
+from ddpg_jax.runs.search_spec import Search
 
 MOST_BYTES = 2**20
 MOST_DEPTH = 16

@@ -6,17 +6,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ddpg_jax.envs import simulators
+from ddpg_jax.backends.programs import is_under_transformation
 from ddpg_jax.envs.card_game import CardGame
-from ddpg_jax.envs.closing import Opened
-from ddpg_jax.envs.home import Home
-from ddpg_jax.envs.host import HostEnvironment
-from ddpg_jax.envs.identity import StaticEnv
+from ddpg_jax.envs.host import simulators
+from ddpg_jax.envs.host.closing import Opened
+from ddpg_jax.envs.host.environment import HostEnvironment
+from ddpg_jax.envs.host.probe import numeric_defaults, probed
+from ddpg_jax.envs.host.thread import SimulatorThread
 from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES, descends_from
-from ddpg_jax.envs.probe import numeric_defaults, probed
 from ddpg_jax.envs.protocol import Environment, Step
+from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.errors import InputError, unknown_name
-from ddpg_jax.support.programs import is_under_transformation
 
 __all__ = ["BUILT_IN", "Environment", "StaticEnv", "Step", "by_name", "class_name", "resolve"]
 
@@ -31,7 +31,7 @@ def resolve(env: Any) -> StaticEnv:
         return _named(env)
     if callable(env) and (isinstance(env, type) or not _on_device(env)):
         # A function may as well make a JAX environment, from tracers that are this thread's.
-        with Opened(Home(in_place=is_under_transformation())) as opened:
+        with Opened(SimulatorThread(in_place=is_under_transformation())) as opened:
             with opened.noting_children():
                 made = opened.home.call(simulators.made_by, env)
             return _on_device(made) or probed(env, made, opened, numeric_defaults(env, made))

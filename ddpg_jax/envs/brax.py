@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from brax import envs
 
+from ddpg_jax.backends.programs import as_libraries_expect
 from ddpg_jax.envs import physics
-from ddpg_jax.envs.identity import StaticEnv
+from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.errors import InputError, unknown_name
-from ddpg_jax.support.programs import as_libraries_expect
 
 # What `brax.envs.create` gives every environment.
 _EPISODE_LENGTH = 1000

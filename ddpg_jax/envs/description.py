@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from ddpg_jax.configuration.settings import as_plain, identity
-from ddpg_jax.envs import StaticEnv, class_name, is_registered, provenance, seeded_steps
-from ddpg_jax.envs.host import HostEnvironment
+from ddpg_jax.backends import behaviour, digests
+from ddpg_jax.backends.digests import Record
+from ddpg_jax.config.settings import as_plain, identity
+from ddpg_jax.envs import StaticEnv, class_name, is_registered, seeded_steps
+from ddpg_jax.envs.host import provenance
+from ddpg_jax.envs.host.environment import HostEnvironment
 from ddpg_jax.envs.params import Variation, flattened
 from ddpg_jax.envs.varied import varied
-from ddpg_jax.support import behaviour, digests
-from ddpg_jax.support.digests import Record
 
 
 def describe(given: Any, env: StaticEnv, observed: Record | None) -> Record:

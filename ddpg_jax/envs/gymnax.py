@@ -11,11 +11,11 @@ import numpy as np
 from gymnax.environments import spaces
 from gymnax.environments.environment import Environment as BaseEnvironment
 
-from ddpg_jax.envs.identity import StaticEnv
+from ddpg_jax.backends.programs import as_libraries_expect, is_traced
 from ddpg_jax.envs.protocol import Environment, Step
+from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.specs import BoundedArraySpec
-from ddpg_jax.support.programs import as_libraries_expect, is_traced
 
 
 class GymnaxEnvironment(Environment):

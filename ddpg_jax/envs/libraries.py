@@ -27,7 +27,8 @@ class Library(NamedTuple):
     def adapter(self) -> ModuleType:
         if not self.is_installed:
             raise missing_extra(f"A {self.name} environment", self.extra)
-        return importlib.import_module(f"ddpg_jax.envs.{self.name}")
+        package = "ddpg_jax.envs" if self.base else "ddpg_jax.envs.host"
+        return importlib.import_module(f"{package}.{self.name}")
 
 
 GYMNAX = Library("gymnax", "gymnax", "", base="gymnax.environments.environment.Environment")

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ddpg_jax.configuration.settings import as_plain
+from ddpg_jax.backends.programs import is_traced
+from ddpg_jax.config.settings import as_plain
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.spaces.specs import as_array
-from ddpg_jax.support.programs import is_traced
 
 
 class Variation(NamedTuple):

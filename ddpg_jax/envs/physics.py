@@ -16,11 +16,11 @@ import mujoco
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from ddpg_jax.envs.identity import StaticEnv
+from ddpg_jax.backends.programs import as_libraries_expect
 from ddpg_jax.envs.protocol import Environment, Step
+from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.specs import BoundedArraySpec
-from ddpg_jax.support.programs import as_libraries_expect
 
 # Each parameter is a factor on these fields of the MJX model, to this power.
 _SCALED = {

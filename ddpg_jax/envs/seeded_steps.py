@@ -13,15 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ddpg_jax.envs import provenance
-from ddpg_jax.envs.identity import StaticEnv, up_to_date
+from ddpg_jax.backends import behaviour, digests, keys
+from ddpg_jax.backends.behaviour import Behaviour, fixed
+from ddpg_jax.backends.digests import Record
+from ddpg_jax.envs.host import provenance
+from ddpg_jax.envs.host.pool import Owner, Pool
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.pool import Owner, Pool
+from ddpg_jax.envs.static_env import StaticEnv, up_to_date
 from ddpg_jax.envs.task import Episode, Task
 from ddpg_jax.errors import SimulatorError
-from ddpg_jax.support import behaviour, digests, keys
-from ddpg_jax.support.behaviour import Behaviour, fixed
-from ddpg_jax.support.digests import Record
 
 # One is long enough to reach most time limits. The others show how episodes begin.
 _LENGTHS = (256, 2, 2, 2)

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from ddpg_jax.envs import soundness
-from ddpg_jax.envs.host import HostEnvironment
-from ddpg_jax.envs.identity import StaticEnv, up_to_date
+from ddpg_jax.backends import keys
+from ddpg_jax.backends.programs import is_traced, is_under_jit, is_under_shard_map
+from ddpg_jax.envs import validity
+from ddpg_jax.envs.host.environment import HostEnvironment
 from ddpg_jax.envs.params import Variation, flattened, overridden
 from ddpg_jax.envs.protocol import Environment, Step
+from ddpg_jax.envs.static_env import StaticEnv, up_to_date
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import flat_bounds
-from ddpg_jax.support import keys
-from ddpg_jax.support.programs import is_traced, is_under_jit, is_under_shard_map
 
 
 class Episode(struct.PyTreeNode):
@@ -142,8 +142,8 @@ def fault_of_first_steps(env: StaticEnv, task: Task) -> str | None:
     """What makes training on a JAX environment pointless, if anything does."""
     given = task.variation.typical()
     generator = np.random.default_rng(0)
-    words = generator.integers(2**32, size=(soundness.STEPS, 2, 2), dtype=np.uint32)
-    choices = np.float32(generator.uniform(-1, 1, (soundness.STEPS, task.actions.size)))
+    words = generator.integers(2**32, size=(validity.STEPS, 2, 2), dtype=np.uint32)
+    choices = np.float32(generator.uniform(-1, 1, (validity.STEPS, task.actions.size)))
     if is_under_jit():
         with jax.ensure_compile_time_eval():
             steps = _nested(env, given, words, choices)
@@ -153,7 +153,7 @@ def fault_of_first_steps(env: StaticEnv, task: Task) -> str | None:
         return None
     *observations, reward = jax.device_get(steps)
     obs, next_obs = map(task.observations.entries, observations)
-    return soundness.fault(task.observations, soundness.Steps(obs, next_obs, reward))
+    return validity.fault(task.observations, validity.Steps(obs, next_obs, reward))
 
 
 @up_to_date

@@ -4,12 +4,12 @@ from typing import Any
 
 import jax
 
-from ddpg_jax.envs.host import HostEnvironment
-from ddpg_jax.envs.identity import StaticEnv
+from ddpg_jax.backends import keys
+from ddpg_jax.backends.fingerprints import Fingerprint, traced
+from ddpg_jax.envs.host.environment import HostEnvironment
 from ddpg_jax.envs.params import Variation
+from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.envs.task import Task
-from ddpg_jax.support import keys
-from ddpg_jax.support.fingerprints import Fingerprint, traced
 
 
 def varied(env: StaticEnv, variation: Variation) -> StaticEnv:

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.errors import InputError, missing_extra, unknown_name
-from ddpg_jax.store import files, policies
+from ddpg_jax.runs.storage import files, policies
 
 Format = Literal["onnx", "safetensors"]
 

@@ -11,11 +11,11 @@ from jax.extend.core import Literal
 from onnx import helper, numpy_helper
 
 from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.backends.programs import shaped_for
 from ddpg_jax.errors import InputError
+from ddpg_jax.runs.storage.files import VERSION
 from ddpg_jax.spaces.packing import Part
 from ddpg_jax.spaces.specs import is_float
-from ddpg_jax.store.files import VERSION
-from ddpg_jax.support.programs import shaped_for
 
 # Old enough for the runtimes of recent years.
 _OPSET = 18

@@ -10,21 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from ddpg_jax import envs
+from ddpg_jax.agent import host_rollout, rollout
+from ddpg_jax.agent.host_rollout import playing_at_once
 from ddpg_jax.algorithm.policy import Policy
-from ddpg_jax.configuration.fields import whole_number
+from ddpg_jax.backends import keys
+from ddpg_jax.backends.counter import Counter
+from ddpg_jax.backends.keys import Purpose
+from ddpg_jax.config.fields import whole_number
 from ddpg_jax.envs import StaticEnv
-from ddpg_jax.envs.identity import up_to_date
+from ddpg_jax.envs.host.pool import Owner, Pool
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.pool import Owner, Pool
+from ddpg_jax.envs.static_env import up_to_date
 from ddpg_jax.envs.task import Task
 from ddpg_jax.envs.varied import varied
 from ddpg_jax.errors import InputError
-from ddpg_jax.one_agent import host_rollout, rollout
-from ddpg_jax.one_agent.host_rollout import playing_at_once
 from ddpg_jax.policies import scripted
-from ddpg_jax.support import keys
-from ddpg_jax.support.counter import Counter
-from ddpg_jax.support.keys import Purpose
 
 
 def evaluate(

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from ddpg_jax.agent.rollout import Scores, Tally
 from ddpg_jax.envs.task import Episode, Task
 from ddpg_jax.errors import InputError
-from ddpg_jax.one_agent.rollout import Scores, Tally
 from ddpg_jax.spaces.packing import Part
 
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from ddpg_jax import envs
 from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.backends.programs import as_libraries_expect
 from ddpg_jax.errors import InputError, missing_extra
 from ddpg_jax.policies import playing
-from ddpg_jax.store import files
-from ddpg_jax.support.programs import as_libraries_expect
+from ddpg_jax.runs.storage import files
 
 # A GIF can go no faster.
 _MOST_PER_SECOND = 50

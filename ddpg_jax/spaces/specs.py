@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from ddpg_jax.backends.programs import is_traced
 from ddpg_jax.errors import InputError
-from ddpg_jax.support.programs import is_traced
 
 # Libraries write "unbounded" as float32's largest value, or as a half or so of it.
 _LARGEST_BOUND = 1e30

@@ -1,0 +1,77 @@
+"""An agent's random numbers: a function of its seed, their purpose and the step, nothing else."""
+
+import enum
+import hashlib
+import math
+import struct
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ddpg_jax.backends.counter import Counter
+from ddpg_jax.errors import InputError
+
+# Of JAX's generators, this one gives the same numbers under any vmap or sharding.
+_GENERATOR = "threefry2x32"
+
+
+class Purpose(enum.IntEnum):
+    INIT = 0
+    TRAIN = 1
+    EVALUATE = 2
+    REEVALUATE = 3
+
+
+def root(seed: Any) -> Any:
+    """The two uint32 words that an integer seed or a PRNG key stands for."""
+    dtype, shape = getattr(seed, "dtype", np.dtype(type(seed))), getattr(seed, "shape", ())
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        if jax.random.key_impl(seed) == _GENERATOR:
+            return jax.random.key_data(seed)
+        return jax.random.bits(seed, (2,), jnp.uint32)
+    if dtype == np.uint32 and shape == (2,):
+        return seed
+    if jnp.issubdtype(dtype, jnp.integer) and shape == ():
+        if isinstance(seed, jax.core.Tracer):
+            return jnp.stack([jnp.uint32(0), jnp.uint32(seed)])
+        if 0 <= int(seed) < 2**32:  # JAX would silently keep only the low word of a larger one.
+            return np.array([0, int(seed)], np.uint32)
+    raise InputError(f"A seed is an integer from 0 to 2**32 - 1, or one PRNG key; got {seed!r}.")
+
+
+def seed_of(root: Any) -> int:
+    """The integer that gives `root`. One from a split key can need all of 64 bits."""
+    high, low = map(int, root)
+    return high << 32 | low
+
+
+def root_of(seed: int) -> np.ndarray:
+    """The inverse of `seed_of`."""
+    return np.array(divmod(seed, 2**32), np.uint32)
+
+
+def derive(root: jax.Array, purpose: Purpose, step: Counter) -> jax.Array:
+    # The purpose shares a word with the top of the count, which saves a hash.
+    key = jax.random.fold_in(wrap(root), 4 * step.high + int(purpose))
+    return jax.random.fold_in(key, step.low)
+
+
+def episode_seeds(root: Any, purpose: Purpose, step: int, index: int) -> tuple[int, int]:
+    """For an episode on the host: its simulator's seed, which fits a C int, and another."""
+    message = struct.pack("<2I3Q", *map(int, root), purpose, step, index)
+    first, second = struct.unpack("<IQ", hashlib.blake2b(message, digest_size=12).digest())
+    return first >> 1, second
+
+
+def words(key: jax.Array, *shapes: tuple[int, ...]) -> list[jax.Array]:
+    """Random uint32 arrays from one call, as each call to the generator is slow to compile."""
+    sizes = [math.prod(shape) for shape in shapes]
+    pieces = jax.lax.split(jax.random.bits(key, (sum(sizes),), jnp.uint32), sizes)
+    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def wrap(words: jax.Array) -> jax.Array:
+    """A key from each pair of words on the last axis."""
+    return jax.random.wrap_key_data(words, impl=_GENERATOR)

@@ -1,0 +1,59 @@
+"""Settings as plain values: to store them, compare them and show them."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ddpg_jax.config import parts
+from ddpg_jax.config.config import Config
+from ddpg_jax.config.fields import is_sequence
+from ddpg_jax.config.presets import PRESETS
+
+
+def as_plain(value: Any) -> Any:
+    """In Python's own types, but for a user's part. A float32 gets its shortest decimal."""
+    if isinstance(value, Mapping):
+        return {name: as_plain(item) for name, item in value.items()}
+    if isinstance(value, jax.Array | np.ndarray):
+        value = np.asarray(value)[()]
+    if isinstance(value, np.ndarray) or (is_sequence(value) and not parts.is_part(value)):
+        return tuple(map(as_plain, value))
+    if isinstance(value, np.floating):
+        return float(str(value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def identity(value: Any) -> Hashable:
+    """Equal for two settings that give the same run."""
+    if parts.is_part(value):
+        return parts.Missing(parts.name_of(value))
+    match value := as_plain(value):
+        case dict():
+            return frozenset((name, identity(item)) for name, item in value.items())
+        case tuple():
+            return tuple(map(identity, value))
+        case float() if not value.is_integer():
+            return float(np.float32(value))
+    return value if isinstance(value, Hashable) else repr(value)
+
+
+def shown(value: Any) -> str:
+    """As a person would write it."""
+    if parts.is_part(value):
+        return parts.name_of(value)
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(shown, value))}]"
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
+
+
+def nearest_preset(config: Config) -> tuple[str, dict[str, Any]]:
+    """The preset from which the fewest changes lead to `config`, and those changes."""
+
+    def changes(preset: str) -> dict[str, Any]:
+        own, other = config.settings(), Config.preset(preset).settings()
+        return {name: own[name] for name in own if identity(own[name]) != identity(other[name])}
+
+    preset = min(PRESETS, key=lambda name: len(changes(name)))
+    return preset, changes(preset)

@@ -1,0 +1,1 @@
+"""Environments that Python steps on the host: Gymnasium, dm_env and TF-Agents styles."""

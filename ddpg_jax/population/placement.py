@@ -1,0 +1,217 @@
+"""How a population is spread over the cores and devices at hand."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self, get_args
+
+import jax
+import numpy as np
+
+from ddpg_jax.algorithm.networks import RESIDUAL_EXPANSION
+from ddpg_jax.backends import cgroups, programs
+from ddpg_jax.backends.kernels import availability, perceptron
+from ddpg_jax.backends.kernels.shapes import Tiling
+from ddpg_jax.config.config import Config
+from ddpg_jax.errors import InputError, unknown_name
+
+Device = Literal["cpu", "gpu", "tpu"]
+
+# The second-level cache of a recent core.
+_CACHE_BYTES = 2**20
+# Measured: smaller tiles gain little over single members, and larger ones nothing more.
+_CPU_TILES = range(8, 17)
+# Multiply-adds in one pass from which a member gains by spreading over idle cores.
+_LARGE_PASS = 2**23
+AXIS = "members"
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Each call trains `tile` members on each of `devices`. Every field affects rounding.
+
+    An accelerator wants one large batch. A CPU wants each core to have only the members whose
+    networks fit in its cache. Host threads give it that with JAX's one CPU device, so no setting
+    has to be made before JAX starts.
+
+    Attributes:
+        tiling: Of the fused kernels, or None for XLA's.
+    """
+
+    devices: tuple[Any, ...]
+    tile: int
+    tuned: bool
+    tiling: Tiling | None = None
+
+    @classmethod
+    def choose(
+        cls, config: Config, members: int, devices: Sequence[Any], fitting: int, tuned: bool
+    ) -> Self:
+        """`fitting` members fit in one accelerator's memory, or in the host's."""
+        if devices[0].platform != "cpu":
+            devices = tuple(devices[:members])
+            per_device = _divide_up(members, len(devices))
+            return cls(devices, _divide_up(per_device, _divide_up(per_device, fitting)), tuned)
+
+        devices = tuple(devices[: min(members, fitting)])
+        # A tile rounds differently from a lone member, so only populations that gain much get one.
+        tile = min(_CACHE_BYTES // working_bytes(config), _CPU_TILES[-1])
+        alone = cls(devices, 1, tuned)
+        round_size = alone.lanes * len(devices) * tile
+        pays = tile in _CPU_TILES and members >= 2 * round_size and fitting >= round_size
+        is_known_small = config.actor is None and config.critic is None
+        return cls(devices, tile, tuned) if pays and is_known_small else alone
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
+
+    @property
+    def lanes(self) -> int:
+        """How many calls at once keep the hardware busy."""
+        return _divide_up(cores(), len(self.devices)) if self.on_cpu else 1
+
+    @property
+    def sharing_memory(self) -> int:
+        """How many members of a wave are in the same memory."""
+        return self.wave_size if self.on_cpu else self.tile
+
+    @property
+    def wave_size(self) -> int:
+        return self.tile * len(self.devices)
+
+    @property
+    def sharding(self) -> jax.NamedSharding:
+        """For arrays whose first axis is a wave's members."""
+        return jax.NamedSharding(jax.sharding.Mesh(np.array(self.devices), AXIS), jax.P(AXIS))
+
+    def in_wave(self, tree: Any) -> Any:
+        """The shapes that one member's arrays have in a wave."""
+        size, sharding = self.wave_size, self.sharding
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype, sharding=sharding), tree
+        )
+
+    def jit(self, function: Callable[..., Any], **settings: Any) -> Any:
+        """`jax.jit`, with this placement's kernels and compiler options."""
+
+        @functools.wraps(function)
+        def with_kernels(*args: Any) -> Any:
+            with perceptron.using(self.tiling):
+                return function(*args)
+
+        return programs.jit(with_kernels, self.tuned, self.devices[0].platform == "gpu", **settings)
+
+    def spread(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Maps `function(own, shared)` over the first axis of `own`, with no communication."""
+
+        def alone(own: Any, shared: Any) -> Any:
+            # XLA's CPU kernels are faster for a matmul than for a batch of one.
+            result = function(jax.tree.map(lambda x: x[0], own), shared)
+            return jax.tree.map(lambda x: x[None], result)
+
+        return self.on_each_device(alone if self.tile == 1 else jax.vmap(function, (0, None)))
+
+    def on_each_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For `function(tile, shared)`."""
+        specs: Any = {"in_specs": (jax.P(AXIS), jax.P()), "out_specs": jax.P(AXIS)}
+        return jax.shard_map(function, mesh=self.sharding.mesh, check_vma=False, **specs)
+
+    def describe(self, workers: int) -> str:
+        if self.on_cpu:
+            used = min(workers * len(self.devices), cores()) if self.tuned else cores()
+            where = f"{used} CPU core{'s' * (used > 1)}"
+        else:
+            where = f"{len(self.devices)} x {self.devices[0].device_kind}"
+        if self.tiling:
+            return f"{where} with fused kernels"
+        return f"{where} with XLA kernels" if self.devices[0].platform == "gpu" else where
+
+
+def layout_of(placement: Placement) -> dict[str, Any]:
+    """What a run folder records of a placement."""
+    kind, count = placement.devices[0].device_kind, len(placement.devices)
+    layout = {"device": kind, "devices": count, "tile": placement.tile, "tuned": placement.tuned}
+    return layout | ({"kernels": placement.tiling._asdict()} if placement.tiling else {})
+
+
+def placed_as(layout: Mapping[str, Any], devices: Sequence[Any]) -> Placement:
+    tuned = layout["tuned"] and programs.can_tune(devices[0].platform)
+    is_fused = "kernels" in layout and not availability.obstacle(devices[0])
+    tiling = Tiling(**layout["kernels"]) if is_fused else None
+    return Placement(tuple(devices[: layout["devices"]]), layout["tile"], tuned, tiling)
+
+
+def workers(waves: int, lanes: int) -> int:
+    """A few more workers than lanes take turns, where the last waves would leave some idle."""
+    counts = range(min(lanes, waves), waves + 1)
+    return next(n for n in counts if not 0 < waves % n < lanes)
+
+
+def working_bytes(config: Config) -> int:
+    """For each network, five copies of its weights and about four of a layer's activations."""
+    width = max(*config.hidden, *(config.actor_hidden or ()), config.atoms or 1)
+    layers = RESIDUAL_EXPANSION * len(config.hidden) if config.architecture == "residual" else 1
+    each = 5 * _inner_weights(config) + 4 * config.batch_size * width * layers
+    return 4 * (1 + config.critics) * each
+
+
+def should_tune(config: Config, members: int, platform: str) -> bool:
+    """Tuned programs keep to one core, which suits all but a large member with cores to spare."""
+    is_large = config.batch_size * _inner_weights(config) >= _LARGE_PASS
+    return programs.can_tune(platform) and not (is_large and 2 * members <= cores())
+
+
+def tile_under_vmap(platform: str) -> int | None:
+    """How many members of a user's own `vmap` to train at once, or None for all."""
+    return _CPU_TILES[0] * cores() if platform == "cpu" and jax.device_count() == 1 else None
+
+
+def available_devices() -> list[Any]:
+    """Every local device, unless the user has chosen one, or a platform, with `default_device`."""
+    chosen = jax.default_device.value
+    if chosen is not None and not isinstance(chosen, str):
+        return [chosen]
+    try:
+        return jax.local_devices(backend=chosen)
+    except (RuntimeError, AssertionError) as error:  # The second, if JAX_PLATFORMS finds nothing.
+        asked = chosen or jax.config.values["jax_platforms"] or "device"
+        extra = "tpu" if "tpu" in asked else "cuda"
+        raise InputError(
+            f"JAX found no {asked}, and nothing was run on the CPU in its place. It needs the "
+            f"hardware, its driver and the extra '{extra}'. {error}".strip()
+        ) from None
+
+
+@contextlib.contextmanager
+def using(device: str | None) -> Iterator[None]:
+    """Makes the block run on this kind of device, or else refuses at once."""
+    if device is not None and device not in get_args(Device):
+        raise unknown_name("device", device, get_args(Device))
+    with jax.default_device(device) if device else contextlib.nullcontext():
+        available_devices()
+        yield
+
+
+def cores() -> int:
+    """How many this process may run on, and has the quota to keep busy."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([allowed or 1, *_cpu_quotas()])
+
+
+@functools.cache
+def _cpu_quotas() -> list[int]:
+    return list(cgroups.cpu_quotas())
+
+
+def _inner_weights(config: Config) -> int:
+    if config.architecture == "residual":
+        return sum(2 * RESIDUAL_EXPANSION * width**2 for width in config.hidden)
+    return sum(a * b for a, b in itertools.pairwise(config.hidden))
+
+
+def _divide_up(total: int, part: int) -> int:
+    return -(-total // part)

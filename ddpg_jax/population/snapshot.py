@@ -1,0 +1,146 @@
+"""Moving a batch of agents' state to host arrays and back.
+
+Replay goes a block of rows at a time, so that neither direction needs room for a second copy.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ddpg_jax.agent.agent import AgentState, TrainState
+from ddpg_jax.buffers.priorities import Priorities
+from ddpg_jax.buffers.replay import Cursor
+from ddpg_jax.errors import InputError
+
+_BLOCK_BYTES = 2**26
+_PRIORITIES, _LARGEST = "priorities", "largest_priority"
+
+
+class Snapshot(NamedTuple):
+    """Each array has the members on its first axis. `replay` holds only the filled rows."""
+
+    steps: int
+    capacity: int
+    cursor: Cursor
+    history: dict[str, np.ndarray]
+    arrays: dict[str, np.ndarray]
+    replay: Iterable[np.ndarray]
+
+    @classmethod
+    def from_message(cls, message: Sequence[Any]) -> "Snapshot":
+        sent = cls(*message)
+        return sent._replace(cursor=Cursor(*sent.cursor))
+
+    def as_message(self) -> Sequence[Any]:
+        return self._replace(replay=list(self.replay))
+
+    def without(self, row: int) -> "Snapshot":
+        dropped = functools.partial(np.delete, obj=row, axis=0)
+        history, arrays = jax.tree.map(dropped, (self.history, self.arrays))
+        return self._replace(history=history, arrays=arrays, replay=map(dropped, self.replay))
+
+
+def take(state: TrainState, count: int, history: dict[str, np.ndarray]) -> Snapshot:
+    """Of the first `count` agents. Replay is read as it is iterated over."""
+    rows, filled = state.agent.replay.rows, state.cursor.filled
+
+    def blocks() -> Iterator[np.ndarray]:
+        capacity = rows.shape[1]
+        length = max(_BLOCK_BYTES * capacity // rows.nbytes, 1)
+        for start in range(0, filled, length):
+            block = _read_rows(rows, np.int32(start), min(length, capacity - start))
+            yield np.asarray(block)[:count, : filled - start]
+
+    arrays = {name: np.array(_data(x))[:count] for name, x in _without_replay(state.agent).items()}
+    if (tree := state.agent.replay.priorities) is not None:  # The rest of the tree follows.
+        arrays[_PRIORITIES] = np.array(tree.levels[0])[:count, :filled]
+        arrays[_LARGEST] = np.array(tree.largest)[:count]
+    return Snapshot(state.steps, rows.shape[1], state.cursor, history, arrays, blocks())
+
+
+def take_one(state: TrainState, history: dict[str, np.ndarray]) -> Snapshot:
+    return take(jax.tree.map(lambda x: jax.numpy.asarray(x)[None], state), 1, history)
+
+
+def joined(snapshots: Sequence[Snapshot]) -> Snapshot:
+    """Of several batches at one step, as one."""
+    if len(snapshots) == 1:
+        return snapshots[0]
+    parts = [(each.history, each.arrays) for each in snapshots]
+    history, arrays = jax.tree.map(lambda *each: np.concatenate(each), *parts)
+    replay = _joined_blocks([iter(each.replay) for each in snapshots])
+    return snapshots[0]._replace(history=history, arrays=arrays, replay=replay)
+
+
+def _joined_blocks(sources: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
+    """Their blocks end at different rows, since they were cut from waves of different sizes."""
+    rests: list[Any] = [next(source, None) for source in sources]
+    while rests[0] is not None:
+        length = min(rest.shape[1] for rest in rests)
+        yield np.concatenate([rest[:, :length] for rest in rests])
+        rests = [
+            rest[:, length:] if rest.shape[1] > length else next(source, None)
+            for rest, source in zip(rests, sources, strict=True)
+        ]
+
+
+def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:
+    """Fills `blank`, which is used up. It may have more rows of replay, and spare agents."""
+    rows, expected = blank.replay.rows, _without_replay(blank)
+
+    def placed(array: np.ndarray) -> jax.Array:
+        padded = array[np.minimum(np.arange(len(rows)), len(array) - 1)]
+        return jax.device_put(padded, rows.sharding)
+
+    def like(name: str, leaf: jax.Array) -> jax.Array:
+        array, data = snapshot.arrays.get(name), _data(leaf)
+        if array is None or (array.shape[1:], array.dtype) != (data.shape[1:], data.dtype):
+            raise InputError(f"The stored state does not fit this run: {name} differs.")
+        if _is_key(leaf):
+            return jax.random.wrap_key_data(placed(array), impl=jax.random.key_impl(leaf))
+        return placed(array)
+
+    leaves = [like(name, leaf) for name, leaf in expected.items()]
+    state = jax.tree.unflatten(jax.tree.structure(_with_replay(blank, None, None)), leaves)
+    start = 0
+    for block in snapshot.replay:
+        rows = _write_rows(rows, placed(block), np.int32(start)).block_until_ready()
+        start += block.shape[1]
+    if blank.replay.priorities is None:
+        return _with_replay(state, rows, None)
+    stored = np.pad(snapshot.arrays[_PRIORITIES], ((0, 0), (0, rows.shape[1] - start)))
+    tree = jax.device_put(_trees(placed(stored), placed(snapshot.arrays[_LARGEST])), rows.sharding)
+    return _with_replay(state, rows, tree)
+
+
+_trees = jax.jit(jax.vmap(Priorities.of))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _read_rows(rows: jax.Array, start: jax.Array, length: int) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(rows, start, length, 1)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write_rows(rows: jax.Array, block: jax.Array, start: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(rows, block, start, 1)
+
+
+def _with_replay(state: AgentState, rows: Any, priorities: Any) -> AgentState:
+    return state.replace(replay=state.replay.replace(rows=rows, priorities=priorities))
+
+
+def _without_replay(state: AgentState) -> dict[str, jax.Array]:
+    leaves = jax.tree.leaves_with_path(_with_replay(state, None, None))
+    return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
+
+
+def _is_key(leaf: jax.Array) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _data(leaf: jax.Array) -> jax.Array:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf

@@ -1,0 +1,87 @@
+"""A sweep's report: one HTML page that needs no network, and its ranking as CSV."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ddpg_jax.config.settings import shown
+from ddpg_jax.results import stats
+from ddpg_jax.results.report.findings import edges, good_values, importance, rerun, verdict
+from ddpg_jax.results.runs import Runs
+from ddpg_jax.runs.storage import files
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+NAME = "report.html"
+_MOST_ROWS = 50
+
+
+def write(runs: Runs, folder: Path) -> Path:
+    files.write(folder / "summary.csv", as_csv(runs.summary).encode("utf-8-sig"))
+    files.write(folder / NAME, as_html(runs, folder.resolve().name).encode(errors="replace"))
+    return folder / NAME
+
+
+def as_html(runs: Runs, title: str) -> str:
+    import jinja2  # These are slow to import.
+
+    from ddpg_jax.results.report import figures
+
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters.update(
+        shown=shown, number=_number, good_values=good_values, importance=importance
+    )
+    members, plan = runs.members, runs.plan
+    failed = members[members.failed]
+    ranked = runs.summary.head(_MOST_ROWS)
+    return pages.get_template("page.html").render(
+        title=title,
+        runs=runs,
+        plan=plan,
+        fixed={k: v for k, v in plan.config.items() if k not in plan.swept and v is not None},
+        verdict=verdict(runs),
+        rerun=rerun(runs),
+        ranking=[{**row, "point": plan.point(index)} for index, row in _records(ranked)],
+        finalists=[{**row, "point": plan.point(i)} for i, row in _records(runs.finalists)],
+        edges=edges(runs),
+        by_env=stats.interquartile_mean(runs.scores[ranked.index.to_numpy()]),
+        fewest_seeds=stats.FEWEST_SEEDS_FOR_INTERVAL,
+        failures=len(failed),
+        failed=[
+            {**row, "label": plan.label(plan.places[0][row["member"]])}
+            for _, row in _records(failed.head(_MOST_ROWS))
+        ],
+        **figures.draw(runs),
+    )
+
+
+def as_csv(table: "pd.DataFrame") -> str:
+    """A spreadsheet would run text that starts like a formula, so that gets an apostrophe."""
+
+    def as_text(value: Any) -> Any:
+        value = shown(value) if isinstance(value, tuple) else value
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    # Not "-inf", which a spreadsheet reads as a formula too.
+    table = table.astype(object).replace(-np.inf, "failed").map(as_text).rename(columns=as_text)
+    return table.to_csv(index_label="configuration")
+
+
+def _records(table: "pd.DataFrame") -> list[tuple[Any, dict[Any, Any]]]:
+    return list(zip(table.index, table.to_dict("records"), strict=True))
+
+
+def _number(value: float) -> str:
+    if math.isfinite(value):
+        return f"{value:.5g}"
+    return "failed" if value < 0 else "none"

@@ -1,0 +1,299 @@
+"""The report's figures, as SVG. Each has a size that no number of members can raise."""
+
+import io
+import itertools
+import math
+import textwrap
+import warnings
+from typing import Any, NamedTuple
+
+import matplotlib.style
+import numpy as np
+import pandas as pd
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogFormatter
+
+from ddpg_jax.config.settings import shown
+from ddpg_jax.results import stats
+from ddpg_jax.results.importance import Effect
+from ddpg_jax.results.runs import NoWinnerError, Runs
+from ddpg_jax.runs.plan import TRIAL
+
+_MOST_CURVES = 5
+_MOST_CURVE_POINTS = 40
+_MOST_ENVS = 12
+_MOST_BINS = 16
+_MOST_PAIRS = 6
+_MOST_DOTS = 400
+_MOST_COLUMNS_WITH_TEXT = 7
+# Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"]
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "ddpg-jax",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+
+
+class _Axis(NamedTuple):
+    """A swept field, with neighbouring values sharing a bin if it has many."""
+
+    name: str
+    labels: list[str]
+    bins: np.ndarray  # Of each configuration.
+
+
+def draw(runs: Runs) -> dict[str, Any]:
+    """Lists of figures, by the section of the page that shows them."""
+    if runs.summary.empty:
+        sections = "curves", "effects", "pairs", "standings", "lineage", "diagnostics"
+        return dict.fromkeys(sections, ()) | {"envs_left_out": 0}
+    plan, envs = runs.plan, range(min(len(runs.plan.envs), _MOST_ENVS))
+    measure = "normalised score" if len(plan.envs) > 1 else "final return"
+    scores = runs.normalized().reshape(plan.configurations, -1)
+    is_grid = TRIAL not in plan.space and not plan.rungs
+    axes = [_axis(runs, name) for name, x in plan.space.items() if len(x) > 1 and is_grid]
+    axes.sort(key=lambda axis: -_spread(_pooled(scores, axis.bins, len(axis.labels))))
+    pairs = sorted(itertools.combinations(range(len(axes)), 2), key=sum)[:_MOST_PAIRS]
+
+    curves = runs.curves.assign(**{"return": runs.curve_scores})
+    of_env = [curves[plan.places[1][curves.member] == env] for env in envs]
+    sound = [own[np.isfinite(runs.scores[plan.places][own.member])] for own in of_env]
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its fonts.
+        return {
+            "curves": [_curves(runs, plan.envs[env], of_env[env]) for env in envs],
+            "effects": [_effect(axis, scores, measure) for axis in axes],
+            "pairs": [_heat_map(axes[i], axes[j], scores, measure) for i, j in pairs],
+            "standings": [] if is_grid else [_standing(runs, each) for each in runs.effects],
+            "lineage": _lineage(runs, sound[0]) if plan.copies else [],
+            "diagnostics": [_diagnostics(plan.envs[env], sound[env]) for env in envs],
+            "envs_left_out": len(plan.envs) - len(envs),
+        }
+
+
+def _curves(runs: Runs, env: str, curves: pd.DataFrame) -> Markup:
+    figure = _figure(9, 3.4)
+    plot, configurations = figure.subplots(), runs.plan.places[0][curves.member]
+    for rank, index in enumerate(runs.summary.index[:_MOST_CURVES]):
+        own = curves[configurations == index]
+        steps = np.unique(own.step)
+        steps = steps[_evenly(len(steps), _MOST_CURVE_POINTS)]
+        seeds = [x.to_numpy(float) for _, x in own[own.step.isin(steps)].groupby("step")["return"]]
+        if np.isfinite(own["return"]).any():
+            label = textwrap.fill(f"{rank + 1}. {runs.plan.label(index)}", 34, max_lines=4)
+            means = _finite(np.array([stats.interquartile_mean(returns) for returns in seeds]))
+            plot.plot(steps, means, ".-", color=_COLOURS[rank], label=label, zorder=9 - rank)
+            low, high = np.transpose([_band(returns) for returns in seeds])
+            # A band that failures leave open below reaches the lowest return of all.
+            low = np.maximum(low, np.nanmin(_finite(curves["return"].to_numpy())))
+            plot.fill_between(
+                steps, low, _finite(high), color=_COLOURS[rank], alpha=0.15, linewidth=0
+            )
+    plot.set(title=_short(env, 60), xlabel="environment steps", ylabel="return")
+    plot.xaxis.set_major_formatter(EngFormatter(sep=""))
+    plot.grid(alpha=0.25)
+    if runs.plan.space and plot.lines:
+        figure.legend(loc="outside right upper", fontsize=8)
+    return _svg(figure)
+
+
+def _band(returns: np.ndarray) -> tuple[float, float]:
+    if len(returns) < stats.FEWEST_SEEDS_FOR_INTERVAL:
+        return returns.min(), returns.max()
+    return stats.interval(returns[None])
+
+
+def _effect(axis: _Axis, scores: np.ndarray, measure: str) -> Markup:
+    figure, count = _figure(4.4, 3), len(axis.labels)
+    plot, best = figure.subplots(), np.full(count, np.nan)
+    np.fmax.at(best, axis.bins, stats.interquartile_mean(scores))
+    plot.plot(_finite(_pooled(scores, axis.bins, count)), "o-", color=_COLOURS[0], label="all")
+    if len(scores) > count:
+        plot.plot(_finite(best), "^--", color=_COLOURS[1], label="best configuration")
+        figure.legend(loc="outside upper right", ncols=2, fontsize=8)
+    for place in range(count):
+        own = scores[axis.bins == place]
+        if failures := np.isneginf(own).sum():
+            text = f"{failures / (~np.isnan(own)).sum():.0%} failed"
+            style: Any = {"rotation": 90, "ha": "center", "color": "#b00020", "fontsize": 8}
+            plot.text(place, 0.02, text, transform=plot.get_xaxis_transform(), **style)
+    _label_columns(plot, axis)
+    plot.set(ylabel=measure, xlim=(-0.5, count - 0.5))
+    plot.grid(axis="y", alpha=0.25)
+    return _svg(figure)
+
+
+def _heat_map(across: _Axis, up: _Axis, scores: np.ndarray, measure: str) -> Markup:
+    columns, rows = len(across.labels), len(up.labels)
+    cells = _pooled(scores, up.bins * columns + across.bins, rows * columns).reshape(rows, columns)
+    figure = _figure(4.4, 3.4)
+    plot = figure.subplots()
+    plot.set_facecolor("#dddddd")
+    mesh = plot.pcolormesh(range(columns), range(rows), _finite(cells), shading="nearest")
+    figure.colorbar(mesh, label=measure)
+    for (row, column), value in np.ndenumerate(cells):
+        if columns <= _MOST_COLUMNS_WITH_TEXT and not np.isnan(value):
+            is_dark = np.isfinite(value) and float(np.asarray(mesh.norm(value))) < 0.5
+            text = f"{value:.4g}" if np.isfinite(value) else "failed"
+            colour = "white" if is_dark else "black"
+            plot.text(column, row, text, ha="center", va="center", color=colour, fontsize=7)
+    _label_columns(plot, across)
+    plot.set_yticks(range(rows), up.labels, fontsize=8)
+    plot.set_ylabel(_short(up.name, 36))
+    return _svg(figure)
+
+
+def _standing(runs: Runs, effect: Effect) -> Markup:
+    figure, (ranked, standing) = _figure(4.4, 3), runs.standing
+    plot, shown_ones = figure.subplots(), _evenly(len(ranked), _MOST_DOTS)
+    values, indices = runs.plan.column(effect.field, ranked[shown_ones])
+    tried, ladder = [values[i] for i in indices], effect.values
+    if not effect.is_ordered:
+        tried, ladder = ([_tick(value) for value in each] for each in (tried, ladder))
+    plot.plot(
+        ladder, effect.standing, "-" if effect.is_ordered else "D", color=_COLOURS[1], zorder=3
+    )
+    plot.plot(tried, standing[shown_ones], ".", color=_COLOURS[0], alpha=0.5)
+    if effect.is_ordered and 0 < len(effect.good) < len(effect.values):
+        plot.axvspan(effect.good[0], effect.good[-1], color=_COLOURS[2], alpha=0.12, linewidth=0)
+    plot.set(xlabel=_short(effect.field, 48), ylabel="standing")
+    if _is_logarithmic(runs, effect.field):
+        plot.set_xscale("log")
+        _plain_numbers(plot.xaxis)
+    return _svg(figure)
+
+
+def _lineage(runs: Runs, curves: pd.DataFrame) -> list[Markup]:
+    """Its returns in the first environment, then its schedule for each range."""
+    try:
+        lineage, plan = runs.lineage, runs.plan
+    except NoWinnerError:
+        return []
+    assert plan.search
+    table = curves.groupby([plan.places[0][curves.member], "step"])["return"].mean().unstack()
+    ends, owners = [*lineage.step[1:], runs.curves.step.max()], lineage.configuration.to_numpy()
+    returns = _finite(table.reindex(range(plan.configurations), columns=ends).to_numpy(float))
+    figures = [_figure(9, 3.2)]
+    plot, own = figures[0].subplots(), returns[owners, np.arange(len(owners))]
+    plot.plot(ends, returns[_evenly(len(returns), 40)].T, color="#bbbbbb", linewidth=0.6)
+    plot.plot(ends, own, ".-", color=_COLOURS[1])
+    moves = np.flatnonzero(np.diff(owners))
+    plot.plot(
+        np.take(ends, moves), own[moves], "o", color=_COLOURS[1], fillstyle="none", markersize=9
+    )
+    plot.set(title=_short(plan.envs[0], 60), ylabel="return")
+    for name in plan.search.ranges:
+        figures.append(figure := _figure(4.4, 2.4))
+        plot = figure.subplots()
+        plot.stairs(
+            lineage[name].to_numpy(float), [0, *ends], baseline=None, color=_COLOURS[1], linewidth=2
+        )
+        plot.set(ylabel=_short(name, 30))
+        if _is_logarithmic(runs, name):
+            plot.set_yscale("log")
+            _plain_numbers(plot.yaxis)
+    for figure in figures:
+        figure.axes[0].set_xlabel("environment steps")
+        figure.axes[0].xaxis.set_major_formatter(EngFormatter(sep=""))
+    return list(map(_svg, figures))
+
+
+def _is_logarithmic(runs: Runs, name: str) -> bool:
+    own = runs.plan.search and runs.plan.search.ranges.get(name)
+    return bool(own and own.kind == "log_uniform")
+
+
+def _diagnostics(env: str, curves: pd.DataFrame) -> Markup:
+    last, figure = curves.drop_duplicates("member", keep="last"), _figure(9, 3)
+    figure.suptitle(_short(env, 60), fontsize=10)
+    values, saturation = figure.subplots(1, 2)
+    pairs = last[["discounted_return", "predicted_return"]].to_numpy(float)
+    pairs = pairs[np.isfinite(pairs).all(1)]
+    if len(pairs):
+        values.plot(*pairs[_evenly(len(pairs), _MOST_DOTS)].T, ".", color=_COLOURS[0], alpha=0.6)
+        values.axline((pairs[0, 0],) * 2, slope=1, color="grey", linewidth=1)
+    values.set(xlabel="discounted return obtained", ylabel="Q predicted")
+    saturation.hist(last.saturation.dropna(), np.linspace(0, 1, 21).tolist(), color=_COLOURS[0])
+    saturation.set(xlabel="action saturation: share of actions at a bound", ylabel="members")
+    saturation.locator_params("y", integer=True)
+    return _svg(figure)
+
+
+def _axis(runs: Runs, name: str) -> _Axis:
+    values = runs.plan.space[name]
+    order = list(range(len(values)))
+    if all(isinstance(value, int | float | None) for value in values):
+        order.sort(key=lambda i: -math.inf if values[i] is None else values[i])
+    labels, bin_of = [], np.empty(len(values), int)
+    for place, together in enumerate(np.array_split(order, min(len(order), _MOST_BINS))):
+        bin_of[together] = place
+        ends = dict.fromkeys(_tick(values[i]) for i in together[[0, -1]])
+        labels.append(" to ".join(ends))
+    indices = runs.plan.value_indices(name, np.arange(runs.plan.configurations))
+    return _Axis(name, labels, bin_of[indices])
+
+
+def _tick(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else _short(shown(value), 18)
+
+
+def _pooled(scores: np.ndarray, bins: np.ndarray, count: int) -> np.ndarray:
+    """The interquartile mean of all members in each bin, or minus infinity if all of them failed.
+
+    A failure counts as the worst sound score, or one ruinous value would blank every other field.
+    """
+    worst = scores.min(where=np.isfinite(scores), initial=np.inf)
+    floors = [worst if np.isfinite(scores[bins == i]).any() else -np.inf for i in range(count)]
+    pools = (np.maximum(scores[bins == i], floor).ravel() for i, floor in enumerate(floors))
+    return np.array([stats.interquartile_mean(pool) for pool in pools])
+
+
+def _spread(means: np.ndarray) -> float:
+    if np.isneginf(means).any():
+        return math.inf
+    return float(np.nanmax(means) - np.nanmin(means))
+
+
+def _label_columns(plot: Axes, axis: _Axis) -> None:
+    is_crowded = len(axis.labels) * max(map(len, axis.labels)) > 36
+    slant: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
+    plot.set_xticks(range(len(axis.labels)), axis.labels, fontsize=8, **slant)
+    plot.set_xlabel(_short(axis.name, 48))
+
+
+def _plain_numbers(axis: Any) -> None:
+    """A logarithmic axis would be labelled in TeX, which is switched off for users' text."""
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.3)))
+
+
+def _evenly(count: int, most: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _short(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def _figure(width: float, height: float) -> Figure:
+    return Figure((width, height), layout="constrained")
+
+
+def _svg(figure: Figure) -> Markup:
+    """Matplotlib escapes the text in it."""
+    metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    figure.savefig(buffer := io.StringIO(), format="svg", metadata=metadata)
+    text = buffer.getvalue()
+    return Markup(text[text.index("<svg") :])

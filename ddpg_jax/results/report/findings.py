@@ -1,0 +1,209 @@
+"""What a sweep's winner is worth, and how to run it again, in words for a page or a terminal."""
+
+import itertools
+import math
+import re
+import shlex
+from typing import TYPE_CHECKING, Any
+
+from ddpg_jax.agent.schedule import Schedule
+from ddpg_jax.config.parts import is_part
+from ddpg_jax.config.settings import as_plain, nearest_preset, shown
+from ddpg_jax.errors import counted
+from ddpg_jax.results import stats
+from ddpg_jax.results.importance import Effect
+from ddpg_jax.results.runs import STAGES, NoWinnerError, Runs
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# The probability of being the best from which a finalist counts as told apart.
+_CLEAR_LEAD = 0.95
+
+
+def verdict(runs: Runs) -> list[str]:
+    """A few sentences."""
+    try:
+        index = runs.winner
+    except NoWinnerError as error:
+        return [str(error), *failures(runs.members, "members")]
+    if runs.confirmed is not None:
+        return _confirmed(runs, runs.confirmed)
+    summary, plan = runs.summary, runs.plan
+    best, others = summary.loc[[index]].iloc[0], summary.drop(index)
+    sentences = []
+    if len(others):
+        lead = "Best so far" if runs.remaining else "Best"
+        sentences.append(
+            f"{lead}: {plan.label(index)}, with a {_measure(runs)} of {estimate(best)}."
+        )
+    elif len(plan.envs) == 1:  # In several, a lone configuration is normalised against itself.
+        sentences.append(f"Final return {estimate(best)}.")
+    sentences += [*_returns_by_env(runs), *_failures_beside_winner(runs)]
+    if plan.search and plan.search.finalists and runs.remaining:
+        return [*sentences, "That score is optimistic, and has yet to be confirmed on fresh seeds."]
+    if not len(others):
+        return sentences
+    sentences += _outranked(runs, summary[summary.rung == best.rung] if plan.rungs else summary)
+    if math.isnan(best.iqm_low):
+        return [*sentences, "With so few seeds, the ranking may be luck."]
+    if rivals := int((~(others.iqm_high < best.iqm_low)).sum()):
+        sentences.append(
+            f"No clear winner: {counted(rivals, 'other configuration')} may be as good."
+        )
+    else:
+        sentences.append("Its interval lies above all the others.")
+    return [*sentences, "The best of several is partly lucky: quote a rerun with other seeds."]
+
+
+def failures(members: "pd.DataFrame", who: str) -> list[str]:
+    """A sentence on the failures among these rows of `Runs.members`, if there are any."""
+    causes = []
+    if diverged := members.diverged.sum():
+        causes.append(f"{diverged:,} diverged")
+    if breakers := (members.broken_episodes > 0).sum():
+        episodes = counted(int(members.broken_episodes.sum()), "evaluation episode")
+        causes.append(f"{breakers:,} broke {episodes}, with invalid rewards or observations")
+    if not causes:
+        return []
+    return [f"{members.failed.sum():,} of {len(members):,} {who} failed: {' and '.join(causes)}."]
+
+
+def _failures_beside_winner(runs: Runs) -> list[str]:
+    source, index = runs.evidence
+    own, others = source.members[_is_of(source, index)], runs.members[~_is_of(runs, runs.winner)]
+    if own_failures := failures(own, "members of this configuration"):
+        return [*own_failures, *failures(others, "other members")]
+    if other_failures := failures(others, "other members"):
+        return ["None of its members failed.", *other_failures]
+    return []
+
+
+def _is_of(runs: Runs, configuration: int) -> Any:
+    """For each row of `runs.members`."""
+    return runs.plan.places[0][runs.members.member] == configuration
+
+
+def _outranked(runs: Runs, table: "pd.DataFrame") -> list[str]:
+    """Why a higher score than the winner's is ranked below it, if that is for failures."""
+    higher = table[(table.iqm > table.iqm[runs.winner]) & (table.failure_rate > 0)]
+    return [
+        f"{runs.plan.label(index)} scores {higher.iqm[index]:.5g}, but ranks lower because "
+        f"{higher.failure_rate[index]:.0%} of its members failed."
+        for index in higher.index[:1]
+    ]
+
+
+def _returns_by_env(runs: Runs) -> list[str]:
+    if len(runs.plan.envs) == 1:
+        return []
+    source, index = runs.evidence
+    rows = source.by_env.loc[[index]].iterrows()
+    return [f"On {row.env}, it returns {estimate(row)}." for _, row in rows]
+
+
+def _measure(runs: Runs) -> str:
+    return "normalised score" if len(runs.plan.envs) > 1 else "final return"
+
+
+def _confirmed(runs: Runs, row: Any) -> list[str]:
+    plan, finalists = runs.plan, runs.finalists
+    best = "the schedule that ends at " * bool(plan.copies) + plan.label(runs.winner)
+    sentences = [f"Best: {best}."] * bool(plan.swept) + [
+        f"On seeds that had no part in choosing it, its {_measure(runs)} is {estimate(row)}.",
+        *_returns_by_env(runs),
+        *_failures_beside_winner(runs),
+        f"The search scored it {row.search_iqm:.5g}, but such scores tend to be optimistic.",
+    ]
+    if len(finalists) < 2:
+        return sentences
+    sentences += failures(runs.stages[STAGES[0]].members, "members in the finals")
+    sentences += _outranked(runs, finalists)
+    chance = finalists.p_best[runs.winner]
+    if finalists.seeds.min() < stats.FEWEST_SEEDS_FOR_INTERVAL or not chance >= _CLEAR_LEAD:
+        return [
+            *sentences,
+            "The data cannot tell it from the other finalists: more final_seeds may.",
+        ]
+    return [
+        *sentences,
+        f"It is the best of {len(finalists)} finalists with probability {chance:.0%}.",
+    ]
+
+
+def edges(runs: Runs) -> list[str]:
+    return [
+        f"The best values of {each.field} reach the {each.edge} end of its range: "
+        f"try beyond it, if that is possible."
+        for each in runs.effects
+        if each.edge
+    ]
+
+
+def importance(effect: Effect) -> str:
+    return "unknown" if math.isnan(effect.importance) else f"{effect.importance:.0%}"
+
+
+def good_values(effect: Effect) -> str:
+    if not effect.good:
+        return "too little evidence"
+    if len(effect.good) == len(effect.values):
+        return "any"
+    if effect.is_ordered:
+        groups = itertools.groupby(effect.values, set(effect.good).__contains__)
+        spans = [[*map(shown, values)] for is_good, values in groups if is_good]
+        return ", ".join(" to ".join(dict.fromkeys([span[0], span[-1]])) for span in spans)
+    return ", ".join(map(shown, effect.good[:8])) + ", ..." * (len(effect.good) > 8)
+
+
+def estimate(row: Any) -> str:
+    """From a row of `summary`."""
+    over = f"interquartile mean of {int(row.seeds):,} seeds" if row.seeds > 1 else "one seed"
+    if math.isnan(row.iqm_low):
+        return f"{row.iqm:.5g} ({over}; an interval needs {stats.FEWEST_SEEDS_FOR_INTERVAL} seeds)"
+    return f"{row.iqm:.5g} ({over}; 95% interval {row.iqm_low:.5g} to {row.iqm_high:.5g})"
+
+
+def rerun(runs: Runs) -> str | None:
+    """Commands that train the members behind the winner's score again, or else Python."""
+    try:
+        config = runs.best
+    except NoWinnerError:
+        return None
+    plan, seeds = runs.plan, list(runs.evidence[0].plan.seeds)
+    if plan.copies or plan.is_scheduled(runs.winner):
+        return f"dj.replay(dj.load(folder), seeds={seeds})"
+    if runs.manifest.sealed or max(seeds) >= 2**32:
+        return None
+    first_leg = plan.legs(plan.configuration(runs.winner))[0]
+    if first_leg.warmup != Schedule.of(config).warmup:  # A very short run has a shorter one.
+        config = config.replace(warmup_steps=first_leg.warmup * first_leg.num_envs)
+    preset, changes = nearest_preset(config)
+    changes, counts_up = as_plain(changes), seeds == list(range(len(seeds)))
+    names = [runs.manifest.environments[name]["registered_as"] for name in plan.envs]
+    entries = [*config.env_params.items(), *config.extra.items()]
+    fits_flags = all(
+        re.fullmatch(r"\w[^=]*", name) and isinstance(x, int | float) for name, x in entries
+    )
+    if None in names or not fits_flags or config.env_ranges or config.custom_parts():
+        given = (f"{k}={shown(x) if is_part(x) else repr(x)}" for k, x in changes.items())
+        settings = ", ".join([repr(preset), *given])
+        count = len(seeds) if counts_up else seeds
+        env = "env" if None in names else repr(names if names[1:] else names[0])
+        return f"dj.sweep({env}, dj.Config.preset({settings}), seeds={count})"
+    words = ["--preset", preset] * (preset != "default")
+    words += [word for name, value in changes.items() for word in _flag(name, value)]
+    words += ["--seeds", str(len(seeds))] if counts_up else ["--seed", *map(str, seeds)]
+    return "\n".join(shlex.join(["ddpg-jax", "train", name, *words]) for name in names)
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    flag = name.replace("_", "-")
+    match value:
+        case bool():
+            return [f"--{flag}" if value else f"--no-{flag}"]
+        case dict():
+            return [f"--{flag}", *(f"{key}={item}" for key, item in value.items())]
+        case tuple():
+            return [f"--{flag}", *map(str, value)]
+    return [f"--{flag}", str(value)]

@@ -1,0 +1,109 @@
+"""Checking the settings, axes and seeds that a sweep is given."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ddpg_jax.config import config as configuration
+from ddpg_jax.config import parts
+from ddpg_jax.config.config import Config
+from ddpg_jax.config.fields import is_sequence, whole_number
+from ddpg_jax.config.presets import preset_settings
+from ddpg_jax.config.settings import as_plain, identity, shown
+from ddpg_jax.errors import InputError
+
+MOST_MEMBERS = 1_000_000
+# The fields whose entries can be set one at a time, as `env_params.g`.
+DICTS = ("env_params", "env_ranges", "extra")
+
+
+def setting(name: Any, value: Any) -> Any:
+    """Checks a value for a field, a preset or `env_params.NAME`, and returns it in plain form."""
+    if name == "preset":
+        preset_settings(value)
+    elif not is_entry(name):
+        value = as_plain(configuration.checked(name, value))
+        is_number = name in configuration.TRACED_FIELDS and name not in DICTS
+        if is_number and isinstance(value, bool | tuple | dict):
+            raise InputError(f"{name} must be one number, got {shown(value)}.")
+    return as_plain(value)
+
+
+def is_entry(name: Any) -> bool:
+    return isinstance(name, str) and name.startswith(tuple(f"{field}." for field in DICTS))
+
+
+def axis(name: str, values: Any) -> Sequence[Any]:
+    """Checks the values to try for one setting, and returns them in plain form."""
+    if name not in ("preset", *Config.__dataclass_fields__):
+        setting(name, values)  # An unknown name is the first thing to say.
+    return _distinct(name, [setting(name, value) for value in _listed(name, values)])
+
+
+def seed_list(seeds: Any) -> Sequence[int]:
+    """From a count or a list."""
+    _check_count(_length(seeds := _seed_range(seeds)))
+    return _distinct("seeds", [whole_number("A seed", seed, 0, 2**32 - 1) for seed in seeds])
+
+
+def check_size(envs: Sequence[str], space: Mapping[str, Any], seeds: Any) -> None:
+    """Without looking at any value."""
+    axes = [_listed(name, values) for name, values in space.items()]
+    _check_count(math.prod(map(_length, [*axes, envs, _seed_range(seeds)])))
+
+
+def check_apart(config: Any, space: Mapping[str, Any]) -> None:
+    """Refuses a change that an axis would override. A `Config` has every field, so it may stay."""
+    for name in config if isinstance(config, Mapping) else ():
+        entries = config[name] if name in DICTS and isinstance(config[name], Mapping) else ()
+        field = name.partition(".")[0] if is_entry(name) else name
+        for own in (name, field, *(f"{name}.{key}" for key in entries)):
+            if own in space:
+                raise InputError(f"{own} is in both config and space. Keep one.")
+
+
+def merged(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = {**fields, **{name: x for name, x in changes.items() if not is_entry(name)}}
+    for name in filter(is_entry, changes):
+        field, _, key = name.partition(".")
+        result[field] = result.get(field, {}) | {key: changes[name]}
+    return result
+
+
+def _seed_range(seeds: Any) -> Sequence[Any]:
+    if not is_sequence(seeds) and np.ndim(seeds) == 0:
+        return range(whole_number("seeds", seeds, 1, MOST_MEMBERS))
+    return _listed("seeds", seeds)
+
+
+def _length(values: Sequence[Any]) -> int:
+    """`len`, which overflows on a huge range."""
+    return len(values[: 10**15])
+
+
+def _check_count(members: int) -> None:
+    if members > MOST_MEMBERS:
+        has = f"{members:,}" if members < 10**15 else "over 10**15"
+        raise InputError(f"A sweep has at most {MOST_MEMBERS:,} members; this has {has}.")
+
+
+def _listed(name: str, values: Any) -> Sequence[Any]:
+    if isinstance(values, np.ndarray | jax.Array):
+        values = as_plain(values)
+    if not is_sequence(values) or not values:
+        raise InputError(f"{name} must be a list with at least one value to try, got {values!r}.")
+    return values if isinstance(values, range) else tuple(values)
+
+
+def _distinct(name: str, values: Sequence[Any]) -> Sequence[Any]:
+    """A repeat would be the same run again, and be counted as new evidence."""
+    seen = set()
+    for value in values:
+        if (key := identity(value)) in seen:
+            hint = " Give each part a name of its own." * parts.is_part(value)
+            raise InputError(f"{name} lists {shown(value)} twice.{hint}")
+        seen.add(key)
+    return tuple(values)

@@ -1,0 +1,149 @@
+"""How a sweep searches: its `search` argument and its ranges, checked and in plain values."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from ddpg_jax.config.config import TRACED_FIELDS
+from ddpg_jax.config.fields import whole_number
+from ddpg_jax.config.settings import as_plain, identity, shown
+from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.runs import axes
+from ddpg_jax.runs.ranges import Range
+
+METHODS = ("grid", "random", "sobol", "pbt", "optuna")
+# What a folder calls a study or an optimiser of the user's.
+OWN = "own"
+_KEYS = (
+    "method",
+    "trials",
+    "halving",
+    "batch",
+    "finalists",
+    "final_seeds",
+    "confirm_seeds",
+    "seed",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """docs/search.md has the meaning of each."""
+
+    ranges: dict[str, Range]
+    method: str
+    trials: int
+    halving: int | None
+    batch: int | None
+    finalists: int
+    final_seeds: int
+    confirm_seeds: int
+    seed: int
+
+    @classmethod
+    def of(cls, given: Any, ranges: dict[str, Range]) -> Self:
+        if not isinstance(given, Mapping):
+            example = "{'method': 'sobol', 'trials': 64}"
+            cause = f"{next(iter(ranges))} has a range, so " if ranges and given is None else ""
+            raise InputError(f"{cause}search must be a dict such as {example}; got {given!r}.")
+        for key in given.keys() - set(_KEYS):
+            raise unknown_name("key of search", key, _KEYS)
+        method = _method(given.get("method", "sobol" if ranges else "grid"))
+
+        def count(key: str, default: Any, least: int, most: int = axes.MOST_MEMBERS) -> Any:
+            value = given.get(key, default)
+            return None if value is default is None else whole_number(key, value, least, most)
+
+        halving = given.get("halving") not in (None, False) or None
+        search = cls(
+            ranges,
+            method,
+            trials=count("trials", None, 1) or 0,
+            halving=halving and (3 if given["halving"] is True else count("halving", 3, 2)),
+            batch=count("batch", 16 if method in ("optuna", OWN) else None, 1),
+            finalists=count("finalists", 4, 0),
+            final_seeds=count("final_seeds", 8, 1),
+            confirm_seeds=count("confirm_seeds", 16, 1),
+            seed=count("seed", 0, 0, 2**32 - 1),
+        )
+        search._check()
+        return search
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        ranges = {k: Range(*next(iter(x.items()))) for k, x in as_plain(stored["ranges"]).items()}
+        return cls(**{**stored, "ranges": ranges})
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"ranges": {name: x.as_given() for name, x in self.ranges.items()}}
+
+    @property
+    def asks(self) -> bool:
+        """Whether an optimiser proposes its trials, a batch at a time."""
+        return self.method in ("optuna", OWN)
+
+    @property
+    def is_competitive(self) -> bool:
+        """Whether a member's training depends on the others, so that none can be added later."""
+        return self.method == "pbt" or self.halving is not None
+
+    def fresh_runs(self, finalists: int) -> int:
+        """In each environment, to choose among so many and to confirm the winner."""
+        return finalists * self.final_seeds * (finalists > 1) + self.confirm_seeds * bool(finalists)
+
+    def differences(self, other: Self) -> list[str]:
+        """The ways in which `other` is not this search, or more of it."""
+        was, now = (each.as_json() | each.ranges for each in (self, other))
+        free = {"ranges", "finalists", "final_seeds", "confirm_seeds"}
+        free |= {"trials"} if other.trials > self.trials and not self.is_competitive else set()
+        return [
+            f"{name} was {shown(was.get(name))} and is now {shown(now.get(name))}"
+            for name in was | now
+            if name not in free and identity(was.get(name)) != identity(now.get(name))
+        ]
+
+    def _check(self) -> None:
+        if self.method == "grid" and self.ranges:
+            raise InputError(
+                f"A grid takes lists of values, but {next(iter(self.ranges))} has a range."
+            )
+        if self.method == "grid" and self.trials:
+            raise InputError("trials needs a range in space, as in {log_uniform: [1e-4, 1e-2]}.")
+        if self.method != "grid" and not self.ranges:
+            raise InputError(
+                f"The method {self.method} needs a range in space, as in "
+                f"{{log_uniform: [1e-4, 1e-2]}}. A list is a grid axis."
+            )
+        if self.method != "grid" and not self.trials:
+            raise InputError("search needs trials, the number of settings to try.")
+        if self.batch and not self.asks:
+            raise InputError(f"batch is for Optuna and other optimisers, not for {self.method}.")
+        if self.halving and (self.asks or self.method == "pbt"):
+            raise InputError("halving goes with the methods grid, random and sobol.")
+        if self.method == "pbt":
+            self._check_pbt()
+
+    def _check_pbt(self) -> None:
+        if self.trials < 2:
+            raise InputError("Population-based training needs trials of at least 2.")
+        for name, own in self.ranges.items():
+            if name.startswith("env_"):
+                raise InputError(
+                    f"Population-based training would move {name} to the easiest environment. "
+                    f"List its values, as a grid axis."
+                )
+            if name.partition(".")[0] not in TRACED_FIELDS or None in own.values:
+                raise InputError(
+                    f"{name} is structural here, so population-based training cannot change it "
+                    f"in a run. List its values, as a grid axis."
+                )
+
+
+def _method(method: Any) -> str:
+    if hasattr(method, "ask") and hasattr(method, "tell"):
+        return OWN
+    if method == "halving":
+        raise InputError("halving is a key of its own, as in {method: sobol, halving: 3}.")
+    if not isinstance(method, str) or method not in METHODS:
+        raise unknown_name("search method", method, METHODS)
+    return method

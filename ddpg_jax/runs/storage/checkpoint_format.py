@@ -1,0 +1,143 @@
+"""One checkpoint: the whole state of some members, of which any few can be read on their own."""
+
+import dataclasses
+import itertools
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import safetensors.numpy
+
+from ddpg_jax.algorithm.normalize import Extremes
+from ddpg_jax.buffers.replay import Cursor
+from ddpg_jax.population import snapshot
+from ddpg_jax.population.snapshot import Snapshot
+from ddpg_jax.runs.storage import files, orbax_reader
+
+_INDEX = "checkpoint.json"
+_HISTORY = "history/"
+_CHECKSUMS = "crc32"
+_LAST_WITH_ORBAX = 2
+_LAST_WITHOUT_EXTREMES = 3
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """`final` marks the state at the end of a leg, kept for longer training."""
+
+    path: Path
+    members: Sequence[int]
+    steps: int
+    layout: Any
+    final: bool
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        about = files.read_json(path / _INDEX)
+        with files.reading(path / _INDEX):
+            members = [int(member) for member in about["members"]]
+            return cls(path, members, int(about["steps"]), about.get("layout"), about["final"])
+
+    @classmethod
+    def from_message(cls, message: Sequence[Any]) -> Self:
+        return cls(Path(message[0]), *message[1:])
+
+    def as_message(self) -> Sequence[Any]:
+        return str(self.path), self.members, self.steps, self.layout, self.final
+
+    def write(self, state: Snapshot) -> None:
+        partial = self.path.with_suffix(files.PARTIAL)
+        try:
+            with files.writing(self.path):
+                partial.mkdir(parents=True)
+                self._write(partial, state)
+                files.publish(partial, self.path)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def read(self, members: Sequence[int]) -> Snapshot:
+        """Of some of its members. Reading on through `replay` can still meet damage."""
+        version, about = files.read_versioned(self.path / _INDEX)
+        read_part = _read_part if version > _LAST_WITH_ORBAX else orbax_reader.read
+        row = {member: index for index, member in enumerate(self.members)}
+        rows = [row[member] for member in members]
+
+        def part(name: str) -> dict[str, np.ndarray]:
+            with files.reading(self.path / name):
+                return read_part(self.path / name, about["parts"][name], rows)
+
+        with files.reading(self.path / _INDEX):
+            blocks = [f"replay-{i}" for i in range(about["replay_blocks"])]
+            place = self.steps, about["capacity"], Cursor(**about["cursor"])
+        arrays = part("agent")
+        names = [name for name in arrays if name.startswith(_HISTORY)]
+        history = {name.removeprefix(_HISTORY): arrays.pop(name) for name in names}
+        if version <= _LAST_WITHOUT_EXTREMES:
+            arrays |= _extremes_for(arrays)
+        return Snapshot(*place, history, arrays, (part(name)["rows"] for name in blocks))
+
+    def _write(self, path: Path, state: Snapshot) -> None:
+        history = {_HISTORY + name: column for name, column in state.history.items()}
+        parts = {"agent": _write_part(path / "agent", state.arrays | history)}
+        for i, block in enumerate(state.replay):
+            parts[f"replay-{i}"] = _write_part(path / f"replay-{i}", {"rows": block})
+        about = {
+            "members": list(self.members),
+            "steps": self.steps,
+            "layout": self.layout,
+            "final": self.final,
+            "capacity": state.capacity,
+            "cursor": state.cursor._asdict(),
+            "replay_blocks": len(parts) - 1,
+            "parts": parts,
+        }
+        files.write_json(path / _INDEX, about)
+
+
+def read_wave(checkpoints: Sequence[Checkpoint], members: Sequence[int]) -> Snapshot:
+    """From checkpoints at one step that hold these members between them."""
+    holder = {member: each for each in checkpoints for member in each.members}
+    runs = itertools.groupby(members, holder.__getitem__)
+    return snapshot.joined([each.read(list(own)) for each, own in runs])
+
+
+def _extremes_for(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """For a state from before they were kept. Its scales stay, and no past reward is an outlier."""
+    units, obs = ".learner.units.", arrays[".episodes.obs"]
+    if not {f"{units}observations.count", f"{units}rewards.count"} & arrays.keys():
+        return {}
+    bound, moved = np.array([Extremes.empty(obs.shape[-1]).largest] * len(obs)), {}
+    if f"{units}rewards.count" in arrays:
+        # The largest reward is kept apart from the moments. It takes over their sum of squares.
+        count, mean, variance = (
+            arrays[f"{units}rewards.{x}"] for x in ("count", "mean", "variance")
+        )
+        bound[:, -1] = np.sqrt(count * (variance + mean**2))
+        moved = {f"{units}rewards.{name}": np.zeros_like(mean) for name in ("mean", "variance")}
+    return {f"{units}extremes.largest": bound, f"{units}extremes.second": bound, **moved}
+
+
+def _write_part(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Returns what the index holds of each array. As bytes, so that any dtype will do."""
+    tensors = {str(i): files.as_bytes(x) for i, x in enumerate(arrays.values()) if x.size}
+    tensors[_CHECKSUMS] = np.array(files.checksums(tensors.values()), np.uint32)
+    path.with_suffix(".safetensors").write_bytes(safetensors.numpy.save(tensors))
+    return {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()}
+
+
+def _read_part(path: Path, index: dict[str, Any], rows: Sequence[int]) -> dict[str, np.ndarray]:
+    with safetensors.safe_open(path.with_suffix(".safetensors"), "numpy") as file:
+
+        def read(name: str) -> np.ndarray:
+            return file.get_slice(name)[min(rows) : max(rows) + 1][np.subtract(rows, min(rows))]
+
+        empty = np.zeros((len(rows), 0), np.uint8)
+        stored = [read(str(i)) if all(x["shape"]) else empty for i, x in enumerate(index.values())]
+        if files.checksums(stored) != read(_CHECKSUMS).tolist():
+            raise ValueError("it fails its checksum")
+    return {
+        name: x.view(about["dtype"]).reshape(len(rows), *about["shape"][1:])
+        for (name, about), x in zip(index.items(), stored, strict=True)
+    }

@@ -1,0 +1,146 @@
+"""`run.json`: which sweep a folder holds, and what ran it."""
+
+import dataclasses
+import datetime
+import importlib.metadata
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ddpg_jax.agent import custom_parts
+from ddpg_jax.backends import digests
+from ddpg_jax.backends.digests import Record
+from ddpg_jax.config.config import Config
+from ddpg_jax.config.settings import shown
+from ddpg_jax.envs import StaticEnv, description
+from ddpg_jax.envs.params import Variation
+from ddpg_jax.envs.task import Task
+from ddpg_jax.errors import FolderError
+from ddpg_jax.runs import growth
+from ddpg_jax.runs.plan import Copy, Plan
+from ddpg_jax.runs.search_spec import Search
+from ddpg_jax.runs.storage import files
+from ddpg_jax.spaces.packing import EVERY_KEY, PRIVILEGED
+
+NAME = "run.json"
+_LIBRARIES = ("ddpg-jax", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy", "orbax-checkpoint")
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """A resolved sweep.
+
+    Attributes:
+        environments: Each one's description, by name.
+        layouts: How each group of members is placed, by its first member's number.
+        machines: The versions and devices that have worked on it.
+        sealed: It holds a continued or stopped `train`, which its configuration would not repeat.
+        parts: What the custom parts of each group compute, by its first member's number.
+        tag: In the names of its members in trackers, which other sweeps may share.
+    """
+
+    plan: Plan
+    environments: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    keep_state: bool = False
+    layouts: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    machines: Sequence[dict[str, Any]] = ()
+    sealed: bool = False
+    tag: str = ""
+    parts: dict[str, Record] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not (folder / NAME).exists():
+            cause = f"it has no {NAME}" if folder.exists() else "it does not exist"
+            raise FolderError(f"{folder} is not a run folder: {cause}.")
+        content = files.read_json(folder / NAME)
+        with files.reading(folder / NAME):
+            return cls.from_json(content)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        # Before format 4, "programs" had digests that held only for one version of this package.
+        others = {name: x for name, x in content.items() if name not in ("plan", "programs")}
+        return cls(Plan.from_json(content["plan"]), **others)
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"plan": self.plan.as_json()}
+
+    def write(self, folder: Path) -> None:
+        files.write_json(folder / NAME, self.as_json())
+
+    def with_parts(self, parts: Iterable[tuple[str, Any]]) -> Self:
+        return dataclasses.replace(self, plan=self.plan.with_parts(parts))
+
+    def with_copies(self, copies: Sequence[Copy]) -> Self:
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, copies=tuple(copies)))
+
+    def migrated(self, envs: Mapping[str, StaticEnv]) -> Self:
+        """Before format 4, which began to record behaviour, actors saw `privileged_state` too."""
+        old = {name for name, x in self.environments.items() if "behaviour" not in x} & envs.keys()
+        tasks = (Task(envs[name].env, Variation({}, {})) for name in old)
+        if not any(task.observations.under(PRIVILEGED) for task in tasks):
+            return self
+        config = self.plan.config | {"actor_observation": (EVERY_KEY,)}
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, config=config))
+
+    def extended(
+        self, folder: Path | None, plan: Plan, keep_state: bool, finished: np.ndarray
+    ) -> Self:
+        """For going on with `plan`, which must be the same sweep or more of it."""
+        if self.sealed:
+            raise FolderError(f"{folder} holds a saved result of `train`. Choose another folder.")
+        self.check_search(folder, plan.search)
+        stored = self.plan.with_parts(plan.parts())
+        _refuse(folder, list(growth.differences(stored, plan, self.keep_state, finished)))
+        if keep_state and not self.keep_state and len(finished):
+            _refuse(folder, ["it began without keep_state, and members have dropped their state"])
+        grown = growth.grown(stored, plan)
+        # The members still to start are not the ones that the layouts were chosen for.
+        layouts = self.layouts if grown.shape == stored.shape else {}
+        keep_state = keep_state or self.keep_state
+        return dataclasses.replace(self, plan=grown, keep_state=keep_state, layouts=layouts)
+
+    def check_search(self, folder: Path | None, search: Search | None) -> None:
+        grid = Search.of({}, {})
+        _refuse(folder, (self.plan.search or grid).differences(search or grid))
+
+    def with_record_of_parts(
+        self, folder: Path | None, group: str, config: Config, now: Record
+    ) -> Self:
+        stored, parts = self.parts.get(group, now), config.custom_parts()
+        if changed := [shown(parts[name]) for name in custom_parts.changed(stored, now, config)]:
+            _refuse(folder, [f"the code of {' or '.join(changed)} has changed"])
+        return dataclasses.replace(self, parts=self.parts | {group: digests.merged(stored, now)})
+
+    def with_environments(self, folder: Path | None, now: dict[str, dict[str, Any]]) -> Self:
+        merged = dict(now)
+        for name, stored in self.environments.items():
+            _refuse(folder, list(description.differences(name, stored, now[name])))
+            merged[name] = digests.merged(stored, now[name])
+        return dataclasses.replace(self, environments=merged)
+
+    def last_ran_on(self, device: str) -> bool:
+        return not self.machines or self.machines[-1]["device"] == device
+
+    def with_machine(self, device: str) -> Self:
+        versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        machine = {
+            "versions": {"python": platform.python_version(), **versions},
+            "device": device,
+        }
+        if self.machines and machine.items() <= self.machines[-1].items():
+            return self
+        since = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        return dataclasses.replace(self, machines=[*self.machines, machine | {"since": since}])
+
+
+def _refuse(folder: Path | None, differences: list[str]) -> None:
+    if differences:
+        raise FolderError(
+            f"{folder} holds a different sweep: {'; '.join(differences)}. "
+            f"Nothing was changed. Choose another folder."
+        )

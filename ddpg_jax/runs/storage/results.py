@@ -1,0 +1,91 @@
+"""The table of what members achieved: a row per member and evaluation, only ever added to."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ddpg_jax.agent.evaluation import score
+
+Table = dict[str, np.ndarray]
+
+_EMPTY = {
+    "member": int,
+    "leg": int,
+    "step": int,
+    "return": np.float32,
+    "diverged": bool,
+    "policy_file": int,
+}
+
+
+class Cost(NamedTuple):
+    """Updates summed over members, and wall time. Training includes set-up and evaluation."""
+
+    updates: int = 0
+    compile_seconds: float = 0.0
+    train_seconds: float = 0.0
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """A member's rows are in order of step. `leg` counts the times that `steps` had been raised."""
+
+    table: Table = dataclasses.field(
+        default_factory=lambda: {name: np.zeros(0, dtype) for name, dtype in _EMPTY.items()}
+    )
+    cost: Cost = Cost()  # noqa: RUF009
+
+    @functools.cached_property
+    def broken_episodes(self) -> np.ndarray:
+        return self.table.get("broken_episodes", np.zeros_like(self.table["member"]))
+
+    @functools.cached_property
+    def returns(self) -> np.ndarray:
+        """NaN where an episode broke, for which earlier formats hold the mean of the others."""
+        return np.where(self.broken_episodes > 0, np.nan, self.table["return"])
+
+    def including(self, tables: Sequence[Table], cost: Cost) -> "Results":
+        if tables and len(self.table["member"]):
+            tables = [self.table, *tables]
+        return Results(joined(tables) if tables else self.table, cost)
+
+    def last_rows(self, members: int, leg: Any = None) -> np.ndarray:
+        """For each member the index of its last row or -1, in `leg` or in its entry of that."""
+        member, last = self.table["member"], np.full(members, -1)
+        rows = np.arange(len(member))
+        if leg is not None:
+            rows = rows[self.table["leg"] == np.broadcast_to(leg, members)[member]]
+        np.maximum.at(last, member[rows], rows)
+        return last
+
+    def scores(self, members: int, leg: int) -> np.ndarray:
+        """Each member's score at the end of `leg`, or NaN if it has not got there."""
+        return self.scores_at(self.last_rows(members, leg))
+
+    def scores_at(self, rows: np.ndarray) -> np.ndarray:
+        scores, done = np.full(len(rows), np.nan), rows[rows >= 0]
+        scores[rows >= 0] = score(self.returns[done], self.table["diverged"][done])
+        return scores
+
+
+def rows_of(members: Sequence[int], history: Table, leg_ends: Sequence[int]) -> Table:
+    """From `[members, evaluations]` columns, given the step at which each leg ends."""
+    table = {name: column.ravel() for name, column in history.items()}
+    member = np.repeat(np.asarray(members), history["step"].shape[1])
+    return {"member": member, "leg": np.searchsorted(leg_ends, table["step"]), **table}
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    """A metric that only some members have is NaN for the others."""
+
+    def column(table: Table, name: str) -> np.ndarray:
+        return table[name] if name in table else np.full(len(table["member"]), np.nan, np.float32)
+
+    names = dict.fromkeys(name for table in tables for name in table)
+    return {name: np.concatenate([column(table, name) for table in tables]) for name in names}

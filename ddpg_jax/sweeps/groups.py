@@ -1,0 +1,185 @@
+"""Sorting a sweep's members into groups that share programs, and fitting those to the machine."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ddpg_jax.agent import agent, custom_parts
+from ddpg_jax.agent.agent import AgentState
+from ddpg_jax.agent.evaluation import evaluate
+from ddpg_jax.agent.schedule import Schedule
+from ddpg_jax.algorithm import learner
+from ddpg_jax.backends import keys, programs
+from ddpg_jax.backends.kernels.shapes import Tiling
+from ddpg_jax.config.config import Config
+from ddpg_jax.config.settings import identity
+from ddpg_jax.envs import StaticEnv, is_hosted, only_one_because
+from ddpg_jax.envs.params import Variation
+from ddpg_jax.envs.task import Task
+from ddpg_jax.errors import InputError
+from ddpg_jax.population.device_wave import DevicePopulation
+from ddpg_jax.population.footprint import Footprint
+from ddpg_jax.population.host_wave import HostPopulation
+from ddpg_jax.population.placement import Placement, placed_as, should_tune
+from ddpg_jax.population.wave import Member, Population
+from ddpg_jax.runs.plan import Plan
+
+# The rest is left for the allocator's fragments, and for what the estimate misses.
+SHARE_OF_MEMORY = 0.7
+
+# Gives the fused kernels' tiles for a group's placement, or None for XLA's kernels.
+TilingChooser = Callable[["Group", Placement], Tiling | None]
+
+
+class Roster:
+    """Makes each member as it is needed, since a million at once would take gigabytes."""
+
+    def __init__(self, plan: Plan, envs: Mapping[str, StaticEnv]) -> None:
+        self.plan, self.envs = plan, envs
+        self._variations: dict[Hashable, Variation] = {}
+        self.prepared = functools.lru_cache(maxsize=256)(self._prepared)
+
+    def __getitem__(self, member: int) -> Member:
+        index, env, seed = self.plan.place(member)
+        return Member(self.prepared(index, env)[1], keys.root_of(seed))
+
+    def changed(self, member: int, changes: Mapping[str, Any]) -> Member:
+        """With other traced numbers, none of which is the environment's."""
+        index, own = self.plan.place(member)[0], self[member]
+        config = self.plan.configuration(index, changes)
+        return own._replace(config=agent.with_variation(config, Variation.of(own.config)))
+
+    def as_it_began(self, member: int) -> Config:
+        """Before `steps` was raised, and before population-based training changed its numbers."""
+        steps = {"steps": self.plan.earlier_steps[0]} if self.plan.earlier_steps else {}
+        return self.changed(member, self.plan.point(self.plan.place(member)[0], 0) | steps).config
+
+    def _prepared(self, index: int, env: str) -> tuple[Config, Config]:
+        """A configuration as the user knows it, and as the programs take it."""
+        config = self.plan.configuration(index)
+        given = Variation.of(config)
+        if (key := (env, identity(given))) not in self._variations:
+            self._variations[key] = Task.checked(self.envs[env], given).variation
+        return config, agent.with_variation(config, self._variations[key])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    """Members with one environment, schedule and structure. `legs` ends in that schedule."""
+
+    env: StaticEnv
+    legs: Sequence[Schedule]
+    members: np.ndarray
+    example: Member
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.legs[-1]
+
+    @property
+    def name(self) -> str:
+        return str(self.members[0])
+
+    def until(self, leg: int) -> "Group":
+        return dataclasses.replace(self, legs=self.legs[: leg + 1])
+
+    def population(self, placement: Placement) -> Population:
+        kind = HostPopulation if is_hosted(self.env) else DevicePopulation
+        return kind(self.env, self.schedule, self.example, placement)
+
+    @functools.cached_property
+    def policy_structure(self) -> Any:
+        policy = functools.partial(learner.policy, self.example.config)
+        return jax.tree.structure(jax.eval_shape(policy, self._shapes.learner))
+
+    @functools.cached_property
+    def _shapes(self) -> AgentState:
+        return agent.init.eval_shape(self.env, self.schedule.capacity, *self.example)
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        return Footprint.of(self.example.config, self.schedule, self._shapes)
+
+    def check_metrics(self) -> None:
+        """Their names and shapes, which only a whole evaluation knows to be wrong."""
+        if self.example.config.metrics is not None:
+            given = *self.example, self._shapes, self.schedule.span(0, 0)
+            _evaluate.eval_shape(self.env, *given)
+
+    def program(self, placement: Placement) -> Hashable:
+        """Equal for groups that share a compile."""
+        return self.env, self.schedule.capacity, programs.structure(self.example.config), placement
+
+    def place(
+        self,
+        count: int,
+        in_all: int,
+        devices: Sequence[Any],
+        free: float,
+        layout: Any,
+        choose: TilingChooser,
+    ) -> Placement:
+        """For `count` of its members, of `in_all` in the sweep.
+
+        A resumed sweep keeps its `layout` if it can, since another would round differently.
+        """
+        size, config, platform = self.footprint, self.example.config, devices[0].platform
+        size.check_fits(free)
+        if layout and layout["device"] == devices[0].device_kind:
+            kept = placed_as(layout, devices)
+            if kept.sharing_memory * size.total <= free:
+                is_as_asked = config.kernels in ("auto", "fused" if kept.tiling else "xla")
+                return kept if is_as_asked else dataclasses.replace(kept, tiling=choose(self, kept))
+        fitting = max(math.floor(min(SHARE_OF_MEMORY * free / size.total, 2**40)), 1)
+        tuned = should_tune(config, in_all, platform)
+        at_once = 1 if only_one_because(self.env) else count
+        placed = Placement.choose(config, at_once, devices, fitting, tuned)
+        return dataclasses.replace(placed, tiling=choose(self, placed))
+
+
+def grouped(roster: Roster) -> list[Group]:
+    """Checks every configuration in every environment, and compiles nothing."""
+    plan, numbers = roster.plan, dict[Hashable, int]()
+    group_of = np.empty((plan.configurations, len(plan.envs)), int)
+    for index, env in np.ndindex(group_of.shape):
+        try:
+            config, prepared = roster.prepared(index, plan.envs[env])
+        except InputError as error:
+            where = [plan.envs[env]] * (len(plan.envs) > 1) + [plan.label(index)] * bool(plan.space)
+            raise InputError(f"With {' '.join(where)}: {error}" if where else error) from None
+        timing = config.steps, config.warmup_steps, config.evals, config.buffer_size
+        group_of[index, env] = numbers.setdefault(
+            (env, timing, programs.structure(prepared)), len(numbers)
+        )
+
+    groups, of_member = [], group_of[plan.places[:2]]
+    order = np.argsort(of_member, kind="stable")
+    for members in np.split(order, np.cumsum(np.bincount(of_member))[:-1]):
+        index, name, _ = plan.place(members[0])
+        example = roster[members[0]]
+        static = custom_parts.keyed(roster.envs[name], example.config)
+        groups.append(Group(static, plan.legs(plan.configuration(index)), members, example))
+        groups[-1].check_metrics()
+    return sorted(groups, key=lambda group: group.members[0])
+
+
+def check_axes_are_read(roster: Roster, groups: Sequence[Group], is_new: bool) -> None:
+    """Refuses an axis that would repeat one run. One that a folder began with may go on."""
+    plan = roster.plan
+    first_sizes = dict(zip(plan.space, (*plan.earlier_shapes, plan.shape)[0], strict=False))
+    names = {k for k, x in plan.space.items() if len(x) > 1 and (is_new or first_sizes[k] == 1)}
+    names |= plan.search.ranges.keys() if plan.search and is_new else set()
+    # What a configuration ignores depends only on its structure, which a group shares.
+    ignored = [group.example.config.ignored() for group in groups]
+    for name in sorted(names.intersection(*ignored)):
+        values = plan.column(name, np.arange(plan.configurations))[0]
+        if not any(custom_parts.read(x.env, x.example.config, name, values) for x in groups):
+            raise InputError(f"Sweeping {name} would repeat one run: it needs {ignored[0][name]}.")
+
+
+_evaluate = jax.jit(evaluate, static_argnums=0)

@@ -1,0 +1,74 @@
+"""A trace of a few steps and an evaluation, in which each kernel has the name of its part."""
+
+import collections
+import copy
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ddpg_jax.population.wave import Population
+from ddpg_jax.runs.storage import files
+from ddpg_jax.sweeps.groups import Roster
+from ddpg_jax.sweeps.work import Stage
+
+NAME = "parts.json"
+# The names of scopes in the programs. The outermost counts, as an evaluation acts and samples too.
+PARTS = ("acting", "environment", "storing", "sampling", "critic", "actor", "evaluation")
+_OTHER = "other"
+_STEPS = 32
+
+
+def record(stage: Stage, roster: Roster, folder: Path) -> str:
+    """Rehearses the stage's first wave, which is then thrown away. Returns what it found."""
+    population = copy.copy(stage.group.population(stage.placement))
+    population.schedule = dataclasses.replace(
+        population.schedule, warmup=_STEPS // 2, stops=(_STEPS, 2 * _STEPS)
+    )
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with files.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with population.wave([roster[member] for member in stage.jobs[0].members]) as wave:
+        while not wave.generation:
+            wave.train_chunk(_STEPS)
+        with jax.profiler.trace(folder, profiler_options=options):
+            while not wave.is_done:
+                wave.train_chunk()
+    newest = max(folder.glob("plugins/profile/*/*.xplane.pb"), key=lambda x: x.stat().st_mtime)
+    events = list(_events(jax.profiler.ProfileData.from_file(str(newest)), _parts(population)))
+    files.write(folder / NAME, json.dumps({"traceEvents": events}).encode())
+
+    spent = collections.Counter[str]()
+    for event in events:
+        spent[event["name"]] += event["dur"]
+    times = ", ".join(f"{name} {spent[name] / 1000:.3g} ms" for name in (*PARTS, _OTHER))
+    return f"Profile of {_STEPS} steps and an evaluation, in {folder / NAME}: {times}."
+
+
+def _parts(population: Population) -> dict[tuple[str, str], str]:
+    """By program and kernel. Loops and branches are left out, as their time is their kernels'."""
+    parts, scope = {}, re.compile(rf"[/(]({'|'.join(PARTS)})(?=[/)])")
+    for text in (program.compiled.as_text() for program in population.programs):
+        module = text.split(maxsplit=2)[1].rstrip(",")
+        for kernel, line in re.findall(r"^\s+(?:ROOT )?%(\S+) = (.*)", text, re.M):
+            if not re.search(r" (while|conditional)\(", line):
+                found = scope.search(line.partition('op_name="')[2])
+                parts[module, kernel] = found[1] if found else _OTHER
+    return parts
+
+
+def _events(profile: Any, parts: dict[tuple[str, str], str]) -> Iterator[dict[str, Any]]:
+    """In Chrome's trace format, which Perfetto opens."""
+    lines = (line for plane in profile.planes for line in plane.lines)
+    for thread, line in enumerate(lines):
+        for event in line.events:
+            about = dict(event.stats)
+            kernel = about.get("hlo_op", "")
+            if part := parts.get((about.get("hlo_module", ""), kernel)):
+                times = {"ts": event.start_ns / 1000, "dur": event.duration_ns / 1000}
+                yield {"name": part, "ph": "X", "pid": 0, "tid": thread, **times, "cat": kernel}

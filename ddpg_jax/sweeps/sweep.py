@@ -1,0 +1,212 @@
+"""`sweep`: configurations times environments times seeds, on every core or device."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ddpg_jax import envs
+from ddpg_jax.agent.evaluation import Callback
+from ddpg_jax.config.config import Config
+from ddpg_jax.config.fields import is_sequence
+from ddpg_jax.errors import InputError, SimulatorError
+from ddpg_jax.population import placement
+from ddpg_jax.population.placement import Device
+from ddpg_jax.results import report
+from ddpg_jax.results.runs import Runs, load
+from ddpg_jax.runs import axes
+from ddpg_jax.runs.plan import Plan
+from ddpg_jax.runs.ranges import Range
+from ddpg_jax.runs.search_spec import Search
+from ddpg_jax.runs.storage import folder as run_folder
+from ddpg_jax.runs.storage.manifest import Manifest
+from ddpg_jax.runs.storage.results import Results
+from ddpg_jax.sweeps import cluster, multiprocess, tracking
+from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS, Options
+from ddpg_jax.sweeps.search import finals, stages
+from ddpg_jax.sweeps.sweeper import Sweeper
+
+
+def sweep(
+    env: Any,
+    config: Config | Mapping[str, Any] | None = None,
+    space: Mapping[str, Any] | None = None,
+    seeds: int | Sequence[int] = 1,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    search: Mapping[str, Any] | None = None,
+    callback: Callback | None = None,
+    tensorboard: str | os.PathLike[str] | None = None,
+    wandb: str | None = None,
+    keep_state: bool = False,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    memory_gb: float | None = None,
+    device: Device | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    dry_run: bool = False,
+    quiet: bool = False,
+) -> Runs:
+    """Trains every combination of the values in `space` with every seed.
+
+    The member with seed `s` is the run `train(env, its_config, s)`. Members that differ only in
+    seeds and traced numbers share one compile. After `connect`, every process makes the same call.
+
+    Args:
+        env: What `train` takes, or several of those in a list, or in a dict that names them.
+        config: The other settings: a `Config`, or a dict of changes that `space` does not name.
+        space: Values to try, by field name, or for `preset`, `env`, `env_params.NAME`,
+            `env_ranges.NAME` or `extra.NAME`. A list is a grid axis, and `{"log_uniform": [a, b]}`
+            or the like a range to search.
+        seeds: A count, for seeds 0 to n - 1, or a list.
+        out: A run folder. If it holds this sweep or part of it, only the rest is trained.
+        search: How to search, such as `{"method": "sobol", "trials": 64}`. The best few are then
+            trained again on fresh seeds.
+        callback: Gets each evaluation of each member as a dict. If it returns true, the sweep
+            saves, stops and returns the members that have finished.
+        tensorboard: A folder in which to log each member's curve.
+        wandb: A Weights & Biases project in which to log them.
+        keep_state: Keep finished members' replay and optimisers, so that `steps` can be raised.
+        checkpoint_seconds: How long a wave trains between checkpoints.
+        memory_gb: Members may use this much of the host or of each accelerator, at most.
+        device: The kind to train on, whose absence is an error. By default the best that JAX finds.
+        profile: A folder for a trace of a few steps and an evaluation, made before training.
+        dry_run: Check everything, print what it would take, and train nothing.
+        quiet: Show no progress.
+    """
+    with cluster.team().next_topic() as team, placement.using(device):
+        if keep_state and out is None:
+            raise InputError("keep_state needs `out`, a folder to keep the state in.")
+        _check_positive("checkpoint_seconds", checkpoint_seconds)
+        _check_positive("memory_gb", memory_gb := math.inf if memory_gb is None else memory_gb)
+        given, plan, method = _asked(env, config, space, seeds, search)
+        folder = None if out is None else run_folder.path_of(out)
+        options = Options(
+            given=given,
+            feeds=_feeds(tensorboard, wandb, folder),
+            envs={name: envs.resolve(each) for name, each in given.items()},
+            team=team,
+            callback=callback,
+            keep_state=keep_state,
+            checkpoint_seconds=float(checkpoint_seconds),
+            memory_bytes=memory_gb * 1e9,
+            profile=None if profile is None else run_folder.path_of(profile),
+            dry_run=dry_run,
+            quiet=quiet,
+        )
+        return _run(options, folder, plan, method, search and search.get("method"))
+
+
+def replay(
+    runs: Runs,
+    seeds: int | Sequence[int] = 8,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    env: Any = None,
+    quiet: bool = False,
+) -> Runs:
+    """Trains a sweep's winner again. That of population-based training follows its schedule.
+
+    Args:
+        runs: From `sweep` or `load`.
+        seeds: A count, for seeds that the sweep has not used, or a list.
+        out: A new run folder.
+        env: Needed where `sweep` was not given it by name.
+        quiet: Show no progress.
+    """
+    with cluster.team().next_topic() as team:
+        listed = axes.seed_list(seeds)
+        if np.ndim(seeds) == 0:
+            listed = finals.fresh_seeds(runs.plan, 3, len(listed))
+        resolved = {name: runs.environment(name, env) for name in runs.plan.envs}
+        names = {name: runs.manifest.environments[name]["registered_as"] for name in resolved}
+        given = names if env is None else resolved
+        options = Options(given=given, envs=resolved, team=team, quiet=quiet)
+        folder = None if out is None else run_folder.path_of(out)
+        return _run(options, folder, finals.plan_for(runs, [runs.winner], listed), None, None)
+
+
+def _asked(
+    env: Any, config: Any, space: Any, seeds: Any, search: Any
+) -> tuple[dict[str, Any], Plan, Search | None]:
+    """The environments by name, the grid, and how its ranges are to be searched."""
+    space = {} if space is None else space
+    if not isinstance(space, Mapping) or not all(isinstance(name, str) for name in space):
+        raise InputError(f"space must be a dict such as {{'tau': [0.01, 0.02]}}, got {space!r}.")
+    env = space.get("env", env)
+    given = envs.by_name(list(env) if is_sequence(env) else env)
+    space = {name: x for name, x in space.items() if name != "env"}
+    axes.check_apart(config, space)
+    ranges = {name: Range.of(name, x) for name, x in space.items() if isinstance(x, Mapping)}
+    grid = {name: x for name, x in space.items() if name not in ranges}
+    method = Search.of(search, ranges) if ranges or search is not None else None
+    return given, Plan.of(list(given), config, grid, seeds), method
+
+
+def _run(
+    options: Options, folder: Path | None, plan: Plan, search: Search | None, method: Any
+) -> Runs:
+    options = dataclasses.replace(
+        options, offers=multiprocess.offers(options, folder, plan, search)
+    )
+    if not options.team.rank:
+        return _lead(options, folder, plan, search, method)
+    multiprocess.follow(options, plan)
+    if folder is None or options.dry_run:
+        return Runs(Manifest(plan), Results(), None)
+    runs = load(folder)
+    return dataclasses.replace(runs, manifest=runs.manifest.with_parts(plan.parts()))
+
+
+def _lead(
+    options: Options, folder: Path | None, plan: Plan, search: Search | None, method: Any
+) -> Runs:
+    with contextlib.ExitStack() as held:
+        sweeper = held.enter_context(Sweeper(options, folder, "search" if search else None))
+        for feed in options.feeds:
+            held.enter_context(feed)
+        try:
+            runs = stages.run(sweeper, plan, search, method) if search else _grid(sweeper, plan)
+        except SimulatorError:  # The others have finished, and that member may never.
+            if folder and sweeper.stored:
+                report.write(sweeper.runs, folder)
+            raise
+        if folder and not options.dry_run:
+            report.write(runs, folder)
+        return runs
+
+
+def _grid(sweeper: Sweeper, plan: Plan) -> Runs:
+    sweeper.aim(plan)
+    if sweeper.options.dry_run:
+        print(sweeper.work().describe())
+    else:
+        sweeper.train(sweeper.work())
+    return sweeper.runs
+
+
+def _feeds(tensorboard: Any, wandb: Any, folder: Path | None) -> list[tracking.Feed]:
+    feeds = []
+    if tensorboard is not None:
+        feeds.append(tracking.Feed("tensorboard", run_folder.path_of(tensorboard)))
+    if wandb is not None:
+        if not isinstance(wandb, str) or not re.fullmatch(r"\w[^/\\#?%:\x00-\x1f]*", wandb):
+            raise InputError(
+                f"wandb must be a project's name, without / \\ # ? % or :, got {wandb!r}."
+            )
+        # W&B would stay disabled for as long as this process lives, once it had read that.
+        if os.environ.get("WANDB_MODE") != "disabled":
+            place, group = folder or Path.cwd(), folder and folder.name
+            feeds.append(tracking.Feed("wandb", wandb, place, group))
+    return feeds
+
+
+def _check_positive(name: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise InputError(f"{name} must be a number above 0, got {value!r}.")

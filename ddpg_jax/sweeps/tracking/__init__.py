@@ -1,0 +1,98 @@
+"""Sending each member's curve to experiment trackers, on a thread that training never waits for."""
+
+import contextlib
+import importlib
+import importlib.util
+import itertools
+import queue
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from ddpg_jax.backends.signals import WAKE_SECONDS
+from ddpg_jax.errors import missing_extra
+
+_LEDGER = "logged.txt"
+
+
+class Curve(NamedTuple):
+    """Some evaluations of one member.
+
+    Attributes:
+        name: The same in every process, and not that of any other run.
+        settings: Makes its hyperparameters, as scalars.
+        is_whole: No more will follow for now.
+    """
+
+    name: str
+    settings: Callable[[], dict[str, Any]]
+    columns: dict[str, np.ndarray]
+    is_whole: bool
+
+
+class Tracker(Protocol):
+    folder: Path
+
+    def log(self, curve: Curve, is_first: bool) -> None: ...
+
+    def release(self, name: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Feed:
+    """Passes on only evaluations that are new, going by a ledger that outlasts the process."""
+
+    def __init__(self, library: str, *args: Any) -> None:
+        """`args` are those of that library's `Tracker`."""
+        if not importlib.util.find_spec(library):
+            raise missing_extra(f"Logging to {library}", library)
+        self._curves: queue.SimpleQueue[Curve | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, args=(library, args), daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._curves.put(None)
+        while self._thread.is_alive():
+            self._thread.join(WAKE_SECONDS)
+
+    def put(self, curve: Curve) -> None:
+        if self._thread.is_alive():
+            self._curves.put(curve)
+
+    def _run(self, library: str, args: Any) -> None:
+        curves = iter(self._curves.get, None)
+        try:
+            # Only once there is a curve, as its folder may lie in a run folder yet to be made.
+            for first in curves:
+                module = importlib.import_module(f"{__name__}.{library}")
+                with contextlib.closing(module.Tracker(*args)) as tracker:
+                    self._pass_on(tracker, itertools.chain([first], curves))
+        except Exception as error:
+            message = (
+                f"Logging to {library} has stopped, and training goes on: {type(error).__name__}: "
+                f"{error}. The same sweep on its folder will log the rest."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _pass_on(self, tracker: Tracker, curves: Iterable[Curve]) -> None:
+        tracker.folder.mkdir(parents=True, exist_ok=True)
+        with (tracker.folder / _LEDGER).open("a+", buffering=1) as ledger:
+            ledger.seek(0)
+            entries = (line.rpartition(" ") for line in ledger if line.endswith("\n"))
+            last = {name: int(step) for name, _, step in entries}
+            for curve in curves:
+                if (is_new := curve.columns["step"] > last.get(curve.name, 0)).any():
+                    new = {name: column[is_new] for name, column in curve.columns.items()}
+                    tracker.log(curve._replace(columns=new), curve.name not in last)
+                    last[curve.name] = new["step"][-1]
+                    print(curve.name, last[curve.name], file=ledger)
+                if curve.is_whole:
+                    tracker.release(curve.name)
