@@ -19,6 +19,7 @@ from ddpg_jax.agent.schedule import Schedule, Span
 from ddpg_jax.algorithm import learner
 from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.backends import keys, memory, programs
+from ddpg_jax.backends.devices import available_devices
 from ddpg_jax.backends.kernels import perceptron
 from ddpg_jax.backends.kernels.shapes import Tiling
 from ddpg_jax.buffers.replay import Cursor
@@ -28,13 +29,7 @@ from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.population import kernel_choice, snapshot, tiled_vmap
 from ddpg_jax.population.footprint import Footprint
 from ddpg_jax.population.host_wave import HostPopulation
-from ddpg_jax.population.placement import (
-    Placement,
-    available_devices,
-    should_tune,
-    tile_under_vmap,
-    working_bytes,
-)
+from ddpg_jax.population.placement import Placement, should_tune, tile_under_vmap, working_bytes
 from ddpg_jax.population.single_agent import SingleAgent, trained
 from ddpg_jax.population.wave import Member
 from ddpg_jax.results.train_result import Origin, Result
@@ -169,9 +164,8 @@ def _as_one_program(
     legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
     tuned = should_tune(member.config, 1, programs.platform())
     # Tiles of given states would be written beside them, at twice the memory.
-    vmaps = (
-        len(tiled_vmap.vmaps_over(member)) if state is None and programs.is_traced(member) else 0
-    )
+    can_tile = state is None and programs.is_traced(member) and not env.has_tracers
+    vmaps = len(tiled_vmap.vmaps_over(member)) if can_tile else 0
     tile = tile_under_vmap(programs.platform()) if vmaps else None
     shape = env, schedule.capacity, programs.structure(member.config), len(legs)
     for_gpu = programs.platform() == "gpu" and not programs.is_under_jit()
@@ -314,9 +308,11 @@ def _program(
     *_shape: Hashable,
 ) -> Any:
     @functools.wraps(_run)
-    def run(*args: Any) -> _Outcome:
+    def run(env: envs.StaticEnv, capacity: int, *inputs: Any) -> _Outcome:
         with perceptron.using(tiling):
-            return tiled_vmap.in_tiles(lambda: _run(*args), tile, vmaps) if tile else _run(*args)
+            if tile:
+                return tiled_vmap.in_tiles(lambda x: _run(env, capacity, *x), inputs, tile, vmaps)
+            return _run(env, capacity, *inputs)
 
     return programs.jit(run, tuned, for_gpu, static_argnums=(0, 1))
 

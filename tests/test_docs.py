@@ -10,7 +10,7 @@ import ddpg_jax as dj
 from ddpg_jax import envs
 from ddpg_jax.cli import main
 from ddpg_jax.runs.plan import Plan
-from ddpg_jax.sweeps.groups import SHARE_OF_MEMORY, Roster, grouped
+from ddpg_jax.sweeps.groups import SHARE_OF_MEMORY, grouped
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -78,6 +78,6 @@ def test_the_sizing_table_is_the_sweeps_own_estimate():
         *sizes, megabytes, small, _, _ = map(float, row.replace(",", "").split("|")[:-1])
         observation, action, hidden, batch, steps = map(int, sizes)
         plan = Plan.of(["a"], dj.Config(steps, hidden=(hidden, hidden), batch_size=batch), {}, 1)
-        (group,) = grouped(Roster(plan, {"a": envs.resolve(Wide(observation, action))}))
+        (group,) = grouped(plan, {"a": envs.resolve(Wide(observation, action))})
         assert round(group.footprint.total / 1e6, 1) == megabytes
         assert int(0.75 * SHARE_OF_MEMORY * 16e9 / group.footprint.total) == small

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from ddpg_jax.algorithm import learner, models, noise, optimization, sampling
 from ddpg_jax.algorithm.models import LearnerState
@@ -20,6 +19,7 @@ from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.backends import behaviour, digests, keys, programs
 from ddpg_jax.backends.digests import Record
 from ddpg_jax.backends.fingerprints import Fingerprint, traced
+from ddpg_jax.backends.jax_internals import without_dead_code
 from ddpg_jax.buffers.transitions import Batch
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
@@ -82,7 +82,7 @@ def _summaries(env: StaticEnv, config: Config) -> dict[str, jax.Array]:
 def _without_dead_code(env: StaticEnv, config: Config) -> tuple[Fingerprint, list[str]]:
     """The fingerprint of what the parts' outputs need, and the numbers of `config` among that."""
     whole = _traced(Task.of(env, config), config)
-    jaxpr, is_used = dce_jaxpr(whole.jaxpr, [True] * len(whole.jaxpr.outvars))
+    jaxpr, is_used = without_dead_code(whole.jaxpr, [True] * len(whole.jaxpr.outvars))
     paths = itertools.compress(jax.tree.leaves_with_path(config), is_used)
     used = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
     return Fingerprint.of(lambda: (jaxpr, whole.consts)), used

@@ -13,7 +13,6 @@ from ddpg_jax.agent.agent import AgentState
 from ddpg_jax.agent.rollout import Scores
 from ddpg_jax.agent.schedule import Span
 from ddpg_jax.algorithm import learner, models, sampling
-from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.backends import keys
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
@@ -36,13 +35,6 @@ class Evaluation(NamedTuple):
     def columns(self) -> dict[str, Any]:
         """By the names that they have in a table of results."""
         return {"return": self.mean_return, **self.metrics, "diverged": self.diverged}
-
-
-class Finished(NamedTuple):
-    """Members' evaluations as `[members, evaluations]` columns, and their stacked policies."""
-
-    history: dict[str, np.ndarray]
-    policy: Policy
 
 
 def score(returns: np.ndarray, diverged: np.ndarray) -> np.ndarray:

@@ -17,7 +17,8 @@ from ddpg_jax.algorithm.models import Critics, LearnerState
 from ddpg_jax.algorithm.normalize import Extremes, RunningStatistics, Units
 from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.algorithm.policy import Policy, QFunction
-from ddpg_jax.backends import keys, loops, programs
+from ddpg_jax.backends import keys, loops
+from ddpg_jax.backends.devices import default_device
 from ddpg_jax.backends.kernels import availability, perceptron
 from ddpg_jax.backends.kernels.shapes import Tiling
 from ddpg_jax.buffers.transitions import Batch, Outcome, Transition
@@ -243,7 +244,7 @@ def _asked_kernels(config: Config) -> contextlib.AbstractContextManager[Any]:
     """In a loop of the user's own, which nothing has timed: fused kernels only if they insist."""
     if config.kernels != "fused":
         return contextlib.nullcontext()
-    if obstacle := availability.obstacle(programs.default_device()):
+    if obstacle := availability.obstacle(default_device()):
         raise availability.refusal(obstacle)
     return perceptron.using(Tiling())
 

@@ -6,18 +6,16 @@ agent's working set moves to another core's cache. So tuning is mostly about mak
 """
 
 import contextlib
-import copy
 import functools
 import os
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import get_opaque_trace_state
+
+from ddpg_jax.backends.jax_internals import tagged_as_one_cpu_kernel
 
 MOST_PROGRAMS = 12
 
@@ -51,25 +49,12 @@ def platform() -> str:
     return getattr(chosen, "platform", chosen)
 
 
-def default_device() -> Any:
-    """On which a program runs, unless its arguments are elsewhere."""
-    chosen = jax.default_device.value
-    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
-
-
 def is_tuned() -> bool:
     return _tuned.value
 
 
 def is_under_jit() -> bool:
     return isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
-
-
-def is_under_transformation() -> bool:
-    """Under any of `jit`, `vmap` and `grad`."""
-    now = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return now != get_opaque_trace_state()
 
 
 def is_under_shard_map() -> bool:
@@ -96,20 +81,6 @@ def jit(function: Callable[..., Any], tuned: bool, for_gpu: bool = False, **sett
         flags = os.environ.get("XLA_FLAGS", "")
         options = {name: value for name, value in GPU_OPTIONS.items() if name not in flags}
     return jax.jit(traced, compiler_options=options, **settings)
-
-
-class PerThread(threading.local):
-    """A compiled program, of which each thread calls its own handle, with its own cache of calls.
-
-    jaxlib compares static fields in Python while it searches that cache, and crashes if another
-    thread adds to it meanwhile.
-    """
-
-    def __init__(self, never_called: jax.stages.Compiled) -> None:
-        self.compiled = copy.copy(never_called)
-
-    def __call__(self, *args: Any) -> Any:
-        return self.compiled(*args)
 
 
 def few_programs(make: Callable[..., Any]) -> Any:
@@ -142,8 +113,7 @@ def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
     if not _tuned.value:
         return function(*args)
     leaves, structure = jax.tree.flatten(jax.jit(function)(*args))
-    # Tagging an output tags the call, with the attribute that XLA gives its own small loops.
-    leaves[0] = set_xla_metadata(leaves[0], xla_cpu_small_call="true", inlineable="false")
+    leaves[0] = tagged_as_one_cpu_kernel(leaves[0])
     return jax.tree.unflatten(structure, leaves)
 
 

@@ -16,12 +16,12 @@ import platformdirs
 import tyro
 
 from ddpg_jax.agent.env_check import check
+from ddpg_jax.backends.devices import Device
 from ddpg_jax.cli import printing, sweepfile
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.presets import PRESETS
 from ddpg_jax.errors import FolderError, InputError
 from ddpg_jax.policies.exporting import Format, export
-from ddpg_jax.population.placement import Device
 from ddpg_jax.results import report
 from ddpg_jax.results.runs import Runs, load
 from ddpg_jax.sweeps import cluster

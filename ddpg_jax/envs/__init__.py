@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ddpg_jax.backends.programs import is_under_transformation
+from ddpg_jax.backends.jax_internals import is_under_transformation
 from ddpg_jax.envs.card_game import CardGame
 from ddpg_jax.envs.host import simulators
 from ddpg_jax.envs.host.closing import Opened

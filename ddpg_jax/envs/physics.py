@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from ddpg_jax.backends.jax_internals import without_dead_code
 from ddpg_jax.backends.programs import as_libraries_expect
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.envs.static_env import StaticEnv
@@ -182,7 +182,7 @@ def _read_later(like: Any, step: Callable[..., Any], action: Any) -> list[bool]:
     jaxpr = jax.make_jaxpr(outputs)(like, action).jaxpr
     kept = [bool(_pose_field(path)) for path, _ in jax.tree.leaves_with_path(like)]
     while True:
-        _, read = dce_jaxpr(jaxpr, kept + [True] * (len(jaxpr.outvars) - len(kept)))
+        _, read = without_dead_code(jaxpr, kept + [True] * (len(jaxpr.outvars) - len(kept)))
         more = [a or b for a, b in zip(kept, read, strict=False)]
         if more == kept:
             return kept

@@ -53,3 +53,11 @@ class Environment(abc.ABC):
     def render(self, state: Any, params: Any) -> Any:
         """A picture of one state, as `[height, width, 3]` bytes. Only a video needs it."""
         return None
+
+
+class Hosted(Environment):
+    """One that is stepped in Python. Its `reset` and `step` only give programs their shapes."""
+
+    @abc.abstractmethod
+    def fault(self, params: Any) -> str | None:
+        """What is wrong with the values that it gives under these parameters, if anything."""

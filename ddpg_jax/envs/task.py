@@ -10,9 +10,8 @@ from flax import struct
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.programs import is_traced, is_under_jit, is_under_shard_map
 from ddpg_jax.envs import validity
-from ddpg_jax.envs.host.environment import HostEnvironment
 from ddpg_jax.envs.params import Variation, flattened, overridden
-from ddpg_jax.envs.protocol import Environment, Step
+from ddpg_jax.envs.protocol import Environment, Hosted, Step
 from ddpg_jax.envs.static_env import StaticEnv, up_to_date
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.bijectors import AffineBijector
@@ -60,7 +59,7 @@ class Task:
     def given(cls, env: StaticEnv, given: Variation) -> "Task":
         """For parameters as the user gave them."""
         with jax.ensure_compile_time_eval():
-            variation = given.checked(env.env.default_params, isinstance(env.env, HostEnvironment))
+            variation = given.checked(env.env.default_params, isinstance(env.env, Hosted))
         task = cls(env.env, variation)
         for name, ends in variation.env_ranges.items():
             for end in ends if isinstance(ends, np.ndarray) else ():
@@ -129,7 +128,7 @@ def _fault(env: StaticEnv, task: Task) -> str | None:
     """Of the environment's first steps, where they can be had at once."""
     if is_traced(task.variation):
         return None
-    if isinstance(env.env, HostEnvironment):
+    if isinstance(env.env, Hosted):
         return env.env.fault(overridden(env.env.default_params, task.variation.typical()))
     # Physics takes many seconds to compile, so it is tried only once training drops every step.
     # Nothing runs on one device under `shard_map`.

@@ -6,8 +6,8 @@ import jax
 
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.fingerprints import Fingerprint, traced
-from ddpg_jax.envs.host.environment import HostEnvironment
 from ddpg_jax.envs.params import Variation
+from ddpg_jax.envs.protocol import Hosted
 from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.envs.task import Task
 
@@ -19,6 +19,6 @@ def varied(env: StaticEnv, variation: Variation) -> StaticEnv:
         task, key = Task(env.env, variation), keys.wrap(root)
         return task.bounds, task.step(key, episode := task.reset(key), task.bounds.low), episode
 
-    if isinstance(env.env, HostEnvironment) or not any(variation):
+    if isinstance(env.env, Hosted) or not any(variation):
         return env
     return env.with_version(Fingerprint.of(lambda: traced(first_step, keys.root(0), variation)[0]))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import platformdirs
 
 from ddpg_jax.backends import digests, kernels
+from ddpg_jax.backends.devices import cores
 from ddpg_jax.backends.kernels import availability, shapes
 from ddpg_jax.backends.kernels.shapes import TileSize, Tiling
 from ddpg_jax.config.config import Config
@@ -20,7 +21,6 @@ from ddpg_jax.config.settings import shown
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.task import Task
 from ddpg_jax.population.kernel_trial import DisagreementError, Trial
-from ddpg_jax.population.placement import cores
 
 # A lead that the noise in a timing could not give.
 _LEAD = 1.03

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ddpg_jax.backends import memory
+from ddpg_jax.backends.devices import available_devices
 from ddpg_jax.errors import InputError
-from ddpg_jax.population.placement import available_devices
 
 
 class Resources(NamedTuple):

@@ -1,24 +1,20 @@
 """How a population is spread over the cores and devices at hand."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self, get_args
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from ddpg_jax.algorithm.networks import RESIDUAL_EXPANSION
-from ddpg_jax.backends import cgroups, programs
+from ddpg_jax.backends import programs
+from ddpg_jax.backends.devices import cores
 from ddpg_jax.backends.kernels import availability, perceptron
 from ddpg_jax.backends.kernels.shapes import Tiling
 from ddpg_jax.config.config import Config
-from ddpg_jax.errors import InputError, unknown_name
-
-Device = Literal["cpu", "gpu", "tpu"]
 
 # The second-level cache of a recent core.
 _CACHE_BYTES = 2**20
@@ -168,43 +164,6 @@ def should_tune(config: Config, members: int, platform: str) -> bool:
 def tile_under_vmap(platform: str) -> int | None:
     """How many members of a user's own `vmap` to train at once, or None for all."""
     return _CPU_TILES[0] * cores() if platform == "cpu" and jax.device_count() == 1 else None
-
-
-def available_devices() -> list[Any]:
-    """Every local device, unless the user has chosen one, or a platform, with `default_device`."""
-    chosen = jax.default_device.value
-    if chosen is not None and not isinstance(chosen, str):
-        return [chosen]
-    try:
-        return jax.local_devices(backend=chosen)
-    except (RuntimeError, AssertionError) as error:  # The second, if JAX_PLATFORMS finds nothing.
-        asked = chosen or jax.config.values["jax_platforms"] or "device"
-        extra = "tpu" if "tpu" in asked else "cuda"
-        raise InputError(
-            f"JAX found no {asked}, and nothing was run on the CPU in its place. It needs the "
-            f"hardware, its driver and the extra '{extra}'. {error}".strip()
-        ) from None
-
-
-@contextlib.contextmanager
-def using(device: str | None) -> Iterator[None]:
-    """Makes the block run on this kind of device, or else refuses at once."""
-    if device is not None and device not in get_args(Device):
-        raise unknown_name("device", device, get_args(Device))
-    with jax.default_device(device) if device else contextlib.nullcontext():
-        available_devices()
-        yield
-
-
-def cores() -> int:
-    """How many this process may run on, and has the quota to keep busy."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([allowed or 1, *_cpu_quotas()])
-
-
-@functools.cache
-def _cpu_quotas() -> list[int]:
-    return list(cgroups.cpu_quotas())
 
 
 def _inner_weights(config: Config) -> int:

@@ -3,26 +3,28 @@
 In one batch, every kernel would sweep all members' networks through the cache.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import jaxpr_as_fun
+from jaxtyping import Array, PyTree
 
-Leaves = Sequence[jax.Array]
+Input = TypeVar("Input")
+Output = TypeVar("Output")
 
 
-def vmaps_over(tree: Any) -> list[int]:
+def vmaps_over(tree: PyTree) -> list[int]:
     """The size of each `vmap` that maps any of these arrays, inside the nearest `jit`."""
     sizes: list[int] = []
 
     @jax.custom_batching.custom_vmap
-    def probe(_flags: Leaves) -> None: ...
+    def probe(_flags: list[Array]) -> None: ...
 
     @probe.def_vmap
-    def once_mapped(count: int, _is_batched: Any, flags: Leaves) -> tuple[None, None]:
+    def once_mapped(count: int, _is_batched: PyTree, flags: list[Array]) -> tuple[None, None]:
         sizes[:] = count, *vmaps_over(flags)
         return None, None
 
@@ -31,72 +33,62 @@ def vmaps_over(tree: Any) -> list[int]:
     return sizes
 
 
-def in_tiles(run: Callable[[], Any], tile: int, vmaps: int) -> Any:
-    """`run()`, of which the next `vmaps` over what it closes over take at most `tile` at once.
+def in_tiles(run: Callable[[Input], Output], inputs: Input, tile: int, vmaps: int) -> Output:
+    """Calls `run(inputs)`, such that the `vmap`s around this call take members a tile at a time.
 
-    Their number is given so that no rule for `vmap` is left over: `checkify` cannot see inside one.
+    Args:
+        run: It must not close over anything that those `vmap`s map.
+        inputs: A pytree of arrays.
+        tile: The most members to take at once.
+        vmaps: How many there are. A rule for one more would be left over, and stop `checkify`.
     """
-    traced, shapes = jax.make_jaxpr(run, return_shape=True)()
-    # Traced again with what it closed over as arguments, so that no rule keeps a tracer alive.
-    opened = jax.make_jaxpr(lambda *inputs: jax.core.eval_jaxpr(traced.jaxpr, inputs))
-    flat = jaxpr_as_fun(opened(*traced.consts))
-
-    @jax.custom_jvp
-    def tiled(*inputs: jax.Array) -> Leaves:
-        return [x[0] for x in _mapped(flat, tile, vmaps, 1, [False] * len(inputs), inputs)]
-
+    run = jax.jit(run)
+    if run.trace(inputs).jaxpr.effects:  # A mean over the members, say, which needs them all.
+        return run(inputs)
+    tiled = jax.custom_jvp(_with_rules(run, tile, vmaps))
     # A `grad` around the run fails on a rule for `vmap`, even if no gradient goes through it.
-    tiled.defjvp(lambda primals, tangents: jax.jvp(flat, primals, tangents))
-    # An effect may be a mean over the members, which needs them all.
-    outputs = (flat if traced.effects else tiled)(*traced.consts)
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    tiled.defjvp(lambda primals, tangents: jax.jvp(run, primals, tangents))
+    return tiled(inputs)
 
 
-def _mapped(
-    run: Callable[..., Leaves],
-    tile: int,
-    vmaps: int,
-    members: int,
-    is_own: Sequence[bool],
-    inputs: Leaves,
-) -> Leaves:
-    """The inputs that are the members' own have them on the first axis, as all outputs do."""
-    turns = 1 if jax.export.is_symbolic_dim(members) else max(-(-members // tile), 1)
+def _with_rules(run: Callable[[Input], Output], tile: int, vmaps: int) -> Callable[[Input], Output]:
+    if not vmaps:
+        return run
+    with_rule = jax.custom_batching.custom_vmap(run)
+
+    @with_rule.def_vmap
+    def rule(members: int, is_batched: Sequence[PyTree], inputs: Input) -> tuple[Output, PyTree]:
+        is_known = not jax.export.is_symbolic_dim(members)
+        turns = max(-(-members // tile), 1) if is_known else 1
+        in_turns = functools.partial(_in_turns, run, members, turns, is_batched[0])
+        # An outer `vmap` gets what room is left in a tile.
+        left = max(tile // max(members, 1), 1) if is_known else 1
+        outputs = _with_rules(jax.jit(in_turns), left, vmaps - 1)(inputs)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    return with_rule
+
+
+def _in_turns(
+    run: Callable[[Input], Output], members: int, turns: int, is_batched: PyTree, inputs: Input
+) -> Output:
+    """`vmap(run)`, as a loop that writes each tile's outputs in place."""
     size = -(-members // turns)
+    axes = jax.tree.map(lambda batched: 0 if batched else None, is_batched)
+    run_tile = jax.vmap(run, (axes,))
+    if turns == 1:
+        return run_tile(inputs)
 
-    def from_member(first: Any, inputs: Leaves) -> Leaves:
-        if not any(is_own):
-            return [x[None] for x in run(*inputs)]
-        pairs = zip(inputs, is_own, strict=True)
-        cut = [lax.dynamic_slice_in_dim(x, first, size) if own else x for x, own in pairs]
-        return jax.vmap(run, tuple(0 if own else None for own in is_own))(*cut)
+    def take_turn(turn: Array, outputs: Output) -> Output:
+        first = jnp.minimum(turn * size, members - size)  # The last tile may repeat a few members.
 
-    def each(inputs: Leaves) -> Leaves:
-        if turns == 1:
-            return from_member(0, inputs)
+        def read(x: Array, batched: bool) -> Array:
+            return lax.dynamic_slice_in_dim(x, first, size) if batched else x
 
-        def turn(outputs: Leaves, index: jax.Array) -> tuple[Leaves, None]:
-            first = jnp.minimum(index * size, members - size)  # The last may repeat a few.
-            pairs = zip(outputs, trained(first, inputs), strict=True)
-            return [lax.dynamic_update_slice_in_dim(x, new, first, 0) for x, new in pairs], None
+        def write(whole: Array, new: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(whole, new, first, 0)
 
-        trained = jax.jit(from_member)
-        shapes = trained.eval_shape(jnp.int32(0), inputs)
-        blank: Leaves = [jnp.zeros((members, *x.shape[1:]), x.dtype) for x in shapes]
-        return lax.scan(turn, blank, jnp.arange(turns, dtype=jnp.int32))[0]
+        return jax.tree.map(write, outputs, run_tile(jax.tree.map(read, inputs, is_batched)))
 
-    def with_another_axis(count: int, is_batched: Any, inputs: Leaves) -> Any:
-        def merged(x: jax.Array, own: bool, batched: bool) -> jax.Array:
-            x = x if batched else x[None]
-            x = x if own else x[:, None]
-            shape = x.shape[2:]
-            return jnp.broadcast_to(x, (count, members, *shape)).reshape(count * members, *shape)
-
-        axes = list(zip(is_own, is_batched[0], strict=True))
-        inputs = [merged(x, *has) if any(has) else x for x, has in zip(inputs, axes, strict=True)]
-        outputs = _mapped(run, tile, vmaps - 1, count * members, list(map(any, axes)), inputs)
-        return [x.reshape(count, members, *x.shape[1:]) for x in outputs], [True] * len(outputs)
-
-    with_rule = jax.custom_batching.custom_vmap(each)
-    with_rule.def_vmap(with_another_axis)
-    return (with_rule if vmaps else each)(list(inputs))
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(run_tile, inputs))
+    return lax.fori_loop(0, turns, take_turn, blank)

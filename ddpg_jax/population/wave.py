@@ -10,10 +10,11 @@ import numpy as np
 
 from ddpg_jax.agent import agent
 from ddpg_jax.agent.agent import AgentState, TrainState
-from ddpg_jax.agent.evaluation import Evaluation, Finished
+from ddpg_jax.agent.evaluation import Evaluation
 from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm import learner
-from ddpg_jax.backends import programs
+from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.backends.jax_internals import PerThread
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.population import rows, snapshot
@@ -39,7 +40,7 @@ class Population(abc.ABC):
     ) -> None:
         self.env, self.schedule, self.example, self.placement = env, schedule, example, placement
         self._x64 = jax.enable_x64.value
-        self.programs = jax.tree.map(programs.PerThread, self._compile(placement.in_wave(example)))
+        self.programs = jax.tree.map(PerThread, self._compile(placement.in_wave(example)))
 
     @abc.abstractmethod
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "Wave": ...
@@ -132,9 +133,10 @@ class Wave(AbstractContextManager["Wave"]):
         steps = self.step * self._schedule.num_envs
         return TrainState(state, steps, self._schedule.cursor(self.step))
 
-    def finished(self) -> Finished:
+    def policies(self) -> Policy:
+        """The members' policies, stacked on the host."""
         policy = learner.policy(self._config, self.state.learner)
-        return Finished(self.history(), jax.tree.map(lambda x: np.array(x)[: self._count], policy))
+        return jax.tree.map(lambda x: np.array(x)[: self._count], policy)
 
     def _record(self, evaluations: Evaluation, stops: Sequence[int]) -> dict[str, np.ndarray]:
         """Takes `[members, evaluations]` arrays, of which the first few were made at `stops`."""

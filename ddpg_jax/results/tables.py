@@ -154,7 +154,7 @@ class Tables:
     @functools.cached_property
     def effects(self) -> list[Effect]:
         """What `importance` is made of. Population-based training keeps no field fixed for one."""
-        return [] if self.plan.evolves else effects(self.plan, *self.standing, self.ranking)
+        return [] if self.plan.copies else effects(self.plan, *self.standing, self.ranking)
 
     @functools.cached_property
     def importance(self) -> "pd.DataFrame":

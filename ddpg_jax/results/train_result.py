@@ -10,7 +10,7 @@ from flax import struct
 
 from ddpg_jax import envs
 from ddpg_jax.agent.agent import TrainState
-from ddpg_jax.agent.evaluation import Evaluation, Finished
+from ddpg_jax.agent.evaluation import Evaluation
 from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.backends import keys, programs
 from ddpg_jax.backends.kernels.shapes import Tiling
@@ -84,7 +84,9 @@ class Result(struct.PyTreeNode):
         diverged = np.zeros(len(origin.steps), bool)
         diverged[-1] = self.diverged
         history = Evaluation(self.returns, self.metrics, diverged).columns() | {"step": self.steps}
-        outcome = jax.tree.map(lambda x: np.asarray(x)[None], Finished(history, self.policy))
+        history, stacked = jax.tree.map(lambda x: np.asarray(x)[None], (history, self.policy))
         state = self.state if keep_state else None
         seed = keys.seed_of(self._root)
-        save_one(out, origin.env, config, seed, outcome, state, origin.sealed, origin.tiling)
+        save_one(
+            out, origin.env, config, seed, history, stacked, state, origin.sealed, origin.tiling
+        )

@@ -179,11 +179,6 @@ class Plan:
         return list(self.point(0))
 
     @property
-    def evolves(self) -> bool:
-        """Whether it is for population-based training."""
-        return self.search is not None and self.search.method == "pbt"
-
-    @property
     def last_leg(self) -> int:
         return len(self.earlier_steps) + len(self.rungs)
 

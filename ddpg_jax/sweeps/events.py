@@ -45,12 +45,6 @@ class AllSaved(NamedTuple):
     """Members that train together each have a new checkpoint, so their older ones can go."""
 
 
-class Bred(NamedTuple):
-    """Every `Copy` that population-based training made."""
-
-    copies: Sequence[Sequence[Any]]
-
-
 class Finished(NamedTuple):
     """`policy` is the leaves of the members' stacked policies."""
 
@@ -66,7 +60,7 @@ class Failed(NamedTuple):
     stops: bool
 
 
-Event = Said | Busy | Advanced | Evaluated | Saved | AllSaved | Bred | Finished | Failed
+Event = Said | Busy | Advanced | Evaluated | Saved | AllSaved | Finished | Failed
 KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Event)}
 
 

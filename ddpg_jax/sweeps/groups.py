@@ -36,46 +36,51 @@ SHARE_OF_MEMORY = 0.7
 TilingChooser = Callable[["Group", Placement], Tiling | None]
 
 
-class Roster:
-    """Makes each member as it is needed, since a million at once would take gigabytes."""
-
-    def __init__(self, plan: Plan, envs: Mapping[str, StaticEnv]) -> None:
-        self.plan, self.envs = plan, envs
-        self._variations: dict[Hashable, Variation] = {}
-        self.prepared = functools.lru_cache(maxsize=256)(self._prepared)
-
-    def __getitem__(self, member: int) -> Member:
-        index, env, seed = self.plan.place(member)
-        return Member(self.prepared(index, env)[1], keys.root_of(seed))
-
-    def changed(self, member: int, changes: Mapping[str, Any]) -> Member:
-        """With other traced numbers, none of which is the environment's."""
-        index, own = self.plan.place(member)[0], self[member]
-        config = self.plan.configuration(index, changes)
-        return own._replace(config=agent.with_variation(config, Variation.of(own.config)))
-
-    def as_it_began(self, member: int) -> Config:
-        """Before `steps` was raised, and before population-based training changed its numbers."""
-        steps = {"steps": self.plan.earlier_steps[0]} if self.plan.earlier_steps else {}
-        return self.changed(member, self.plan.point(self.plan.place(member)[0], 0) | steps).config
-
-    def _prepared(self, index: int, env: str) -> tuple[Config, Config]:
-        """A configuration as the user knows it, and as the programs take it."""
-        config = self.plan.configuration(index)
-        given = Variation.of(config)
-        if (key := (env, identity(given))) not in self._variations:
-            self._variations[key] = Task.checked(self.envs[env], given).variation
-        return config, agent.with_variation(config, self._variations[key])
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
-    """Members with one environment, schedule and structure. `legs` ends in that schedule."""
+    """Members with one environment, schedule and structure, which share a compiled program.
 
+    Attributes:
+        legs: The schedule up to the end of each leg. The last is the whole schedule.
+        members: Their numbers in `plan`.
+        prepared: From a configuration's index to its `Config`, as the programs take it.
+    """
+
+    plan: Plan
     env: StaticEnv
     legs: Sequence[Schedule]
     members: np.ndarray
-    example: Member
+    prepared: Callable[[int], Config]
+
+    def member(self, number: int, changes: Mapping[str, Any] | None = None) -> Member:
+        """Makes a member when it is needed, since a million at once would take gigabytes.
+
+        Args:
+            number: One of `members`.
+            changes: Other traced hyperparameters, none of which is the environment's.
+        """
+        index, _, seed = self.plan.place(number)
+        config = self.prepared(index)
+        if changes is not None:
+            changed = self.plan.configuration(index, changes)
+            config = agent.with_variation(changed, Variation.of(config))
+        return Member(config, keys.root_of(seed))
+
+    @functools.cached_property
+    def example(self) -> Member:
+        """The first member, whose shapes and structure all share."""
+        return self.member(self.members[0])
+
+    @property
+    def original_config(self) -> Config:
+        """The first member's, before `steps` was raised or a search changed its numbers."""
+        plan, first = self.plan, self.members[0]
+        steps = {"steps": plan.earlier_steps[0]} if plan.earlier_steps else {}
+        return self.member(first, plan.point(plan.place(first)[0], 0) | steps).config
+
+    @property
+    def env_name(self) -> str:
+        return self.plan.place(self.members[0])[1]
 
     @property
     def schedule(self) -> Schedule:
@@ -142,13 +147,26 @@ class Group:
         return dataclasses.replace(placed, tiling=choose(self, placed))
 
 
-def grouped(roster: Roster) -> list[Group]:
-    """Checks every configuration in every environment, and compiles nothing."""
-    plan, numbers = roster.plan, dict[Hashable, int]()
-    group_of = np.empty((plan.configurations, len(plan.envs)), int)
+def grouped(plan: Plan, envs: Mapping[str, StaticEnv]) -> list[Group]:
+    """Sorts a plan's members into groups. Checks every configuration, and compiles nothing."""
+    checked: dict[Hashable, Variation] = {}
+
+    def prepare(env: str, config: Config) -> Config:
+        """`agent.prepare`, which checks each set of the environment's parameters only once."""
+        given = Variation.of(config)
+        if (key := (env, identity(given))) not in checked:
+            checked[key] = Task.checked(envs[env], given).variation
+        return agent.with_variation(config, checked[key])
+
+    @functools.lru_cache(maxsize=256)
+    def prepare_at(env: str, index: int) -> Config:
+        return prepare(env, plan.configuration(index))
+
+    numbers, group_of = dict[Hashable, int](), np.empty((plan.configurations, len(plan.envs)), int)
     for index, env in np.ndindex(group_of.shape):
         try:
-            config, prepared = roster.prepared(index, plan.envs[env])
+            config = plan.configuration(index)
+            prepared = prepare(plan.envs[env], config)
         except InputError as error:
             where = [plan.envs[env]] * (len(plan.envs) > 1) + [plan.label(index)] * bool(plan.space)
             raise InputError(f"With {' '.join(where)}: {error}" if where else error) from None
@@ -161,16 +179,15 @@ def grouped(roster: Roster) -> list[Group]:
     order = np.argsort(of_member, kind="stable")
     for members in np.split(order, np.cumsum(np.bincount(of_member))[:-1]):
         index, name, _ = plan.place(members[0])
-        example = roster[members[0]]
-        static = custom_parts.keyed(roster.envs[name], example.config)
-        groups.append(Group(static, plan.legs(plan.configuration(index)), members, example))
+        static = custom_parts.keyed(envs[name], prepare_at(name, index))
+        legs = plan.legs(plan.configuration(index))
+        groups.append(Group(plan, static, legs, members, functools.partial(prepare_at, name)))
         groups[-1].check_metrics()
     return sorted(groups, key=lambda group: group.members[0])
 
 
-def check_axes_are_read(roster: Roster, groups: Sequence[Group], is_new: bool) -> None:
+def check_axes_are_read(plan: Plan, groups: Sequence[Group], is_new: bool) -> None:
     """Refuses an axis that would repeat one run. One that a folder began with may go on."""
-    plan = roster.plan
     first_sizes = dict(zip(plan.space, (*plan.earlier_shapes, plan.shape)[0], strict=False))
     names = {k for k, x in plan.space.items() if len(x) > 1 and (is_new or first_sizes[k] == 1)}
     names |= plan.search.ranges.keys() if plan.search and is_new else set()

@@ -5,32 +5,27 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ddpg_jax.errors import InputError
 from ddpg_jax.population.machines import Resources
-from ddpg_jax.population.placement import available_devices
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.search_spec import Search
-from ddpg_jax.runs.storage import checkpoints, manifest
-from ddpg_jax.runs.storage.checkpoints import Saver
-from ddpg_jax.runs.storage.manifest import Manifest
-from ddpg_jax.runs.storage.writer import Writer
+from ddpg_jax.runs.storage import checkpoints
+from ddpg_jax.runs.storage.checkpoints import Checkpoints, Saver
+from ddpg_jax.runs.storage.manifest import NAME, Manifest
 from ddpg_jax.sweeps import events
 from ddpg_jax.sweeps.cluster import HungUp, ProcessGroup
 from ddpg_jax.sweeps.engine import Engine
+from ddpg_jax.sweeps.events import Listener
+from ddpg_jax.sweeps.groups import grouped
 from ddpg_jax.sweeps.options import Options
-from ddpg_jax.sweeps.search.pbt_engine import Evolution
 from ddpg_jax.sweeps.work import Work
 
 # For how long NFS may remember that a name was absent.
 _STALE_SECONDS = 65
-
-
-def engine_for(work: Work) -> type[Engine]:
-    return Evolution if work.together else Engine
 
 
 def offers(
@@ -54,54 +49,47 @@ def offers(
 
 
 @contextlib.contextmanager
-def ordered(team: ProcessGroup, work: Work, writer: Writer) -> Iterator[ProcessGroup]:
-    """Sets the other processes to work. Gives the team of those that have any."""
-    if team.peers:
-        assert writer.checkpoints
-        about, first = json.dumps(writer.about.as_json()), writer.checkpoints.next_number
-        for rank in team.peers:
-            team.send(rank, [about, str(work.folder), first, work.as_message(rank)])
+def ordered(
+    team: ProcessGroup, work: Work, manifest: Manifest, stored: Checkpoints | None
+) -> Iterator[ProcessGroup]:
+    """Sets the other processes to work. Gives the group of those that have any."""
+    for rank in team.peers:
+        assert stored
+        order = json.dumps(manifest.as_json()), str(work.folder), stored.next_number
+        team.send(rank, [*order, work.as_message(rank)])
     with team.next_topic(work.processes) as busy:
         yield busy
 
 
-def follow(options: Options, plan: Plan) -> None:
+def follow(options: Options, plan: Plan, engine: Callable[[Work, Listener], Engine]) -> None:
     """Trains what the leader orders, until its sweep ends."""
     while True:
         try:
-            order = options.team.receive(0)
+            manifest, folder, first_checkpoint, message = options.team.receive(0)
         except HungUp:
             return
-        with options.team.next_topic(order[-1]["processes"]) as team:
+        with options.team.next_topic(message["processes"]) as team:
             if team.rank < team.size:
-                _train(options, team, plan, *order)
+                _wait_to_see(folder := Path(folder))
+                stored = Manifest.from_json(json.loads(manifest)).with_parts(plan.parts())
+                groups = grouped(stored.plan, options.envs)
+                options.with_code_recorded(stored, groups, folder)  # It may differ on this machine.
+                work = Work.from_message(message, folder, groups)
+                engine(work, _relay(team, folder, first_checkpoint)).run()
 
 
-def _train(
-    options: Options,
-    team: ProcessGroup,
-    plan: Plan,
-    about: str,
-    place: str,
-    first: int,
-    message: Any,
-) -> None:
-    _wait_to_see(folder := Path(place))
-    stored = Manifest.from_json(json.loads(about)).with_parts(plan.parts())
-    stored, roster, groups = options.grouped(stored, folder)
-    work = Work.from_message(message, stored, folder, groups, available_devices())
-
+def _relay(team: ProcessGroup, folder: Path, first_checkpoint: int) -> events.Relay:
     def on_saved(checkpoint: Any) -> None:
         relay.hear(events.Saved(checkpoint.as_message()))
 
-    saver = Saver(folder / checkpoints.NAME, first + team.rank, team.size, on_saved)
+    saver = Saver(folder / checkpoints.NAME, first_checkpoint + team.rank, team.size, on_saved)
     relay = events.Relay(team, saver)
-    engine_for(work)(work, roster, relay).run()
+    return relay
 
 
 def _wait_to_see(folder: Path) -> None:
     deadline = time.monotonic() + _STALE_SECONDS
-    while not (folder / manifest.NAME).exists():
+    while not (folder / NAME).exists():
         if time.monotonic() > deadline:
             raise InputError(f"It cannot see {folder}, which must be on a shared file system.")
         for parent in filter(Path.is_dir, (folder, *folder.parents)):

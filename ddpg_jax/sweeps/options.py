@@ -9,15 +9,15 @@ from typing import Any
 from ddpg_jax.agent import custom_parts
 from ddpg_jax.agent.evaluation import Callback
 from ddpg_jax.backends import memory
+from ddpg_jax.backends.devices import available_devices
 from ddpg_jax.backends.digests import Record
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.description import describe, observe
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.population.machines import Machines, Resources
-from ddpg_jax.population.placement import available_devices
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.sweeps.cluster import ProcessGroup
-from ddpg_jax.sweeps.groups import Group, Roster, check_axes_are_read, grouped
+from ddpg_jax.sweeps.groups import Group
 from ddpg_jax.sweeps.tracking import Feed
 
 CHECKPOINT_SECONDS = 45.0
@@ -50,25 +50,25 @@ class Options:
     def machines(self) -> Machines:
         return Machines.of([Resources.now(), *self.offers[1:]], self.memory_bytes)
 
-    def grouped(self, about: Manifest, folder: Path | None) -> tuple[Manifest, Roster, list[Group]]:
-        """Refuses code that the folder did not begin with, and axes that have no effect."""
-        roster = Roster(about.plan, self.envs)
-        groups = grouped(roster)
-        check_axes_are_read(roster, groups, is_new=not about.environments)
+    def with_code_recorded(
+        self, manifest: Manifest, groups: Sequence[Group], folder: Path | None
+    ) -> Manifest:
+        """Records the environments and custom parts. Refuses any that the folder did not have."""
         # Running the user's code takes a compile, which only a folder is worth.
-        is_recorded = folder is not None and (not self.dry_run or bool(about.environments))
+        is_recorded = folder is not None and (not self.dry_run or bool(manifest.environments))
         described = {}
-        for name in about.plan.envs:
+        for name in manifest.plan.envs:
             if is_recorded and name not in self._observed:
-                variation = Variation.of(roster.prepared(0, name)[1])
-                stored = about.environments.get(name)
+                first = next(group for group in groups if group.env_name == name)
+                variation = Variation.of(first.example.config)
+                stored = manifest.environments.get(name)
                 self._observed[name] = observe(self.envs[name], variation, stored)
             described[name] = describe(self.given[name], self.envs[name], self._observed.get(name))
-        about = about.with_environments(folder, described)
+        manifest = manifest.with_environments(folder, described)
         for group in groups:
             if is_recorded and group.example.config.custom_parts():
                 group.footprint.check_fits(memory.free_bytes(available_devices()[:1]))
-                config = roster.as_it_began(group.members[0])
-                now = custom_parts.record(group.env, config, about.parts.get(group.name))
-                about = about.with_record_of_parts(folder, group.name, config, now)
-        return about, roster, groups
+                config = group.original_config
+                now = custom_parts.record(group.env, config, manifest.parts.get(group.name))
+                manifest = manifest.with_record_of_parts(folder, group.name, config, now)
+        return manifest

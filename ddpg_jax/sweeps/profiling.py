@@ -13,8 +13,7 @@ import jax
 
 from ddpg_jax.population.wave import Population
 from ddpg_jax.runs.storage import files
-from ddpg_jax.sweeps.groups import Roster
-from ddpg_jax.sweeps.work import Stage
+from ddpg_jax.sweeps.work import Job
 
 NAME = "parts.json"
 # The names of scopes in the programs. The outermost counts, as an evaluation acts and samples too.
@@ -23,9 +22,9 @@ _OTHER = "other"
 _STEPS = 32
 
 
-def record(stage: Stage, roster: Roster, folder: Path) -> str:
-    """Rehearses the stage's first wave, which is then thrown away. Returns what it found."""
-    population = copy.copy(stage.group.population(stage.placement))
+def record(job: Job, folder: Path) -> str:
+    """Rehearses a job's wave, which is then thrown away. Returns what it found."""
+    population = copy.copy(job.group.population(job.placement))
     population.schedule = dataclasses.replace(
         population.schedule, warmup=_STEPS // 2, stops=(_STEPS, 2 * _STEPS)
     )
@@ -33,7 +32,7 @@ def record(stage: Stage, roster: Roster, folder: Path) -> str:
     options.python_tracer_level = 0
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    with population.wave([roster[member] for member in stage.jobs[0].members]) as wave:
+    with population.wave([*map(job.group.member, job.members)]) as wave:
         while not wave.generation:
             wave.train_chunk(_STEPS)
         with jax.profiler.trace(folder, profiler_options=options):

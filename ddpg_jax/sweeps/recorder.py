@@ -11,7 +11,6 @@ import numpy as np
 
 from ddpg_jax.agent.evaluation import Callback, score
 from ddpg_jax.backends.signals import WAKE_SECONDS
-from ddpg_jax.runs.plan import Copy
 from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
 from ddpg_jax.runs.storage.checkpoints import Saver
 from ddpg_jax.runs.storage.results import Cost, Table, rows_of
@@ -46,7 +45,7 @@ class Recorder(Listener):
         super().__init__(team, saver)
         self._work, self._writer, self._progress = work, writer, progress
         self._callback, self._callback_lock, self._track = callback, threading.Lock(), track
-        self._groups = {member: stage.group for stage in work.stages for member in stage.members}
+        self._groups = {member: job.group for job in work.jobs for member in job.members}
         self._cost_before, self._lock = writer.results.cost, threading.Lock()
         self._updates = self._active = self._finished = 0
         self._compile_seconds = self._train_seconds = self._active_since = 0.0
@@ -80,8 +79,6 @@ class Recorder(Listener):
                 self._adopt(Checkpoint.from_message(checkpoint))
             case events.AllSaved():
                 self._writer.prune(self._work.members)
-            case events.Bred(copies):
-                self._writer.record_copies([Copy(*each) for each in copies])
             case events.Finished(members, history, policy):
                 self._finish(members, history, policy)
             case events.Failed(error, stops):
@@ -93,7 +90,7 @@ class Recorder(Listener):
             own = pool.submit(trained.wait)
             with self.guarding():
                 self._keep_committing([own, *others])
-        if self._work.together and self._finished < len(self._work.members):
+        if self._work.lockstep and self._finished < len(self._work.members):
             self._writer.drop_pending()  # The rest could not go on without these.
         self._writer.commit(self.cost)
 
@@ -113,7 +110,7 @@ class Recorder(Listener):
         while futures.wait(training, WAKE_SECONDS).not_done:
             now, pending = time.monotonic(), self._writer.pending_bytes
             is_due = now >= due or pending > _MOST_PENDING_BYTES
-            if pending and is_due and self._writer.folder and not self._work.together:
+            if pending and is_due and self._writer.folder and not self._work.lockstep:
                 self._writer.commit(self.cost)
                 wait = min(1 + (now - started) / 10, _LONGEST_WAIT, self._work.checkpoint_seconds)
                 due = time.monotonic() + max(wait, SAVE_SPACING * (time.monotonic() - now))
@@ -121,7 +118,7 @@ class Recorder(Listener):
     def _adopt(self, checkpoint: Checkpoint) -> None:
         assert self._writer.checkpoints
         self._writer.checkpoints.add(checkpoint)
-        if not self._work.together:
+        if not self._work.lockstep:
             self._writer.prune(checkpoint.members)
 
     def _announce(self, members: Sequence[int], columns: Table) -> None:

@@ -14,11 +14,10 @@ import numpy as np
 
 from ddpg_jax import envs
 from ddpg_jax.agent.evaluation import Callback
+from ddpg_jax.backends.devices import Device, using_device
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.fields import is_sequence
 from ddpg_jax.errors import InputError, SimulatorError
-from ddpg_jax.population import placement
-from ddpg_jax.population.placement import Device
 from ddpg_jax.results import report
 from ddpg_jax.results.runs import Runs, load
 from ddpg_jax.runs import axes
@@ -29,8 +28,10 @@ from ddpg_jax.runs.storage import folder as run_folder
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Results
 from ddpg_jax.sweeps import cluster, multiprocess, tracking
+from ddpg_jax.sweeps.engine import Engine
 from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS, Options
 from ddpg_jax.sweeps.search import finals, stages
+from ddpg_jax.sweeps.search.method import Method
 from ddpg_jax.sweeps.sweeper import Sweeper
 
 
@@ -80,7 +81,7 @@ def sweep(
         dry_run: Check everything, print what it would take, and train nothing.
         quiet: Show no progress.
     """
-    with cluster.team().next_topic() as team, placement.using(device):
+    with cluster.team().next_topic() as team, using_device(device):
         if keep_state and out is None:
             raise InputError("keep_state needs `out`, a folder to keep the state in.")
         _check_positive("checkpoint_seconds", checkpoint_seconds)
@@ -100,7 +101,7 @@ def sweep(
             dry_run=dry_run,
             quiet=quiet,
         )
-        return _run(options, folder, plan, method, search and search.get("method"))
+        return _run(options, folder, plan, method)
 
 
 def replay(
@@ -129,12 +130,12 @@ def replay(
         given = names if env is None else resolved
         options = Options(given=given, envs=resolved, team=team, quiet=quiet)
         folder = None if out is None else run_folder.path_of(out)
-        return _run(options, folder, finals.plan_for(runs, [runs.winner], listed), None, None)
+        return _run(options, folder, finals.plan_for(runs, [runs.winner], listed), None)
 
 
 def _asked(
     env: Any, config: Any, space: Any, seeds: Any, search: Any
-) -> tuple[dict[str, Any], Plan, Search | None]:
+) -> tuple[dict[str, Any], Plan, Method | None]:
     """The environments by name, the grid, and how its ranges are to be searched."""
     space = {} if space is None else space
     if not isinstance(space, Mapping) or not all(isinstance(name, str) for name in space):
@@ -145,34 +146,31 @@ def _asked(
     axes.check_apart(config, space)
     ranges = {name: Range.of(name, x) for name, x in space.items() if isinstance(x, Mapping)}
     grid = {name: x for name, x in space.items() if name not in ranges}
-    method = Search.of(search, ranges) if ranges or search is not None else None
+    method = None
+    if ranges or search is not None:
+        method = stages.method_for(Search.of(search, ranges), search.get("method"))
     return given, Plan.of(list(given), config, grid, seeds), method
 
 
-def _run(
-    options: Options, folder: Path | None, plan: Plan, search: Search | None, method: Any
-) -> Runs:
-    options = dataclasses.replace(
-        options, offers=multiprocess.offers(options, folder, plan, search)
-    )
+def _run(options: Options, folder: Path | None, plan: Plan, method: Method | None) -> Runs:
+    offers = multiprocess.offers(options, folder, plan, method.search if method else None)
+    options = dataclasses.replace(options, offers=offers)
     if not options.team.rank:
-        return _lead(options, folder, plan, search, method)
-    multiprocess.follow(options, plan)
+        return _lead(options, folder, plan, method)
+    multiprocess.follow(options, plan, method.engine if method else Engine)
     if folder is None or options.dry_run:
         return Runs(Manifest(plan), Results(), None)
     runs = load(folder)
     return dataclasses.replace(runs, manifest=runs.manifest.with_parts(plan.parts()))
 
 
-def _lead(
-    options: Options, folder: Path | None, plan: Plan, search: Search | None, method: Any
-) -> Runs:
+def _lead(options: Options, folder: Path | None, plan: Plan, method: Method | None) -> Runs:
     with contextlib.ExitStack() as held:
-        sweeper = held.enter_context(Sweeper(options, folder, "search" if search else None))
+        sweeper = held.enter_context(Sweeper(options, folder, "search" if method else None))
         for feed in options.feeds:
             held.enter_context(feed)
         try:
-            runs = stages.run(sweeper, plan, search, method) if search else _grid(sweeper, plan)
+            runs = stages.run(sweeper, plan, method) if method else _grid(sweeper, plan)
         except SimulatorError:  # The others have finished, and that member may never.
             if folder and sweeper.stored:
                 report.write(sweeper.runs, folder)

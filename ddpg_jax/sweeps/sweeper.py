@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import secrets
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -24,7 +25,9 @@ from ddpg_jax.runs.storage.results import Results
 from ddpg_jax.runs.storage.withdrawal import Withdrawal
 from ddpg_jax.runs.storage.writer import Writer
 from ddpg_jax.sweeps import multiprocess, profiling
-from ddpg_jax.sweeps.groups import Group
+from ddpg_jax.sweeps.engine import Engine
+from ddpg_jax.sweeps.events import Listener
+from ddpg_jax.sweeps.groups import Group, check_axes_are_read, grouped
 from ddpg_jax.sweeps.options import Options
 from ddpg_jax.sweeps.progress import Messages, Progress
 from ddpg_jax.sweeps.recorder import Recorder
@@ -63,56 +66,72 @@ class Sweeper:
 
     @property
     def runs(self) -> Runs:
-        return Runs(self._about, self._results, self.folder, self._policies)
+        return Runs(self._manifest, self._results, self.folder, self._policies)
 
     def aim(self, plan: Plan) -> None:
         """Checks a plan, against the folder too. Only one that takes a change back alters that."""
-        options, about = self.options, Manifest(plan, keep_state=self.options.keep_state)
+        options, manifest = self.options, Manifest(plan, keep_state=self.options.keep_state)
         withdrawal = self.stored and Withdrawal.of(self.stored, self._results, plan)
         stored, results = withdrawal[:2] if withdrawal else (self.stored, self._results)
         if stored:
             finished = np.unique(results.table["member"])
-            about = stored.extended(self.folder, plan, options.keep_state, finished)
-        if options.feeds and not about.tag:
-            about = dataclasses.replace(about, tag=secrets.token_hex(4))
-        self._covered = growth.covered(about.plan, plan)
-        self._about, self._roster, self._groups = options.grouped(about, self.folder)
+            manifest = stored.extended(self.folder, plan, options.keep_state, finished)
+        if options.feeds and not manifest.tag:
+            manifest = dataclasses.replace(manifest, tag=secrets.token_hex(4))
+        self._covered = growth.covered(manifest.plan, plan)
+        self._groups = grouped(manifest.plan, options.envs)
+        check_axes_are_read(manifest.plan, self._groups, is_new=not manifest.environments)
+        self._manifest = options.with_code_recorded(manifest, self._groups, self.folder)
         self.stored, self._results = stored, results
         if withdrawal and self.folder:
             self._withdraw(withdrawal, self.folder)
 
-    def work(self, leg: int | None = None, wanted: np.ndarray | bool = True) -> Work:
+    def work(
+        self, leg: int | None = None, wanted: np.ndarray | bool = True, lockstep: bool = False
+    ) -> Work:
         """What it takes for the `wanted` members to reach the end of a leg, by default the last."""
-        plan, options = self._about.plan, self.options
+        manifest, plan, machines = self._manifest, self._manifest.plan, self.options.machines()
         leg = plan.last_leg if leg is None else leg
         unfinished = np.isnan(self._results.scores(len(plan), leg)) & self._covered & wanted
-        machines = options.machines()
-        idle = Work(self._about, (), machines.free, leg, self.folder, options.checkpoint_seconds)
-        work = idle.planned(self._groups, unfinished, self._stored_states(), machines, self._tiling)
+        work = Work(
+            plan=plan,
+            leg=leg,
+            folder=self.folder,
+            free=machines.free,
+            checkpoint_seconds=self.options.checkpoint_seconds,
+            keeps_state=manifest.keep_state or leg < plan.last_leg,
+            lockstep=lockstep,
+        ).planned(manifest, self._groups, unfinished, self._stored_states(), machines, self._tiling)
         work.check_room()
         return work
 
-    def train(self, work: Work) -> bool:
-        """Returns whether all of it was done, which a callback can prevent."""
-        about, options = self._about, self.options
-        scores = self._results.scores(len(about.plan), work.leg)
-        progress = Progress(about.plan, scores, work.steps, options.quiet, len(work.members))
-        writer = self._writer_for(work, progress)
-        curves = Curves(options.feeds, about, self.stage or "member")
+    def train(self, work: Work, engine: Callable[[Work, Listener], Engine] = Engine) -> bool:
+        """Does the work. Returns whether all of it was done, which a callback can prevent."""
+        plan, options = work.plan, self.options
+        scores = self._results.scores(len(plan), work.leg)
+        progress = Progress(plan, scores, work.steps, options.quiet, len(work.members))
+        writer = self._begin(work, progress)
+        curves = Curves(options.feeds, self._manifest, self.stage or "member")
         if not self._has_trained:
             curves.put_finished(self._results.table)
         try:
-            if work.stages:
+            if work.jobs:
                 if options.profile and not self._has_trained and self.stage in (None, "search"):
-                    progress.say(profiling.record(work.stages[0], self._roster, options.profile))
-                with progress, multiprocess.ordered(options.team, work, writer) as team:
+                    progress.say(profiling.record(work.jobs[0], options.profile))
+                order = multiprocess.ordered(options.team, work, self._manifest, self._checkpoints)
+                with progress, order as team:
                     recorder = Recorder(team, work, writer, progress, self._callback(), curves.put)
-                    multiprocess.engine_for(work)(work, self._roster, recorder).run()
+                    engine(work, recorder).run()
         finally:
             self._has_trained, self._results = True, writer.results
-            self.stored = self._about = writer.about
             self._policies |= writer.policies
-        return not np.isnan(self._results.scores(len(about.plan), work.leg)[work.members]).any()
+        return not np.isnan(self._results.scores(len(plan), work.leg)[work.members]).any()
+
+    def record(self, **changes: Any) -> None:
+        """Changes fields of the manifest, and writes it to the folder."""
+        self.stored = self._manifest = dataclasses.replace(self._manifest, **changes)
+        if self.folder:
+            self._manifest.write(self.folder)
 
     def drop_states(self, members: np.ndarray) -> None:
         if checkpoints := self._stored_states():
@@ -141,25 +160,32 @@ class Sweeper:
             say(str(choice))
         return choice.tiling if choice else None
 
-    def _writer_for(self, work: Work, progress: Progress) -> Writer:
-        about, text = self._about, work.describe()
+    def _begin(self, work: Work, progress: Progress) -> Writer:
+        """Says what the work will take, and readies the folder for it."""
+        manifest, text, checkpoints = self._manifest, work.describe(), self._checkpoints
         if not self.stage:
             progress.say(text)
-        elif work.stages:  # A search has many such calls, and the first of its own is the largest.
+        elif work.jobs:  # A search has many such calls, and the first of its own is the largest.
             is_first = self.stage == "search" and not self._has_trained
             progress.say(f"{self.stage.title()}: {text if is_first else text.splitlines()[0]}")
-        started = work.manifest.with_machine(self.options.machines().name) if work.stages else about
-        if self.stored and (work.rounds_differently(about) or started.machines != about.machines):
+        machines = manifest.with_machine(self.options.machines().name).machines
+        has_moved = bool(work.jobs) and machines != manifest.machines
+        if self.stored and (work.rounds_differently(manifest) or has_moved):
             progress.say("The versions, devices or memory have changed, so rounding may differ.")
         if self.folder and not self.stored:  # Only now, so that a refused sweep leaves nothing.
             self._held.enter_context(run_folder.claimed(self.folder))
-        while self._checkpoints and self._checkpoints.damage:
-            progress.say(f"{self._checkpoints.damage.pop()} Going on without that checkpoint.")
-        return Writer(self.folder, started, self._results, self._checkpoints, work.leg)
+        self.record(**{"layouts": work.layouts, "machines": machines} if work.jobs else {})
+        if checkpoints:
+            while checkpoints.damage:
+                progress.say(f"{checkpoints.damage.pop()} Going on without that checkpoint.")
+            checkpoints.clear_leftovers()
+            if work.lockstep:
+                checkpoints.discard_unshared(range(len(work.plan)))
+        return Writer(self.folder, len(work.plan), self._results, checkpoints, work.leg)
 
     def _stored_states(self) -> Checkpoints | None:
         """Without a run folder, halving still has states to put aside, which may exceed memory."""
-        if not self._checkpoints and (self.folder or self._about.plan.rungs):
+        if not self._checkpoints and (self.folder or self._manifest.plan.rungs):
             place = self.folder or self._held.enter_context(tempfile.TemporaryDirectory())
             self._checkpoints = Checkpoints(Path(place).resolve())
         return self._checkpoints

@@ -41,7 +41,7 @@ from timing import (
 from workloads import BETWEEN, MANY, SINGLE, SMALL, WIDE, engine, matmul_peak
 
 import ddpg_jax as dj
-from ddpg_jax.population import placement
+from ddpg_jax.backends.devices import cores
 from ddpg_jax.results import report, stats
 
 LARGE_SWEEP = Path(__file__).parent / "large_sweep.yaml"
@@ -227,7 +227,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
     with tempfile.TemporaryDirectory() as folder:
         header("Sweep", "Live state, MB", "Peak, MB", "At most")
-        rows, count = 60_000_000, placement.cores()
+        rows, count = 60_000_000, cores()
         train = [*COMMAND, "train", ENV, "--seeds", count, "--num-envs", 2000, "--quiet"]
         train += ["--buffer-size", rows, "--out", f"{folder}/a", "--keep-state"]
         live = count * rows * 36 / 1e6
@@ -407,6 +407,6 @@ if __name__ == "__main__":
         parser.error(f"no such section: {', '.join(unknown)}")
     devices = jax.local_devices()
     print(f"jax {jax.__version__}, {len(devices)} x {devices[0].device_kind},", end=" ")
-    print(f"{placement.cores()} cores")
+    print(f"{cores()} cores")
     for name in names:
         SECTIONS[name]()

@@ -29,8 +29,13 @@ from ddpg_jax.population.kernel_trial import Trial
 
 IS_REHEARSAL = os.environ.get("JAX_PLATFORMS") == "cpu"
 TESTS = [
-    Path(__file__).parents[2] / "tests" / f"test_{name}.py"
-    for name in ("fused_kernels", "fused_training", "gpu_loop", "kernel_choice")
+    Path(__file__).parents[2] / "tests" / f"{name}.py"
+    for name in (
+        "backends/test_fused_kernels",
+        "backends/test_fused_training",
+        "agent/test_gpu_loop",
+        "population/test_kernel_choice",
+    )
 ]
 CHEETAH = {"num_envs": 128, "batch_size": 512, "updates_per_step": 8, "hidden": (256, 256)}
 

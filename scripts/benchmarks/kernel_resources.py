@@ -2,7 +2,7 @@
 
     python scripts/benchmarks/kernel_resources.py CAPABILITY TILE_SIZE PRECISION WORKLOAD ...
 
-It needs Triton alone. `scripts/benchmarks/kernel_resources.py 86 medium default small wide` is an example.
+It needs Triton alone. An example of its arguments is `86 medium default small wide`.
 """
 
 import json

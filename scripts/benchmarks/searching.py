@@ -9,8 +9,8 @@ import numpy as np
 from timing import COMMAND, ENV, header, output, row, seconds, take_turns
 
 import ddpg_jax as dj
+from ddpg_jax.backends.devices import cores
 from ddpg_jax.cli import sweepfile
-from ddpg_jax.population import placement
 from ddpg_jax.results import stats
 from ddpg_jax.runs.search_spec import Search
 
@@ -63,9 +63,9 @@ def methods():
 
 def search_time():
     """Our whole command, cold, against a sample of SBX's trials scaled to as many steps."""
-    script, cores, steps = (
+    script, workers, steps = (
         Path(__file__).parent / "baselines" / "optuna_sbx.py",
-        placement.cores(),
+        cores(),
         [],
     )
 
@@ -78,11 +78,11 @@ def search_time():
 
     def theirs():
         """A process on each core, without its start and its first trial."""
-        with ThreadPoolExecutor(cores) as pool:
+        with ThreadPoolExecutor(workers) as pool:
             printed = pool.map(
-                lambda _: output(sys.executable, script, 4).split()[1:], range(cores)
+                lambda _: output(sys.executable, script, 4).split()[1:], range(workers)
             )
-            return np.float64(list(printed)).mean() / cores * steps[0] / TASKS[ENV]
+            return np.float64(list(printed)).mean() / workers * steps[0] / TASKS[ENV]
 
     ours()
     sbx_seconds, our_seconds, ratio = take_turns(theirs, ours, discard=0)

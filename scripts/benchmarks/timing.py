@@ -14,9 +14,10 @@ import numpy as np
 
 from ddpg_jax import envs
 from ddpg_jax.backends import memory
+from ddpg_jax.backends.devices import available_devices
 from ddpg_jax.population import kernel_choice, placement
 from ddpg_jax.runs.plan import Plan
-from ddpg_jax.sweeps.groups import Roster, grouped
+from ddpg_jax.sweeps.groups import grouped
 
 ENV = "Pendulum-v1"
 TURNS = 5
@@ -60,14 +61,14 @@ def header(*names):
 
 def compiled(config, count, env=ENV):
     """A population placed as `sweep` would, the members of each wave, and the worker count."""
-    roster = Roster(Plan.of(["env"], config, {}, count), {"env": envs.resolve(env)})
-    (group,), devices = grouped(roster), placement.available_devices()
+    (group,) = grouped(Plan.of(["env"], config, {}, count), {"env": envs.resolve(env)})
+    devices = available_devices()
 
     def tiling(group, placed):
         return kernel_choice.choose(group.env, group.example.config, placed.tile, devices[0]).tiling
 
     placed = group.place(count, count, devices, memory.free_bytes(devices), None, tiling)
-    members, size = [roster[member] for member in range(count)], placed.wave_size
+    members, size = [*map(group.member, range(count))], placed.wave_size
     groups = [members[first : first + size] for first in range(0, count, size)]
     return group.population(placed), groups, placement.workers(len(groups), placed.lanes)
 

@@ -9,7 +9,7 @@ from baselines import textbook
 from timing import TURNS, compiled, seconds
 
 import ddpg_jax as dj
-from ddpg_jax.population import placement
+from ddpg_jax.backends.devices import cores
 
 
 class Workload(NamedTuple):
@@ -81,4 +81,4 @@ def matmul_peak():
 
             return workers * repeats * 4 * size**3 / min(seconds(job) for _ in range(TURNS))
 
-    return max(measure(2048, 1), measure(512, placement.cores()))
+    return max(measure(2048, 1), measure(512, cores()))

@@ -104,8 +104,8 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
     for wave in (first, second):
         while not wave.is_done:
             wave.train_chunk()
-    assert_same_bits(first.finished(), second.finished())
-    history = first.finished().history
+    assert_same_bits(*((wave.history(), wave.policies()) for wave in (first, second)))
+    history = first.history()
     assert all(np.isfinite(column).all() for name, column in history.items() if name != "return")
     assert not history["diverged"].any()
     assert history["dropped"][0, -1] > 0
@@ -114,7 +114,7 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
         wave = population.wave([members[0]._replace(root=keys.root(seed))])
         while not wave.is_done:
             wave.train_chunk()
-        policy = jax.tree.map(lambda x: x[0], wave.finished().policy)
+        policy = jax.tree.map(lambda x: x[0], wave.policies())
         return dj.evaluate(Slider(), policy).mean()
 
     # At best about -0.8. Doing nothing costs 10.

@@ -1,4 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -67,26 +66,3 @@ def test_tuning_gives_way_to_an_outer_jit_and_to_the_users_flags(monkeypatch):
     assert not jax.jit(lambda: programs.can_tune("cpu"))()
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_prefer_vector_width=128")
     assert not programs.can_tune("cpu")
-
-
-def test_no_thread_searches_anothers_cache_of_calls():
-    """jaxlib crashes if one thread adds to it while another is inside an `__eq__`."""
-    compared = set()
-
-    @jax.tree_util.register_static
-    class Static:
-        def __init__(self, name):
-            self.name = name
-
-        def __hash__(self):
-            return 0
-
-        def __eq__(self, other):
-            compared.add(self.name + other.name)
-            return True
-
-    program = programs.PerThread(jax.jit(lambda _, x: x + 1).lower(Static(""), 1).compile())
-    for name in "ab":
-        with ThreadPoolExecutor(1) as pool:
-            assert list(pool.map(program, [Static(name), Static(name)], [1, 2])) == [2, 3]
-    assert compared & {"aa", "ab", "ba", "bb"} == {"aa", "bb"}

@@ -65,7 +65,8 @@ def test_a_mangled_sweep_file_is_read_or_refused_by_name(source, tmp_path):
             outcomes.add(str(error).startswith(str(path)) and "refused")
             continue
         try:
-            _, plan, search = asked(**{"search": None} | given)
+            _, plan, method = asked(**{"search": None} | given)
+            search = method and method.search
             trials = random_trials.extremes(search) if search and search.ranges else [{}]
             plan.with_trials(trials).configuration(0)
             outcomes.add("read")

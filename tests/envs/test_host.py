@@ -237,7 +237,7 @@ def test_members_of_a_wave_step_in_one_batch_and_do_not_affect_each_other():
             wave.train_chunk()
         assert lab.alive == len(seeds) * (SHORT.num_envs + SHORT.eval_episodes)
     alone = [dj.train(Walk, SHORT, seed).returns for seed in seeds]
-    assert_close(wave.finished().history["return"], np.array(alone), 1e-3)
+    assert_close(wave.history()["return"], np.array(alone), 1e-3)
 
 
 def test_evaluate_plays_every_episode_with_few_simulators(tmp_path):

@@ -20,7 +20,7 @@ from ddpg_jax.backends import digests
 from ddpg_jax.envs import description
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.runs.plan import Plan
-from ddpg_jax.sweeps.groups import Roster, check_axes_are_read, grouped
+from ddpg_jax.sweeps.groups import check_axes_are_read, grouped
 
 PRICE = 1.0
 UNSEEDED = np.random.default_rng(0)
@@ -285,8 +285,8 @@ PENALISED = {"actor_loss": penalised(2), "extra": {"beta": 1}}
 def test_an_axis_that_nothing_reads_is_refused_by_name(settings, name, values, is_read):
     config = TINY.replace(**settings)
     if is_read:
-        roster = Roster(Plan.of(["a"], config, {name: values}, 1), {"a": envs.resolve(Slider())})
-        check_axes_are_read(roster, grouped(roster), is_new=True)
+        plan = Plan.of(["a"], config, {name: values}, 1)
+        check_axes_are_read(plan, grouped(plan, {"a": envs.resolve(Slider())}), is_new=True)
     else:
         with pytest.raises(dj.InputError, match=f"Sweeping {name} would repeat one run"):
             sweep(Slider(), config, {name: values}, dry_run=True)

@@ -25,7 +25,7 @@ from ddpg_jax.population.placement import Placement
 from ddpg_jax.population.wave import Member
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage.manifest import Manifest
-from ddpg_jax.sweeps.groups import Roster, grouped
+from ddpg_jax.sweeps.groups import grouped
 from ddpg_jax.sweeps.work import Work
 
 PARTS = {"acting", "sampling", "critic", "actor", "evaluation"}
@@ -147,15 +147,18 @@ class Card:
 
 def test_every_card_of_every_process_gets_members_and_a_resume_uses_new_cards():
     plan, env = Plan.of(["a"], TINY, {}, 1001), envs.resolve(Slider())
-    groups = grouped(Roster(plan, {"a": env}))
+    groups = grouped(plan, {"a": env})
 
     def planned(about, left, cards, processes):
         machines = Machines([*map(Card, range(cards))], 1e12, processes)
-        idle = Work(about, (), machines.free, 0, None, 45)
-        work = idle.planned(groups, np.arange(1001) < left, None, machines)
-        (stage,), shares = work.stages, map(work.share, range(processes))
-        found = len(stage.placement.devices), stage.placement.tile, [len(x.members) for x in shares]
-        return work.manifest.with_machine(machines.name), found
+        idle = Work(
+            plan=plan, leg=0, folder=None, free=1e12, checkpoint_seconds=45, keeps_state=False
+        )
+        work = idle.planned(about, groups, np.arange(1001) < left, None, machines)
+        ((_, placed),) = work.by_population
+        shares = [len(work.share(rank).members) for rank in range(processes)]
+        recorded = dataclasses.replace(about, layouts=work.layouts).with_machine(machines.name)
+        return recorded, (len(placed.devices), placed.tile, shares)
 
     about, found = planned(Manifest(plan), 1001, 4, 2)
     assert found == (4, 126, [504, 497])

@@ -16,7 +16,7 @@ import ddpg_jax as dj
 from ddpg_jax import envs
 from ddpg_jax.agent import agent
 from ddpg_jax.agent.schedule import Schedule
-from ddpg_jax.backends import cgroups, keys
+from ddpg_jax.backends import cgroups, devices, keys
 from ddpg_jax.population import placement, snapshot
 from ddpg_jax.population.device_wave import ChunkPlanner, DevicePopulation, DeviceWave
 from ddpg_jax.population.placement import Placement
@@ -38,14 +38,14 @@ def population(config, tile, devices=1):
 def finish(wave):
     while not wave.is_done:
         wave.train_chunk()
-    return wave.finished()
+    return wave.history(), wave.policies()
 
 
 @pytest.mark.slow
 def test_the_accelerator_layout_trains_the_same_members_and_ignores_its_padding():
     tiled = finish(population(TEN_UPDATES, 3).wave(members(TEN_UPDATES, [4, 9])))
     alone = finish(population(TEN_UPDATES, 1).wave(members(TEN_UPDATES, [9])))
-    assert tiled.history["return"].shape == (2, 2)
+    assert tiled[0]["return"].shape == (2, 2)
     assert_close(jax.tree.map(lambda x: x[1:], tiled), alone)
 
 
@@ -71,7 +71,7 @@ def test_no_evaluation_is_skipped_however_other_waves_change_the_pace():
 
     counts, shared = itertools.cycle([1, 3, 2, 1, 5]), population(TEN_UPDATES, 1)
     shared.schedule, shared.pace = Schedule.of(TEN_UPDATES.replace(evals=20)), Restless(block=1)
-    history = finish(shared.wave(members(TEN_UPDATES, [0]))).history
+    history = finish(shared.wave(members(TEN_UPDATES, [0])))[0]
     assert history["step"].tolist() == [list(range(4, 81, 4))]
 
 
@@ -172,7 +172,7 @@ def test_a_containers_or_jobs_limit_is_found(files, headroom, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("files", "cores"),
+    ("files", "count"),
     [
         ({"proc/self/cgroup": "0::/\n", "cpu.max": "max 100000\n"}, 64),
         ({"proc/self/cgroup": "0::/\n", "cpu.max": "250000 100000\n"}, 3),
@@ -182,11 +182,11 @@ def test_a_containers_or_jobs_limit_is_found(files, headroom, tmp_path):
         (V1_CPU | {"cpu/cpu.cfs_quota_us": "-1\n"}, 64),
     ],
 )
-def test_the_count_of_cores_follows_a_cpu_quota(files, cores, tmp_path, monkeypatch):
+def test_the_count_of_cores_follows_a_cpu_quota(files, count, tmp_path, monkeypatch):
     write_cgroup_files(tmp_path, files)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(placement, "_cpu_quotas", lambda: cgroups.cpu_quotas(tmp_path))
-    assert placement.cores() == cores
+    monkeypatch.setattr(devices, "_cpu_quotas", lambda: cgroups.cpu_quotas(tmp_path))
+    assert cores() == count
 
 
 @pytest.mark.parametrize("speed", [1, 5, 40])

@@ -22,7 +22,7 @@ def plain(x, key, shared):
 
 
 def tiled(*args):
-    return in_tiles(lambda: plain(*args), 4, len(vmaps_over(args)))
+    return in_tiles(lambda x: plain(*x), args, 4, len(vmaps_over(args)))
 
 
 @pytest.mark.parametrize("members", [0, 1, 4, 5, 11])
@@ -65,7 +65,7 @@ def test_vmaps_are_counted_up_to_the_nearest_jit(wrap, count):
 @pytest.mark.parametrize("wrap", [jax.jit, jax.vmap, lambda f: jax.vmap(jax.vmap(f))])
 def test_checkify_sees_inside_and_no_tracer_leaks(wrap):
     def divided(x):
-        return in_tiles(lambda: 1 / x, 4, len(vmaps_over(x)))
+        return in_tiles(lambda y: 1 / y, x, 4, len(vmaps_over(x)))
 
     with jax.checking_leaks():
         error, _ = checkify.checkify(wrap(divided), checkify.div_checks)(jnp.eye(5))
@@ -73,7 +73,7 @@ def test_checkify_sees_inside_and_no_tracer_leaks(wrap):
 
 
 def test_an_export_may_leave_the_number_of_members_open():
-    doubled = jax.jit(jax.vmap(lambda x: in_tiles(lambda: 2 * x, 4, 1)))
+    doubled = jax.jit(jax.vmap(lambda x: in_tiles(lambda y: 2 * y, x, 4, 1)))
     members = jax.ShapeDtypeStruct(jax.export.symbolic_shape("members"), np.int32)
     assert jax.export.export(doubled)(members).call(jnp.arange(9)).tolist() == [*range(0, 18, 2)]
 
@@ -92,7 +92,7 @@ def test_donated_states_go_on_in_place():
 
 def test_a_mean_over_the_members_takes_in_all_of_them():
     def centred(x):
-        return in_tiles(lambda: x - jax.lax.pmean(x, "members"), 4, 1)
+        return in_tiles(lambda y: y - jax.lax.pmean(y, "members"), x, 4, 1)
 
     assert jax.vmap(centred, axis_name="members")(jnp.arange(9.0)).tolist() == [*range(-4, 5)]
 

@@ -17,7 +17,7 @@ from ddpg_jax.runs.ranges import Range
 from ddpg_jax.runs.search_spec import Search
 from ddpg_jax.runs.storage.results import Results, joined, rows_of
 from ddpg_jax.sweeps.search import pbt
-from ddpg_jax.sweeps.search.stages import _trial_scores
+from ddpg_jax.sweeps.search.ask_tell import trial_scores
 
 WAYS = "env_params.way"
 SOUND, ALWAYS, ONCE, AT_THE_END, ENORMOUS = range(5)
@@ -118,7 +118,7 @@ def test_optimisers_and_population_based_training_go_by_the_same_rank():
     search = Search.of({"method": "pbt", "trials": 2}, {"tau": Range("uniform", (0.0, 1.0))})
     plan = dataclasses.replace(runs.plan, search=search).with_trials(trials)
     runs = with_results(runs, plan, last_rows(range(16), returns))
-    shaky, steady = _trial_scores(runs, 2)
+    shaky, steady = trial_scores(runs, 2)
     assert shaky < steady == -141
     (copy,) = pbt.copies(plan, 1, runs.scores.ravel(), trials)
     assert (copy.source, copy.target) == (1, 0)

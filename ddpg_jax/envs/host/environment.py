@@ -13,14 +13,14 @@ from ddpg_jax.envs.host import simulators
 from ddpg_jax.envs.host.closing import Opened
 from ddpg_jax.envs.host.simulators import Simulator
 from ddpg_jax.envs.host.trial import SpacesChanged, Trial, leaving_errors_to_training
-from ddpg_jax.envs.protocol import Environment, Step
+from ddpg_jax.envs.protocol import Hosted, Step
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.specs import BoundedArraySpec
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class HostEnvironment(Environment):
-    """A `Pool` does the stepping. `reset` and `step` only give programs the shapes of its arrays.
+class HostEnvironment(Hosted):
+    """A simulator in Python, of which a `Pool` makes and steps instances.
 
     Attributes:
         make: Takes any of `default_params` as keywords.
@@ -66,7 +66,6 @@ class HostEnvironment(Environment):
         return Step(self.reset(key, params)[0], state, 0.0, False)
 
     def fault(self, params: Mapping[str, Any]) -> str | None:
-        """What is wrong with the values that it gives under these parameters, if anything."""
         if (key := identity(params)) not in self.faults:
             with Opened() as opened, opened.noting_children():
                 self.faults[key] = opened.home.call(self._try, params, opened)

@@ -86,7 +86,8 @@ class Checkpoints:
     def clear_leftovers(self) -> None:
         """Of saves and deletions that were cut short."""
         for path in self.root.glob(f"*{files.PARTIAL}"):
-            shutil.rmtree(path)
+            with files.writing(path):
+                shutil.rmtree(path)
 
     def _delete(self, checkpoint: Checkpoint) -> None:
         for member in checkpoint.members:

@@ -20,7 +20,7 @@ from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import FolderError
 from ddpg_jax.runs import growth
-from ddpg_jax.runs.plan import Copy, Plan
+from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.search_spec import Search
 from ddpg_jax.runs.storage import files
 from ddpg_jax.spaces.packing import EVERY_KEY, PRIVILEGED
@@ -74,9 +74,6 @@ class Manifest:
 
     def with_parts(self, parts: Iterable[tuple[str, Any]]) -> Self:
         return dataclasses.replace(self, plan=self.plan.with_parts(parts))
-
-    def with_copies(self, copies: Sequence[Copy]) -> Self:
-        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, copies=tuple(copies)))
 
     def migrated(self, envs: Mapping[str, StaticEnv]) -> Self:
         """Before format 4, which began to record behaviour, actors saw `privileged_state` too."""

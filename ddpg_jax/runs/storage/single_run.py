@@ -7,7 +7,8 @@ from typing import Any
 from ddpg_jax import envs
 from ddpg_jax.agent import agent, custom_parts
 from ddpg_jax.agent.agent import TrainState
-from ddpg_jax.agent.evaluation import Finished
+from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.backends.devices import available_devices
 from ddpg_jax.backends.kernels.shapes import Tiling
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs.description import describe, observe
@@ -15,12 +16,12 @@ from ddpg_jax.envs.params import Variation
 from ddpg_jax.errors import FolderError
 from ddpg_jax.population import snapshot
 from ddpg_jax.population.machines import Machines
-from ddpg_jax.population.placement import Placement, available_devices, layout_of
+from ddpg_jax.population.placement import Placement, layout_of
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage import folder
 from ddpg_jax.runs.storage.checkpoints import Checkpoints, Saver
 from ddpg_jax.runs.storage.manifest import Manifest
-from ddpg_jax.runs.storage.results import Cost, Results, rows_of
+from ddpg_jax.runs.storage.results import Cost, Results, Table, rows_of
 from ddpg_jax.runs.storage.writer import Writer
 
 
@@ -29,7 +30,8 @@ def save_one(
     env: Any,
     config: Config,
     seed: int,
-    outcome: Finished,
+    history: Table,
+    policies: Policy,
     state: TrainState | None,
     sealed: bool,
     tiling: Tiling | None,
@@ -58,11 +60,11 @@ def save_one(
             or checkpoints.of(0)
         ):
             raise FolderError(f"{path} already holds a run. Choose a new or empty folder.")
-        writer = Writer(path, about, results, checkpoints, 0)
+        about.write(path)
+        checkpoints.clear_leftovers()
+        writer = Writer(path, 1, results, checkpoints, 0)
         if state is not None:
             saver = Saver(checkpoints.root, checkpoints.next_number, 1, checkpoints.add)
-            saver.save([0], snapshot.take_one(state, outcome.history), layout, final=True)
-        writer.add(
-            [0], rows_of([0], outcome.history, [outcome.history["step"].max()]), outcome.policy
-        )
+            saver.save([0], snapshot.take_one(state, history), layout, final=True)
+        writer.add([0], rows_of([0], history, [history["step"].max()]), policies)
         writer.commit(Cost())

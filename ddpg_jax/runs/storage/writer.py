@@ -9,10 +9,8 @@ import jax
 import numpy as np
 
 from ddpg_jax.algorithm.policy import Policy
-from ddpg_jax.runs.plan import Copy
-from ddpg_jax.runs.storage import files, policies, table
+from ddpg_jax.runs.storage import policies, table
 from ddpg_jax.runs.storage.checkpoints import Checkpoints
-from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Cost, Results, Table, joined
 
 
@@ -26,34 +24,23 @@ class Writer:
     def __init__(
         self,
         folder: Path | None,
-        about: Manifest,
+        members: int,
         results: Results,
         checkpoints: Checkpoints | None,
         leg: int,
     ) -> None:
         """Members that reach the end of `leg` count as finished."""
-        self.folder, self.about, self.results = folder, about, results
+        self.folder, self.results = folder, results
         self.checkpoints, self.policies = checkpoints, dict[int, tuple[Policy, int]]()
         self._pending: collections.deque[tuple[Sequence[int], Table, Policy]] = collections.deque()
         self._last_leg, self._lock = leg, threading.Lock()
-        self._leg = np.full(len(about.plan), -1)
+        self._leg = np.full(members, -1)
         np.maximum.at(self._leg, results.table["member"], results.table["leg"])
-        if folder and checkpoints:
-            about.write(folder)
-            with files.writing(folder):
-                checkpoints.clear_leftovers()
-            if about.plan.evolves:
-                checkpoints.discard_unshared(range(len(about.plan)))
-        self.prune(range(len(about.plan)))
+        self.prune(range(members))
 
     def prune(self, members: Iterable[int]) -> None:
         if self.checkpoints:
             self.checkpoints.prune(members, self._is_finished)
-
-    def record_copies(self, copies: Sequence[Copy]) -> None:
-        self.about = self.about.with_copies(copies)
-        if self.folder:
-            self.about.write(self.folder)
 
     def add(self, members: Sequence[int], rows: Table, stacked: Policy) -> None:
         """Holds finished members until the next commit."""

@@ -15,10 +15,10 @@ from typing import Any
 
 import jax
 
-from ddpg_jax.backends import signals
+from ddpg_jax.backends import jax_internals, signals
+from ddpg_jax.backends.devices import available_devices
 from ddpg_jax.config.fields import whole_number
 from ddpg_jax.errors import InputError
-from ddpg_jax.population.placement import available_devices
 from ddpg_jax.sweeps.cluster.messaging import Link, ProcessGroup
 
 _KEY = "ddpg_jax/leader"
@@ -104,10 +104,7 @@ def _given(coordinator: Any, processes: Any, process_id: Any) -> dict[str, Any] 
 
 
 def _found() -> dict[str, Any] | None:
-    from jax._src import clusters  # Private, so a rename must break only this.
-
-    kinds = clusters.SlurmCluster, clusters.GkeTpuCluster, clusters.GceTpuCluster
-    job, variables = next((kind for kind in kinds if kind.is_env_present()), None), os.environ
+    job, variables = jax_internals.detected_cluster(), os.environ
     # An interactive shell is a step of one task, in a job that may have many.
     if not job or job.get_process_count() == 1 or variables.get("SLURM_STEP_NUM_TASKS") == "1":
         return None
@@ -131,9 +128,7 @@ def _found() -> dict[str, Any] | None:
 
 
 def _linked() -> ProcessGroup:
-    from jax._src import distributed  # Private, so a rename must break only this.
-
-    state: Any = distributed.global_state
+    state = jax_internals.distributed_state()
     rank, size = state.process_id, state.num_processes
     host = state.coordinator_address.rpartition(":")[0]
     if rank:

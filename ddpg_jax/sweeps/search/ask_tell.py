@@ -1,14 +1,22 @@
 """Optimisers that propose trials from the scores so far: Optuna's, or any other."""
 
+import dataclasses
 import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from ddpg_jax.config.settings import identity, shown
 from ddpg_jax.errors import InputError, missing_extra
-from ddpg_jax.runs.plan import Trial
+from ddpg_jax.results import stats
+from ddpg_jax.results.runs import Runs
+from ddpg_jax.runs.plan import TRIAL, Plan, Trial
 from ddpg_jax.runs.ranges import Range
 from ddpg_jax.runs.search_spec import Search
+from ddpg_jax.sweeps.search.method import Method
+from ddpg_jax.sweeps.search.random_trials import distinct
+from ddpg_jax.sweeps.sweeper import Sweeper
 
 
 class Optimizer(Protocol):
@@ -19,24 +27,63 @@ class Optimizer(Protocol):
         """Higher is better, and minus infinity is a failure."""
 
 
-def optimizer_for(search: Search, method: Any) -> Optimizer:
-    if search.method == "optuna" and not importlib.util.find_spec("optuna"):
-        raise missing_extra("The method optuna", "optuna")
-    if search.method == "optuna":
-        return _Study(search, None)
-    return _Study(search, method) if hasattr(method, "add_trial") else method
+class AskAndTell(Method):
+    """Asks an optimiser for a batch of trials, trains them, and tells it their scores."""
+
+    def __init__(self, search: Search, given: Any = None) -> None:
+        super().__init__(search, given)
+        if search.method == "optuna" and not importlib.util.find_spec("optuna"):
+            raise missing_extra("The method optuna", "optuna")
+        self._optimizer: Optimizer = given
+        if search.method == "optuna":
+            self._optimizer = _Study(search, None)
+        elif hasattr(given, "add_trial"):
+            self._optimizer = _Study(search, given)
+
+    def run(self, sweeper: Sweeper, plan: Plan) -> bool:
+        """A trial that is asked for again is told its score again, and is not trained twice."""
+        search, stored, told = self.search, sweeper.stored, 0
+        assert search.batch
+        trials = list(stored.plan.space.get(TRIAL, ())) if stored else []
+        asked = list(stored.plan.asked) if stored else []
+        while told < search.trials:
+            if told == len(asked):
+                new = self._ask(min(search.batch, search.trials - told))
+                trials = distinct([*trials, *new])
+                places = {identity(trial): place for place, trial in enumerate(trials)}
+                asked += [places[identity(trial)] for trial in new]
+            sweeper.aim(dataclasses.replace(plan.with_trials(trials), asked=tuple(asked)))
+            if not sweeper.train(sweeper.work()):
+                return False
+            scores, batch = trial_scores(sweeper.runs, max(asked[: search.batch]) + 1), asked[told:]
+            self._optimizer.tell([dict(trials[place]) for place in batch], scores[batch].tolist())
+            told = len(asked)
+        return True
+
+    def outline(self, plan: Plan) -> list[str]:
+        batch = self.search.batch
+        return [f"The optimiser will propose other trials than these, {batch} at a time."]
+
+    def _ask(self, count: int) -> list[Trial]:
+        trials, ranges = list(self._optimizer.ask(count)), self.search.ranges
+        if len(trials) != count or not all(
+            isinstance(trial, Mapping) and trial.keys() == ranges.keys() for trial in trials
+        ):
+            raise InputError(
+                f"ask({count}) must give {count} dicts with the keys {list(ranges)}; "
+                f"got {trials!r:.200}."
+            )
+        return [{k: each.checked(k, trial[k]) for k, each in ranges.items()} for trial in trials]
 
 
-def asked(search: Search, optimizer: Optimizer, count: int) -> list[Trial]:
-    trials = list(optimizer.ask(count))
-    if len(trials) != count or not all(
-        isinstance(trial, Mapping) and trial.keys() == search.ranges.keys() for trial in trials
-    ):
-        raise InputError(
-            f"ask({count}) must give {count} dicts with the keys {list(search.ranges)}; "
-            f"got {trials!r:.200}."
-        )
-    return [{k: own.checked(k, trial[k]) for k, own in search.ranges.items()} for trial in trials]
+def trial_scores(runs: Runs, first: int) -> np.ndarray:
+    """Each trial's best over the grid, on a scale that the `first` trials fix for good."""
+    scores, trials = runs.scores, len(runs.plan.space[TRIAL])
+    early = scores[: first * len(scores) // trials]
+    ends = (
+        [stats.usual_range(each) for each in early.swapaxes(0, 1)] if scores.shape[1] > 1 else None
+    )
+    return stats.merit(stats.normalized(scores, ends)).reshape(trials, -1).max(1)
 
 
 class _Study:

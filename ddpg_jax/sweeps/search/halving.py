@@ -1,10 +1,38 @@
-"""Successive halving (Jamieson and Talwalkar 2016): where its rungs are."""
+"""Successive halving (Jamieson and Talwalkar, 2016)."""
 
 import bisect
+import dataclasses
 
 from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.errors import InputError
 from ddpg_jax.runs.plan import Plan
+from ddpg_jax.sweeps.search.method import Method
+from ddpg_jax.sweeps.sweeper import Sweeper
+from ddpg_jax.sweeps.work import Work
+
+
+class Halving(Method):
+    """Trains all trials up to a rung, then only the best of them up to the next, and so on."""
+
+    def prepared(self, plan: Plan, stored: Plan | None) -> Plan:
+        return dataclasses.replace(plan, rungs=(stored and stored.rungs) or rungs(plan))
+
+    def first_work(self, sweeper: Sweeper) -> Work:
+        return sweeper.work(sweeper.runs.rung[0])
+
+    def run(self, sweeper: Sweeper, plan: Plan) -> bool:
+        while True:
+            leg, alive = sweeper.runs.rung
+            going_on = alive[sweeper.runs.plan.places[0]]
+            sweeper.drop_states(~going_on)
+            if not sweeper.train(sweeper.work(leg, going_on)):
+                return False
+            if leg == sweeper.runs.plan.last_leg:
+                sweeper.drop_states(~(going_on & sweeper.options.keep_state))
+                return True
+
+    def outline(self, plan: Plan) -> list[str]:
+        return [f"After evaluation {end}, the best {kept:,} go on." for end, kept in plan.rungs]
 
 
 def rungs(plan: Plan) -> list[tuple[int, int]]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
 
@@ -13,58 +13,71 @@ from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.errors import SimulatorError
 from ddpg_jax.population.snapshot import Snapshot
 from ddpg_jax.population.wave import Population, Wave
-from ddpg_jax.runs.plan import Copy
+from ddpg_jax.runs.plan import Copy, Plan, Trial
 from ddpg_jax.sweeps import events
 from ddpg_jax.sweeps.engine import Engine, SaveClock
-from ddpg_jax.sweeps.search import pbt
-from ddpg_jax.sweeps.work import Job, Stage
+from ddpg_jax.sweeps.events import Listener
+from ddpg_jax.sweeps.work import Job, Work
 
 # Between two chances to save or stop.
 _SLICE_SECONDS = 2.0
 
 
+# Takes the plan, the evaluations so far, the members' last scores and the trials' current values.
+Decide = Callable[[Plan, int, np.ndarray, list[Trial]], Iterable[Copy]]
+
+
 class _Live(NamedTuple):
-    stage: Stage
     job: Job
     wave: Wave
 
 
-class Evolution(Engine):
-    """A checkpoint is of all members at one step, after any copies that are made there.
+class LockstepEngine(Engine):
+    """Keeps every wave in memory, and copies members' states between them after each evaluation.
 
-    Every process takes the same decisions, from scores that they pool.
+    A checkpoint is of all members at one step, after any copies that are made there. Every process
+    takes the same decisions, from scores that they pool.
+
+    Args:
+        decide: Gives the copies to make after an evaluation.
+        record: Gets all the copies that were made, before the members' results are committed.
     """
 
+    def __init__(
+        self,
+        work: Work,
+        listener: Listener,
+        decide: Decide,
+        record: Callable[[Sequence[Copy]], None] = lambda _: None,
+    ) -> None:
+        super().__init__(work, listener)
+        self._decide, self._record, self._copies = decide, record, list[Copy]()
+        self._current = [work.plan.in_ranges(index, 0) for index in range(work.plan.configurations)]
+
     def _submit_all(self, pool: futures.Executor) -> None:
-        plan, self._pool = self._roster.plan, pool
-        self._current = [plan.in_ranges(index, 0) for index in range(plan.configurations)]
-        self._copies: list[Copy] = []
+        self._pool = pool
         with contextlib.ExitStack() as held:
             self._team = held.enter_context(self._listener.team.next_topic())
-            populations = [self._compile(stage) for stage in self._work.stages]
+            compiled = [(self._compile(jobs), jobs) for jobs in self._work.by_population.values()]
             held.enter_context(self._busy())
-            self._live = self._start_all(populations)
+            self._live = self._start_all([(own, job) for own, jobs in compiled for job in jobs])
             held.callback(self._each, lambda live: live.wave.close())
             for live in self._live:
                 live.wave.remembers_divergence = False  # A copy puts an end to it.
                 self._take_up(*live)
             self._evolve()
 
-    def _start_all(self, populations: list[Population]) -> list[_Live]:
+    def _start_all(self, jobs: list[tuple[Population, Job]]) -> list[_Live]:
         """From the newest step at which every member has a sound checkpoint."""
-        stages = zip(self._work.stages, populations, strict=True)
-        jobs = [(stage, own, job) for stage, own in stages for job in stage.jobs]
-        for start in range(len(jobs[0][2].starts)):
-            waves = [self._resumed(own, job, start) for _, own, job in jobs]
+        for start in range(len(jobs[0][1].starts)):
+            waves = [self._resumed(population, job, start) for population, job in jobs]
             if all(self._team.pooled(all(waves))):
-                return [
-                    _Live(x[0], x[2], wave) for x, wave in zip(jobs, waves, strict=True) if wave
-                ]
+                return [_Live(x[1], wave) for x, wave in zip(jobs, waves, strict=True) if wave]
             waves.clear()
-        return [_Live(x, job, self._start(own, job._replace(starts=()))) for x, own, job in jobs]
+        return [_Live(job, self._start(own, job._replace(starts=()))) for own, job in jobs]
 
     def _evolve(self) -> None:
-        first, schedule, length = self._live[0].wave, self._live[0].stage.group.schedule, 16
+        first, schedule, length = self._live[0].wave, self._live[0].job.group.schedule, 16
         for generation in range(1, first.generation + 1):
             self._breed(generation)
         self._reassign()
@@ -83,8 +96,7 @@ class Evolution(Engine):
             length = min(1 + int(pace * _SLICE_SECONDS), 8 * length)
             if first.generation > generation:
                 self._copy(self._breed(first.generation))
-        if not self._team.rank:
-            self._tell(events.Bred(self._copies))
+        self._record(self._copies)
         self._each(lambda live: self._finish(*live))
 
     def _advance(self, end: int) -> None:
@@ -106,27 +118,27 @@ class Evolution(Engine):
 
     def _breed(self, generation: int) -> list[Copy]:
         """Decides the copies after an evaluation. There are none before learning or at the end."""
-        schedule, plan = self._live[0].stage.group.schedule, self._roster.plan
+        schedule, plan = self._live[0].job.group.schedule, self._work.plan
         if not schedule.warmup < schedule.stops[generation - 1] < schedule.last:
             return []
         own, scores = [], np.empty(len(plan))
-        for _, job, wave in self._live:
+        for job, wave in self._live:
             history = wave.history()
             own.append((job.members, score(history["return"], history["diverged"])))
         for process in self._team.pooled([(m, x[:, generation - 1]) for m, x in own]):
             for members, theirs in process:
                 scores[members] = theirs
-        copies = list(pbt.copies(plan, generation, scores, self._current))
+        copies = list(self._decide(plan, generation, scores, self._current))
         for copy in copies:
             self._current[copy.target] = copy.values
         self._copies += copies
         return copies
 
     def _copy(self, copies: list[Copy]) -> None:
-        plan, rank = self._roster.plan, self._team.rank
+        plan, rank = self._work.plan, self._team.rank
         places = {m: (x.wave, i) for x in self._live for i, m in enumerate(x.job.members)}
         owners = {
-            m: self._all.owner(i) for i, job in enumerate(self._all.jobs) for m in job.members
+            m: i % self._all.processes for i, job in enumerate(self._all.jobs) for m in job.members
         }
 
         def copy_member(source: int, target: int) -> None:
@@ -148,10 +160,10 @@ class Evolution(Engine):
         self._reassign()
 
     def _reassign(self) -> None:
-        configurations = self._roster.plan.places[0]
-        for _, job, wave in self._live:
+        configurations = self._work.plan.places[0]
+        for job, wave in self._live:
             wave.reassign(
-                [self._roster.changed(m, self._current[configurations[m]]) for m in job.members]
+                [job.group.member(m, self._current[configurations[m]]) for m in job.members]
             )
 
     def _save_all(self) -> None:

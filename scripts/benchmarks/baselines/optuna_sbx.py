@@ -1,4 +1,4 @@
-"""Optuna driving SBX's DDPG on Pendulum, over the ranges and sizes of scripts/benchmarks/search.yaml.
+"""Optuna driving SBX's DDPG on Pendulum, over the ranges and sizes of ../search.yaml.
 
     optuna_sbx.py TRIALS
 
