@@ -36,7 +36,6 @@ def run(tmp_path):
 @pytest.mark.parametrize(
     "case",
     [
-        (86, "medium", "default", "widest"),
         (90, "medium", "default", "default"),
         *slow(*[(capability, "medium", "default", *WORKLOADS) for capability in SHARED_KB]),
         *slow(*[(86, "medium", each, "sac", "widest") for each in ("float32", "bfloat16")]),

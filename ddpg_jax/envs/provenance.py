@@ -69,8 +69,8 @@ def _assigned(module: Any, constants: dict[str, Any]) -> Iterator[ast.expr]:
         tree = ast.parse(inspect.getsource(module))
     except (OSError, TypeError):  # It is a notebook or a prompt.
         return
-    scopes = [tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))]
-    for node in (node for scope in scopes for node in scope.body):
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+    for node in [*tree.body, *(node for each in classes for node in each.body)]:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             names = {x.id for each in targets for x in ast.walk(each) if isinstance(x, ast.Name)}
