@@ -5,6 +5,9 @@ import tempfile
 
 import jax
 import pytest
+import shape_checks
+
+shape_checks.install("ddpg_jax")
 
 
 def pytest_configure(config):

@@ -10,7 +10,9 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
+
+from ddpg_jax.backends.types import PyTree
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")

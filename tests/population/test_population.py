@@ -186,7 +186,7 @@ def test_the_count_of_cores_follows_a_cpu_quota(files, count, tmp_path, monkeypa
     write_cgroup_files(tmp_path, files)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(devices, "_cpu_quotas", lambda: cgroups.cpu_quotas(tmp_path))
-    assert cores() == count
+    assert devices.cores() == count
 
 
 @pytest.mark.parametrize("speed", [1, 5, 40])
