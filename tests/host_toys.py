@@ -134,7 +134,7 @@ class Lab:
 class Watched(Walk):
     def __init__(self, lab, pay):
         super().__init__(pay=pay)
-        self.lab = lab
+        self.watcher = lab  # Not by its argument's name: a resume would compare the labs' orders.
         lab.alive += 1
         if lab.has_child:
             wait = "import sys; sys.stdin.read()"
@@ -145,19 +145,19 @@ class Watched(Walk):
     def step(self, action):
         if self.is_on_trial:
             return super().step(action)
-        self.lab.steps += 1
-        if self.lab.steps == self.lab.raise_at_step or self.pay < 0:
+        self.watcher.steps += 1
+        if self.watcher.steps == self.watcher.raise_at_step or self.pay < 0:
             raise ZeroDivisionError("the solver blew up")
         obs, reward, *rest = super().step(action)
-        return obs, np.nan if self.lab.steps == self.lab.nan_at_step else reward, *rest
+        return obs, np.nan if self.watcher.steps == self.watcher.nan_at_step else reward, *rest
 
     def close(self):
-        self.lab.alive -= 1
-        if self.lab.on_close == "raise":
+        self.watcher.alive -= 1
+        if self.watcher.on_close == "raise":
             raise OSError("no connection")
-        if self.lab.on_close == "hang":
-            self.lab.release.wait()
-        if self.lab.on_close == "deadlock":  # In native code, which no signal gets out of.
+        if self.watcher.on_close == "hang":
+            self.watcher.release.wait()
+        if self.watcher.on_close == "deadlock":  # In native code, which no signal gets out of.
             mutex = ctypes.create_string_buffer(128)
             for _ in range(2):
                 ctypes.CDLL(None).pthread_mutex_lock(mutex)
