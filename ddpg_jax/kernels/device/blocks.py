@@ -120,4 +120,6 @@ def _rounded(x: tl.tensor, bits: tl.constexpr) -> tl.tensor:
     """
     power_of_two = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
     x += power_of_two * (1 / (1 << bits))
-    return (x.to(tl.int32, bitcast=True) & -(1 << (24 - bits))).to(tl.float32, bitcast=True)
+    if _IS_INTERPRETED:  # Tensor cores cut the other bits off themselves.
+        x = (x.to(tl.int32, bitcast=True) & -(1 << (24 - bits))).to(tl.float32, bitcast=True)
+    return x

@@ -10,7 +10,7 @@ _EPSILON = tl.constexpr(1e-6)
 
 @triton.jit
 def relu(x: tl.tensor) -> tl.tensor:
-    return tl.where(x < 0, 0.0, x)  # `tl.maximum` would hide a NaN.
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
