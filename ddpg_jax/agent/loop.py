@@ -8,7 +8,6 @@ would be a second copy of the step, which XLA might round differently from the f
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +38,7 @@ def advance(
 ) -> AgentState:
     """Trains through `span`. Its bounds are traced, and cutting it in two changes nothing."""
     task = Task.of(env, config)
-    # The bounds may follow a parameter that has changed since the last leg.
+    # The bounds may follow a parameter that has changed since the run was last continued.
     units = state.learner.units.replace(bounds=task.bounds)
     state = state.replace(learner=state.learner.replace(units=units))
     loop, carry = _Loop(task, config, root, span, state.replay.capacity), (state, span.cursor)
@@ -52,7 +51,7 @@ def advance(
 
 
 def steps_at_no_waste(env: StaticEnv, config: Config) -> int:
-    """A span between two multiples of this has no masked steps."""
+    """The length of a GPU's block: a span between two multiples of it has no masked steps."""
     cycle = _fixed_cycle(env, config)
     return 1 if cycle is None else len(cycle) * _cycles_in_block(_LONGEST_FIXED_BLOCK, cycle)
 
@@ -75,7 +74,7 @@ def _cycles_in_block(most_steps: int, cycle: Sequence[Updates]) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _Loop:
-    """Steps are numbered from the start of the span."""
+    """The two forms of the loop over one span. Steps are numbered from its start."""
 
     task: Task
     config: Config
@@ -92,10 +91,10 @@ class _Loop:
             draws = self._draws(first + jnp.arange(size, dtype=jnp.int32))
 
             def run_step(index: jax.Array, carry: _Carry) -> _Carry:
-                now = StepContext(
+                context = StepContext(
                     span.start.plus(first + index), carry[1], first + index < span.warmup
                 )
-                return self._step(carry[0], now, loops.entry(index, draws))
+                return self._step(carry[0], context, loops.entry(index, draws))
 
             state, learned = carry[0], carry[0].learner
             in_place = learned.actor, learned.critic, learned.temperature, state.replay, state.stock
@@ -105,7 +104,12 @@ class _Loop:
         return jax.lax.fori_loop(0, -(-span.length // size), run_block, carry)
 
     def in_fixed_blocks(
-        self, carry: _Carry, start: Any, stop: Any, cycle: Sequence[Updates], warming_up: bool
+        self,
+        carry: _Carry,
+        start: jax.Array,
+        stop: jax.Array,
+        cycle: Sequence[Updates],
+        warming_up: bool,
     ) -> _Carry:
         """From `start` to `stop`. A block is whole cycles, so a step always runs the same code."""
         wanted = self._block_size(carry[0], _FIXED_BLOCK_NUMBERS, _LONGEST_FIXED_BLOCK)
@@ -119,8 +123,8 @@ class _Loop:
 
             def run_step(updates: Updates, index: jax.Array, carry: _Carry) -> _Carry:
                 step, is_taken, draws = loops.entry(index, ahead)
-                now = StepContext(step, carry[1], warming_up, updates, is_taken)
-                return self._step(carry[0], now, draws)
+                context = StepContext(step, carry[1], warming_up, updates, is_taken)
+                return self._step(carry[0], context, draws)
 
             return loops.over_pattern(kinds, run_step, carry)
 
@@ -140,5 +144,5 @@ class _Loop:
 
         return jax.vmap(of_one)(numbers)
 
-    def _step(self, state: AgentState, now: StepContext, draws: Draws) -> _Carry:
-        return agent.step(self.task, self.config, self.root, state, now, draws)
+    def _step(self, state: AgentState, context: StepContext, draws: Draws) -> _Carry:
+        return agent.step(self.task, self.config, self.root, state, context, draws)

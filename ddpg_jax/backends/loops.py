@@ -1,24 +1,28 @@
 """Loops and branches that work in place, and stay what they are under `vmap`."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Shaped, UInt32
 
 from ddpg_jax.backends.programs import platform
+from ddpg_jax.backends.types import Predicate, PyTree
 
 Carry = TypeVar("Carry")
+Kind = TypeVar("Kind")
 
 _LARGEST_PACKED = 4096
 
 
-def only_if(condition: Any, function: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """A loop of no turns or one, which works in place where a branch would copy.
+def only_if(condition: Predicate, function: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """Applies `function` if `condition` holds, as a loop of zero or one iterations.
 
+    A loop works in place, where `lax.cond` would copy.
     XLA may still compute whatever does not depend on the part of `carry` that changes.
     """
     if isinstance(condition, bool):
@@ -26,22 +30,27 @@ def only_if(condition: Any, function: Callable[[Carry], Carry], carry: Carry) ->
     return lax.fori_loop(0, condition.astype(jnp.int32), lambda _, x: function(x), carry)
 
 
-def kept_if(condition: Any, new: Carry, old: Carry) -> Carry:
+def kept_if(condition: Predicate, new: Carry, old: Carry) -> Carry:
     """`new` if `condition` holds, and else `old`, with no branch. Python's True costs nothing."""
     if condition is True:
         return new
     return jax.tree.map(lambda x, y: x if x is y else jnp.where(condition, x, y), new, old)
 
 
-def scattered(array: jax.Array, rows: jax.Array, values: jax.Array, is_kept: Any) -> jax.Array:
-    """`array` with `values` at those of `rows` that are kept, which are uint32 and all differ."""
+def scattered(
+    array: Shaped[Array, " capacity *row"],
+    rows: UInt32[Array, " count"],
+    values: Shaped[Array, " count *row"],
+    is_kept: Predicate,
+) -> Shaped[Array, " capacity *row"]:
+    """`array` with `values` at those of `rows` that are kept, which must all differ."""
     past_the_end = len(array) + jnp.arange(len(rows), dtype=jnp.uint32)
     places = jnp.where(is_kept, rows, past_the_end)
     return array.at[places].set(values, mode="drop", unique_indices=True)
 
 
 def over_pattern(
-    kinds: Sequence[Any], body: Callable[[Any, jax.Array, Carry], Carry], carry: Carry
+    kinds: Sequence[Kind], body: Callable[[Kind, jax.Array, Carry], Carry], carry: Carry
 ) -> Carry:
     """`body(kind, index, carry)` for each of `kinds` in turn, in loops whose lengths XLA knows.
 
@@ -54,7 +63,9 @@ def over_pattern(
         first = turn * period
         for kind, length in pattern:
 
-            def once(i: jax.Array, carry: Carry, kind: Any = kind, first: Any = first) -> Carry:
+            def once(
+                i: jax.Array, carry: Carry, kind: Kind = kind, first: jax.Array = first
+            ) -> Carry:
                 return body(kind, first + i, carry)
 
             carry, first = _counted(length, once, carry), first + length
@@ -63,7 +74,7 @@ def over_pattern(
     return _counted(len(kinds) // period, repeat, carry) if kinds else carry
 
 
-def runs(kinds: Sequence[Hashable]) -> list[tuple[Any, int]]:
+def runs(kinds: Sequence[Kind]) -> list[tuple[Kind, int]]:
     """The shortest sequence that `kinds` repeats, as each run of equal ones and its length."""
     for period in range(1, len(kinds) + 1):
         if len(kinds) % period == 0 and kinds[period:] == kinds[:-period]:
@@ -84,12 +95,14 @@ def for_any_member(condition: jax.Array) -> jax.Array:
 
 
 @for_any_member.def_vmap
-def _for_any_member(_size: int, _batched: Any, conditions: jax.Array) -> tuple[jax.Array, bool]:
+def _for_any_member(
+    _size: int, _batched: Sequence[bool], conditions: jax.Array
+) -> tuple[jax.Array, bool]:
     return for_any_member(conditions.any()), False
 
 
 def packed_loop(
-    count: jax.Array, body: Callable[[jax.Array, Carry], Carry], carry: Carry, leave_alone: Any
+    count: jax.Array, body: Callable[[jax.Array, Carry], Carry], carry: Carry, leave_alone: PyTree
 ) -> Carry:
     """`fori_loop(0, count, body, carry)`, with its small arrays carried as one for each dtype.
 
@@ -123,8 +136,8 @@ def packed_loop(
     return unpack(lax.fori_loop(0, count, lambda i, x: pack(body(i, unpack(x))), pack(carry)))
 
 
-def entry(index: Any, tree: Any) -> Any:
-    """Of each array in a pytree, along its first axis."""
+def entry(index: int | jax.Array, tree: Carry) -> Carry:
+    """`array[index]` for each array in a pytree."""
 
     def of(array: jax.Array) -> jax.Array:
         return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)

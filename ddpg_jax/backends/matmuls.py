@@ -11,8 +11,11 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
 from ddpg_jax.backends.programs import is_tuned, one_kernel, platform
+from ddpg_jax.backends.types import PyTree
 
 _in_bfloat16 = jax.make_user_context(default_value=False)
 # Up to this many inputs, a layer takes less time than calling the matmul library does.
@@ -25,15 +28,15 @@ _AT_MOST_TF32 = {None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF3
 
 @contextlib.contextmanager
 def multiplying_in(precision: str) -> Iterator[None]:
-    """For the networks that are traced inside. A CPU heeds only `compute_dtype`."""
+    """Sets the precision of the networks traced inside. A CPU heeds only `compute_dtype`."""
     setting = {"float32": "highest", "bfloat16": "BF16_BF16_F32"}.get(precision)
     users = jax.default_matmul_precision(setting) if setting else contextlib.nullcontext()
     with users, _in_bfloat16(precision == "bfloat16"):
         yield
 
 
-def compute_dtype() -> Any:
-    """Of the built-in networks' hidden layers."""
+def compute_dtype() -> DTypeLike:
+    """The dtype of the built-in networks' hidden layers."""
     return jnp.bfloat16 if _in_bfloat16.value else jnp.float32
 
 
@@ -45,7 +48,12 @@ def gpu_operands() -> Literal["tf32", "float32", "bfloat16"]:
     return "tf32" if asked in _AT_MOST_TF32 else "float32"
 
 
-def dense(x: jax.Array, weights: jax.Array, bias: jax.Array, relu: bool) -> jax.Array:
+def dense(
+    x: Float[Array, "*batch inputs"],
+    weights: Float[Array, "inputs outputs"],
+    bias: Float[Array, " outputs"],
+    relu: bool,
+) -> Float[Array, "*batch outputs"]:
     """`x @ weights + bias` for `x` with any leading axes, then a ReLU if asked."""
     if platform() == "cpu":
         return _dense_on_cpu(x, weights, bias, relu)
@@ -73,20 +81,24 @@ def _dense_on_cpu(x: jax.Array, weights: jax.Array, bias: jax.Array, relu: bool)
 
 
 @_dense_on_cpu.defjvp
-def _dense_jvp(relu: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _dense_jvp(relu: bool, primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
     (x, weights, bias), (dx, dweights, dbias) = primals, tangents
     y = _dense_on_cpu(x, weights, bias, relu)
     if x.ndim != 2 or weights.shape[1] == 1:
-        own = _matmul(x, dweights) + jnp.broadcast_to(dbias, y.shape)
+        through_weights = _matmul(x, dweights) + jnp.broadcast_to(dbias, y.shape)
     elif x.size <= _LARGEST_WITH_ONES:
-        own = _transposed_matmul(_over_ones, x, jnp.concatenate([dweights, dbias[None]]))
+        through_weights = _transposed_matmul(
+            _over_ones, x, jnp.concatenate([dweights, dbias[None]])
+        )
     else:
-        own = _transposed_matmul(jnp.transpose, x, dweights) + dbias[None]
-    dy = _matmul(dx, weights) + own
+        through_weights = _transposed_matmul(jnp.transpose, x, dweights) + dbias[None]
+    dy = _matmul(dx, weights) + through_weights
     return y, jnp.where(y > 0, dy, 0) if relu else dy
 
 
-def _transposed_matmul(transpose: Callable[..., Any], x: jax.Array, dweights: Any) -> jax.Array:
+def _transposed_matmul(
+    transpose: Callable[..., Any], x: jax.Array, dweights: jax.Array
+) -> jax.Array:
     """`x @ dweights`, written so that the gradient `x.T @ g` finds `x.T` laid out in memory.
 
     XLA's fast CPU matmul takes no transposed left operand.

@@ -9,13 +9,16 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ddpg_jax.backends.jax_internals import tagged_as_one_cpu_kernel
+from ddpg_jax.backends.types import Jitted, PyTree
+
+Made = TypeVar("Made")
 
 MOST_PROGRAMS = 12
 
@@ -44,46 +47,52 @@ def can_tune(platform: str) -> bool:
 
 
 def platform() -> str:
-    """That a program which is traced here is for."""
+    """The platform, such as "gpu", that a program traced here will run on."""
     chosen = shaped_for.value or jax.default_device.value or jax.default_backend()
     return getattr(chosen, "platform", chosen)
 
 
 def is_tuned() -> bool:
+    """Whether the program being traced will be compiled with the CPU's tuning options."""
     return _tuned.value
 
 
 def is_under_jit() -> bool:
+    """Whether this call is being traced by a `jit`."""
     return isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
 
 
 def is_under_shard_map() -> bool:
+    """Whether this call is being traced by a `shard_map`."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def is_traced(*trees: Any) -> bool:
+def is_traced(*trees: PyTree) -> bool:
+    """Whether any leaf of these pytrees is a tracer."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def jit(function: Callable[..., Any], tuned: bool, for_gpu: bool = False, **settings: Any) -> Any:
+def jit(
+    function: Callable[..., Any], tuned: bool, for_gpu: bool = False, **settings: Any
+) -> Jitted:
     """`jax.jit`, with the options that only an outermost one takes.
 
     If `tuned`, those are the CPU's, with the kernels that depend on them.
     """
 
     @functools.wraps(function)
-    def traced(*args: Any) -> Any:
+    def traced(*args: PyTree) -> PyTree:
         with _tuned(tuned):
             return function(*args)
 
-    options: Any = _CPU_OPTIONS if tuned else None
+    options: dict[str, Any] | None = _CPU_OPTIONS if tuned else None
     if for_gpu:  # The user's own choice in XLA_FLAGS stands.
         flags = os.environ.get("XLA_FLAGS", "")
         options = {name: value for name, value in GPU_OPTIONS.items() if name not in flags}
     return jax.jit(traced, compiler_options=options, **settings)
 
 
-def few_programs(make: Callable[..., Any]) -> Any:
+def few_programs(make: Callable[..., Made]) -> Callable[..., Made]:
     """Caches the jitted functions that `make` gives, and so their programs, but only the latest.
 
     A CPU program takes about a thousand memory maps, and Linux ends a process that has 65,530.
@@ -91,8 +100,8 @@ def few_programs(make: Callable[..., Any]) -> Any:
     return functools.lru_cache(maxsize=MOST_PROGRAMS)(make)
 
 
-def structure(config: Any) -> Hashable:
-    """All of a pytree of arrays that a compiled program depends on."""
+def structure(config: PyTree) -> Hashable:
+    """What a compiled program depends on in a pytree: its structure, dtypes and shapes."""
     leaves, definition = jax.tree.flatten(config)
     return definition, *((leaf.dtype, leaf.shape) for leaf in leaves)
 
@@ -104,7 +113,7 @@ def as_libraries_expect() -> Iterator[None]:
         yield
 
 
-def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
+def one_kernel(function: Callable[..., Made], *args: PyTree) -> Made:
     """Calls a function of pytrees, as one kernel if the program is tuned.
 
     The function must be elementwise: XLA cannot put a matmul, a large sum or a scatter in there.
@@ -117,8 +126,11 @@ def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
-def computed_once(tree: Any) -> Any:
-    """For numbers that fit float32. XLA would repeat their work in each kernel that reads one."""
+def computed_once(tree: Made) -> Made:
+    """Makes XLA compute these arrays once, and not again in each kernel that reads one.
+
+    Their values must be exact in float32.
+    """
     if not _tuned.value:
         return tree
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import platformdirs
 
@@ -16,6 +16,7 @@ from ddpg_jax.backends import digests, kernels
 from ddpg_jax.backends.devices import cores
 from ddpg_jax.backends.kernels import availability, shapes
 from ddpg_jax.backends.kernels.shapes import TileSize, Tiling
+from ddpg_jax.backends.types import JaxDevice, Json
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.settings import shown
 from ddpg_jax.envs import StaticEnv
@@ -43,12 +44,12 @@ class KernelChoice(NamedTuple):
         return f"Using {'fused' if self.tiling else 'XLA'} kernels, as {self.reason}."
 
     @classmethod
-    def from_json(cls, content: Any) -> Self:
+    def from_json(cls, content: Json) -> Self:
         tiling, reason = content
         return cls(tiling and Tiling(*tiling), reason)
 
 
-def without_trial(env: StaticEnv, config: Config, device: Any) -> KernelChoice | None:
+def without_trial(env: StaticEnv, config: Config, device: JaxDevice) -> KernelChoice | None:
     """The choice, if no card has to make it. Refuses "fused" where that cannot be had.
 
     Its reason is empty where nobody would ask for one.
@@ -71,7 +72,7 @@ def choose(
     env: StaticEnv,
     config: Config,
     members: int,
-    device: Any,
+    device: JaxDevice,
     say: Callable[[str], None] = lambda _: None,
 ) -> KernelChoice:
     """For so many members on each device. A shape that is new to this kind of card is tried."""
@@ -90,7 +91,7 @@ _chosen: dict[Path, KernelChoice] = {}
 _is_covered = functools.lru_cache(Trial.is_covered)
 
 
-def _could_pay(device: Any) -> bool:
+def _could_pay(device: JaxDevice) -> bool:
     return device.platform == "gpu" and not availability.is_interpreted()
 
 
@@ -140,7 +141,7 @@ def fastest(trial: Trial, insists: bool) -> KernelChoice:
                 trial.check(program, programs[None])
                 programs[tiling] = program
 
-        def timed() -> dict[Any, float]:
+        def timed() -> dict[Tiling | None, float]:
             return dict(zip(programs, trial.seconds([*programs.values()]), strict=True))
 
         for variant in variants:
@@ -156,11 +157,11 @@ def fastest(trial: Trial, insists: bool) -> KernelChoice:
     return KernelChoice(best if insists or speed >= _LEAD else None, reason)
 
 
-def _other_sizes(device: Any) -> tuple[TileSize, ...]:
+def _other_sizes(device: JaxDevice) -> tuple[TileSize, ...]:
     return ("small", "large") if availability.has_large_shared_memory(device) else ("small",)
 
 
-def _joined(seconds: dict[Any, float]) -> Tiling:
+def _joined(seconds: dict[Tiling | None, float]) -> Tiling:
     """Each kernel's size from the fastest of the tilings that changed it, if that gained."""
     default, joined = Tiling(), Tiling()
     for tiling in sorted(filter(None, seconds), key=seconds.__getitem__, reverse=True):

@@ -6,8 +6,8 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.backends import loops, matmuls, programs
 from ddpg_jax.backends.kernels import perceptron, primitive
 from ddpg_jax.backends.kernels.shapes import Tiling
+from ddpg_jax.backends.types import JaxDevice, Jitted, PyTree
 from ddpg_jax.buffers.transitions import Batch
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs.task import Task
@@ -42,11 +43,14 @@ _MEMBERS_TOLERANCE = 0.9
 _FEWEST_CHECKED = 8
 _UPDATES, _TURNS, _TURN_SECONDS = 16, 5, 0.02
 
-_Program = Callable[[LearnerState, Batch, Any], tuple[LearnerState, jax.Array]]
+Result = TypeVar("Result")
+# The learner's state, and the last actions.
+_Carry = tuple[LearnerState, jax.Array]
+_Program = Callable[[LearnerState, Batch, np.int32], _Carry]
 
 
 class DisagreementError(Exception):
-    pass
+    """The fused kernels' update differs from XLA's by more than rounding explains."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,13 +66,13 @@ class Trial:
     settings: tuple[tuple[str, Any], ...]
     observations: int
     actor_inputs: int
-    action_spec: Any
-    matmul_precision: Any
+    action_spec: BoundedArraySpec | int
+    matmul_precision: str | None
     members: int
-    device: Any = dataclasses.field(repr=False)
+    device: JaxDevice = dataclasses.field(repr=False)
 
     @classmethod
-    def of(cls, task: Task, config: Config, members: int, device: Any) -> Self:
+    def of(cls, task: Task, config: Config, members: int, device: JaxDevice) -> Self:
         settings = {name: getattr(config, name) for name in _STRUCTURE}
         settings |= {name: x for name, x in _SWITCHES.items() if getattr(config, name) is not None}
         if config.optimizer is not None:  # It costs both sides the same.
@@ -83,28 +87,28 @@ class Trial:
     def is_covered(self) -> bool:
         """Whether the kernels take any of its networks."""
 
-        def traced() -> Any:
+        def traced() -> object:
             state, batch = jax.eval_shape(self._start, 0)
             with perceptron.using(Tiling()):
                 return jax.make_jaxpr(self._run)(state, batch, 1)
 
         return primitive.NAME in str(self._in_thread(traced))
 
-    def compiling(self, pool: ThreadPoolExecutor, tiling: Tiling | None) -> Any:
-        """The future of a `_Program`."""
+    def compiling(self, pool: ThreadPoolExecutor, tiling: Tiling | None) -> Future[_Program]:
+        """Starts to compile the updates with these tiles, or with None for XLA's kernels."""
 
         def compiled() -> _Program:
             run = jax.vmap(self._run, (0, 0, None))
             with self._context(), perceptron.using(tiling):
                 jitted = programs.jit(run, False, self.device.platform == "gpu", donate_argnums=0)
-                return jitted.lower(*self._starts.eval_shape(0), np.int32(0)).compile()
+                return jitted.lower(*jax.eval_shape(self._starts, 0), np.int32(0)).compile()
 
         return pool.submit(compiled)
 
     def check(self, program: _Program, plain: _Program) -> None:
         """Raises unless one update agrees with XLA's to rounding, and gives the same bits twice."""
 
-        def changes(program: _Program) -> Any:
+        def changes(program: _Program) -> PyTree:
             rounds = range(-(-_FEWEST_CHECKED // self.members))
             each = [self._change(program, seed) for seed in rounds]
             return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *each)
@@ -145,8 +149,8 @@ class Trial:
 
     @functools.cached_property
     def _config(self) -> Config:
-        rates: Any = {"actor_lr": 0.01, "critic_lr": 0.01, "tau": 0.1}
-        raw: Any = {"normalize_observations": False, "reward_scale": None}
+        rates: dict[str, Any] = {"actor_lr": 0.01, "critic_lr": 0.01, "tau": 0.1}
+        raw: dict[str, Any] = {"normalize_observations": False, "reward_scale": None}
         return Config(**dict(self.settings), **rates, **raw).as_arrays()
 
     @property
@@ -154,12 +158,12 @@ class Trial:
         delay = self._config.policy_delay
         return [number % delay == 0 for number in range(max(_UPDATES // delay, 1) * delay)]
 
-    def _run(self, state: LearnerState, batch: Batch, updates: Any) -> Any:
+    def _run(self, state: LearnerState, batch: Batch, updates: jax.Array) -> _Carry:
         """The state after so many updates, and the actions that were taken before the last."""
         config = self._config
         obs = jnp.resize(batch.obs, (config.num_envs, self.observations))
 
-        def step(is_due: bool, index: jax.Array, carry: Any) -> Any:
+        def step(is_due: bool, index: jax.Array, carry: _Carry) -> _Carry:
             (state, actions), is_taken = carry, index < updates
             chosen = models.choose(config, state, state.actor.weights, obs).pre_tanh
             state, _ = learner.masked_update(config, state, batch, is_due, is_taken)
@@ -168,7 +172,7 @@ class Trial:
         blank = jnp.zeros((config.num_envs, state.actions.size), jnp.float32)
         return loops.over_pattern(self._pattern, step, (state, blank))
 
-    def _start(self, seed: Any) -> tuple[LearnerState, Batch]:
+    def _start(self, seed: jax.Array) -> tuple[LearnerState, Batch]:
         config, spec, size = self._config, self.action_spec, self._config.batch_size
         if isinstance(spec, int):
             spec = BoundedArraySpec((spec,), np.float32, -1, 1)
@@ -186,7 +190,7 @@ class Trial:
         return state, batch._replace(noise=jnp.stack(noise))
 
     @functools.cached_property
-    def _starts(self) -> Any:
+    def _starts(self) -> Jitted:
         seeds = np.arange(self.members, dtype=np.int32)
         return jax.jit(lambda turn: jax.vmap(self._start)(turn * self.members + seeds))
 
@@ -200,10 +204,10 @@ class Trial:
         with jax.default_device(self.device), jax.default_matmul_precision(self.matmul_precision):
             yield
 
-    def _in_thread(self, function: Callable[[], Any]) -> Any:
+    def _in_thread(self, function: Callable[[], Result]) -> Result:
         """A new thread is outside any `jit`, `vmap` or `shard_map` that the run is under."""
 
-        def with_settings() -> Any:
+        def with_settings() -> Result:
             with self._context():
                 return function()
 
@@ -240,7 +244,7 @@ def _differences(after: LearnerState, before: LearnerState) -> dict[str, Any]:
 
 
 @jax.jit
-def _errors(got: Any, right: Any) -> tuple[jax.Array, jax.Array]:
+def _errors(got: PyTree, right: PyTree) -> tuple[jax.Array, jax.Array]:
     """The largest relative error of any array over all members, and of any member's whole part.
 
     The first would hide a fault in a few members of many, and the second one in a small array.
@@ -249,7 +253,7 @@ def _errors(got: Any, right: Any) -> tuple[jax.Array, jax.Array]:
     def relative(x: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.linalg.norm(x - y) / (jnp.linalg.norm(y) + 1e-30)
 
-    def norms(tree: Any) -> jax.Array:
+    def norms(tree: PyTree) -> jax.Array:
         return jax.vmap(optax.tree.norm)(tree)
 
     by_array = jnp.stack(jax.tree.leaves(jax.tree.map(relative, got, right)))
@@ -258,5 +262,5 @@ def _errors(got: Any, right: Any) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.jit
-def _are_equal(first: Any, second: Any) -> jax.Array:
+def _are_equal(first: PyTree, second: PyTree) -> jax.Array:
     return (ravel_pytree(first)[0] == ravel_pytree(second)[0]).all()

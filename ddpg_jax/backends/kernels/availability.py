@@ -3,10 +3,10 @@
 import importlib.util
 import os
 import sys
-from typing import Any
 
 import jax
 
+from ddpg_jax.backends.types import JaxDevice
 from ddpg_jax.errors import InputError
 
 # Set to 90, say, programs are lowered for that compute capability although no card is there.
@@ -17,12 +17,12 @@ _OLDEST_CAPABILITY = 8.0
 
 
 def is_interpreted() -> bool:
-    """Triton reads this variable as it is imported."""
+    """Whether TRITON_INTERPRET is set, which Triton reads as it is imported."""
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
-def obstacle(device: Any) -> str | None:
-    """Why they cannot run there, or None if they can."""
+def obstacle(device: JaxDevice) -> str | None:
+    """Why the kernels cannot run on this device, or None if they can."""
     if is_interpreted():
         return _missing("triton")
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
@@ -40,12 +40,13 @@ def obstacle(device: Any) -> str | None:
     return _missing("triton") or _missing("jax_triton")
 
 
-def has_large_shared_memory(device: Any) -> bool:
-    """227 kB for a block, as an H100 and a B200 have. The large tiles need it."""
+def has_large_shared_memory(device: JaxDevice) -> bool:
+    """Whether a block may have 227 kB, as on an H100 or a B200. The large tiles need that."""
     return getattr(device, "compute_capability", "").partition(".")[0] in ("9", "10")
 
 
 def refusal(obstacle: str) -> InputError:
+    """The error for a run that asks for fused kernels where they cannot run."""
     return InputError(f'kernels="fused" cannot be had, as {obstacle}. Use "auto" or "xla".')
 
 

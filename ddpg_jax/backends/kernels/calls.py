@@ -1,10 +1,10 @@
 """The kernels' launches, with their arrays' shapes. Every array has a leading axis of members."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from ddpg_jax.backends.kernels.device import adam, passes, weights
 from ddpg_jax.backends.kernels.launch import Launch
@@ -17,12 +17,16 @@ from ddpg_jax.backends.kernels.shapes import (
     Saved,
     Shape,
 )
+from ddpg_jax.backends.types import PyTree
 
 # For an output that a kernel does not write in this use.
 _UNUSED = (1,)
 
 
-def forward(shape: Shape, saves: bool, networks: Networks, inputs: Inputs) -> tuple[Any, Any]:
+def forward(
+    shape: Shape, saves: bool, networks: Networks, inputs: Inputs
+) -> tuple[Float[Array, "members networks batch outputs"], Saved | None]:
+    """Each network's outputs, and if it `saves`, what the gradient to the weights needs."""
     tile, count, batch = shape.forward_tile, shape.networks, shape.batch
     saves_norms = saves and shape.layer_norm
     _, (y, hidden, *norms) = Launch(
@@ -45,7 +49,11 @@ def forward(shape: Shape, saves: bool, networks: Networks, inputs: Inputs) -> tu
 
 def input_gradient(
     shape: Shape, skipped: int, networks: Networks, inputs: Inputs, dy: jax.Array | None
-) -> tuple[Any, jax.Array]:
+) -> tuple[jax.Array | None, Float[Array, "members networks batch width"]]:
+    """The gradient to all but the first `skipped` inputs, given `dy` at the outputs.
+
+    Without `dy` there is one output, and this returns it with its derivative.
+    """
     tile, count, batch = shape.input_gradient_tile, shape.networks, shape.batch
     width = shape.inputs - skipped
     _, (y, dx) = Launch(
@@ -62,6 +70,7 @@ def input_gradient(
 def weight_gradient(
     shape: Shape, networks: Networks, inputs: Inputs, saved: Saved, dy: jax.Array
 ) -> Networks:
+    """The gradient to every weight and bias, given `dy` at the outputs."""
     given = (_ordered(networks),), (), inputs, _with_gradient(shape, saved, dy)
     middle_shape = shape.networks, shape.first, shape.second
     _, (outer, middle) = _backward(shape, (), given, middle_shape)
@@ -79,8 +88,14 @@ def step(
     numbers: jax.Array,
     inputs: Inputs,
     saved: Saved,
-    dy: jax.Array,
+    dy: Float[Array, "members networks batch outputs"],
 ) -> list[Networks]:
+    """Takes that gradient, an AdamW step and the Polyak update in one launch, in place.
+
+    Args:
+        state: The weights, Adam's two moments and, if they are to move, the targets.
+        numbers: Each member's `StepNumbers`.
+    """
     given = (numbers,), inputs, _with_gradient(shape, saved, dy)
     (new,), (outer, _) = _backward(shape, (tuple(map(_ordered, state)),), given, _UNUSED)
     state = _updated(state, LAYERS, new)
@@ -96,7 +111,9 @@ def step(
     return _updated(state, OUTER_LAYERS, new)
 
 
-def _backward(shape: Shape, changed: Any, given: Any, middle_shape: tuple[int, ...]) -> Any:
+def _backward(
+    shape: Shape, changed: PyTree, given: PyTree, middle_shape: tuple[int, ...]
+) -> PyTree:
     return Launch(
         weights.weight_gradient,
         changed=changed,
@@ -109,13 +126,13 @@ def _backward(shape: Shape, changed: Any, given: Any, middle_shape: tuple[int, .
 
 
 def _backward_programs(shape: Shape) -> int:
-    """For each network."""
+    """How many programs share each network's gradient."""
     return _tiles(shape.first, shape.weight_gradient_tile.first)
 
 
 def _with_gradient(shape: Shape, saved: Saved, dy: jax.Array) -> tuple[jax.Array, ...]:
     """What `device/weights.py` calls `saved`."""
-    if not shape.layer_norm:
+    if saved.statistics is None or saved.slopes is None:
         return saved.hidden, dy, dy, dy  # The middle two are never read.
     means = (saved.slopes * dy[:, :, None]).sum(-1) / shape.second
     return saved.hidden, saved.statistics, means, dy
@@ -131,14 +148,14 @@ def _centred(shape: Shape, outer: jax.Array) -> jax.Array:
     return jnp.concatenate([centred.reshape(first.shape), others], -1)
 
 
-def _ordered(networks: Networks, names: Sequence[str] = LAYERS) -> tuple[tuple[Any, ...], ...]:
+def _ordered(networks: Networks, names: Sequence[str] = LAYERS) -> tuple[Inputs, ...]:
     return tuple(tuple(layers[name] for name in names) for layers in networks)
 
 
-def _updated(state: Sequence[Networks], names: Sequence[str], new: Any) -> list[Networks]:
+def _updated(state: Sequence[Networks], names: Sequence[str], new: PyTree) -> list[Networks]:
     """With the arrays of these names from `new`, which is `_ordered`."""
 
-    def of_one(layers: dict[str, jax.Array], arrays: Any) -> dict[str, jax.Array]:
+    def of_one(layers: dict[str, jax.Array], arrays: Sequence[jax.Array]) -> dict[str, jax.Array]:
         return layers | dict(zip(names, arrays, strict=True))
 
     return [tuple(map(of_one, old, own)) for old, own in zip(state, new, strict=True)]

@@ -11,6 +11,7 @@ import triton
 from triton.runtime.interpreter import GridExecutor
 
 from ddpg_jax.backends.kernels.availability import capability_to_compile_for
+from ddpg_jax.backends.types import PyTree
 
 OPTIONS = {
     "num_stages": 2,
@@ -31,15 +32,15 @@ class Launch(NamedTuple):
         programs: For each member.
     """
 
-    kernel: Any
-    inputs: Sequence[Any]
+    kernel: triton.JITFunction
+    inputs: Sequence[PyTree]
     constants: Mapping[str, Any]
     programs: int
-    changed: Sequence[Any] = ()
+    changed: Sequence[PyTree] = ()
     outputs: Sequence[tuple[int, ...]] = ()
     warps: int = 4
 
-    def __call__(self) -> tuple[Any, Any]:
+    def __call__(self) -> tuple[PyTree, PyTree]:
         """Returns `changed` with its new values, and the outputs."""
         members = len(jax.tree.leaves(self.inputs)[0])
         types = [jax.ShapeDtypeStruct((members, *shape), np.float32) for shape in self.outputs]
@@ -47,11 +48,11 @@ class Launch(NamedTuple):
         return run(self, (members * self.programs,), types)
 
 
-def _on_card(launch: Launch, grid: tuple[int], outputs: Sequence[Any]) -> tuple[Any, Any]:
+def _on_card(launch: Launch, grid: tuple[int], outputs: Sequence[PyTree]) -> tuple[PyTree, PyTree]:
     import jax_triton
 
     @jax.jit  # Which turns the references into buffers that the kernel shares with its results.
-    def call(changed: Any, inputs: Any) -> tuple[Any, Any]:
+    def call(changed: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         references = jax.tree.map(jax.new_ref, changed)
         written = jax_triton.triton_call(
             *references,
@@ -73,17 +74,19 @@ def _on_card(launch: Launch, grid: tuple[int], outputs: Sequence[Any]) -> tuple[
 class _NumPyExecutor(GridExecutor):
     """The interpreter expects PyTorch's tensors, but only to copy them to the host and back."""
 
-    def _init_args_hst(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _init_args_hst(self, args: object, kwargs: object) -> tuple[PyTree, PyTree]:
         return args, kwargs
 
-    def _restore_args_dev(self, *_: Any) -> None:
+    def _restore_args_dev(self, *_: object) -> None:
         pass
 
 
-def _in_interpreter(launch: Launch, grid: tuple[int], outputs: Sequence[Any]) -> tuple[Any, Any]:
+def _in_interpreter(
+    launch: Launch, grid: tuple[int], outputs: Sequence[PyTree]
+) -> tuple[PyTree, PyTree]:
     kernel, constants = launch.kernel, launch.constants  # The callback must hold no tracer.
 
-    def call(changed: Any, inputs: Any) -> tuple[Any, Any]:
+    def call(changed: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         changed, inputs = jax.tree.map(lambda x: np.array(x, order="C"), (changed, inputs))
         # A card's memory holds anything, so whatever a kernel fails to write must show.
         written = [np.full(each.shape, np.nan, each.dtype) for each in outputs]
@@ -94,10 +97,12 @@ def _in_interpreter(launch: Launch, grid: tuple[int], outputs: Sequence[Any]) ->
     return jax.pure_callback(call, (same, outputs), launch.changed, launch.inputs)
 
 
-def interpret(kernel: Any, grid: tuple[int], arrays: Any, constants: Mapping[str, Any]) -> None:
+def interpret(
+    kernel: triton.JITFunction, grid: tuple[int], arrays: PyTree, constants: Mapping[str, Any]
+) -> None:
     """Runs a kernel on NumPy's arrays."""
 
-    def pointer(array: np.ndarray) -> Any:
+    def pointer(array: np.ndarray) -> types.SimpleNamespace:
         return types.SimpleNamespace(data_ptr=lambda: array.ctypes.data, dtype=str(array.dtype))
 
     with _interpreting, np.errstate(all="ignore"):

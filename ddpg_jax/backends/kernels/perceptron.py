@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from ddpg_jax.backends import matmuls
 from ddpg_jax.backends.kernels import shapes
 from ddpg_jax.backends.kernels.primitive import Operation
 from ddpg_jax.backends.kernels.shapes import Inputs, Networks, Saved, Shape
+from ddpg_jax.backends.types import Params, PyTree
 
 # Networks that are traced inside `using(Tiling())` run on the kernels, and with None on XLA.
 using = jax.make_user_context(default_value=None)
@@ -43,7 +45,9 @@ class Perceptrons:
         Without `dy` the networks have one output, and this gives that and its derivative.
         """
 
-        def plain(networks: Networks, inputs: Inputs, dy: Any) -> tuple[Any, jax.Array]:
+        def plain(
+            networks: Networks, inputs: Inputs, dy: jax.Array | None
+        ) -> tuple[Any, jax.Array]:
             x, each = jnp.concatenate(inputs, -1), []
             for index, layers in enumerate(networks):
                 y, backward = jax.vjp(functools.partial(self._plain_one, layers), x)
@@ -58,7 +62,7 @@ class Perceptrons:
         self, networks: Networks, inputs: Inputs, saved: Saved, dy: jax.Array
     ) -> Networks:
         def plain(networks: Networks, inputs: Inputs, _saved: Saved, dy: jax.Array) -> Networks:
-            return jax.vjp(lambda own: self._plain(own, inputs), networks)[1](dy)[0]
+            return jax.vjp(lambda weights: self._plain(weights, inputs), networks)[1](dy)[0]
 
         kernel = functools.partial(load_calls().weight_gradient, self.shape)
         return WeightGradient("weight_gradient", kernel, plain, shape=self.shape)(
@@ -82,7 +86,7 @@ class WeightGradient(Operation):
 
 
 def apply(
-    plain: Callable[..., jax.Array], networks: Sequence[Any], inputs: Inputs, layer_norm: bool
+    plain: Callable[..., jax.Array], networks: Sequence[Params], inputs: Inputs, layer_norm: bool
 ) -> jax.Array | None:
     """Each network's outputs `[networks, ..., outputs]`, or None if that is left to XLA.
 
@@ -108,7 +112,9 @@ def _outputs(kernels: Perceptrons, networks: Networks, inputs: Inputs) -> jax.Ar
     return kernels.forward(networks, inputs, saves=False)[0]
 
 
-def _outputs_jvp(kernels: Perceptrons, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _outputs_jvp(
+    kernels: Perceptrons, primals: PyTree, tangents: PyTree
+) -> tuple[jax.Array, jax.Array]:
     """Launches only what the arguments that vary call for."""
     (networks, inputs), (d_networks, d_inputs), shape = primals, tangents, kernels.shape
     d_networks, dx, skipped = _unless_zero(d_networks), None, 0
@@ -122,7 +128,9 @@ def _outputs_jvp(kernels: Perceptrons, primals: Any, tangents: Any) -> tuple[jax
         y, slope = kernels.input_gradient(networks, inputs, skipped, None)
         return y, (slope * dx[None]).sum(-1, keepdims=True)
 
-    def tangent(networks: Networks, inputs: Inputs, _saved: Any, varied: Any) -> jax.Array:
+    def tangent(
+        networks: Networks, inputs: Inputs, _saved: Saved | None, varied: PyTree
+    ) -> jax.Array:
         x, (d_networks, dx) = jnp.concatenate(inputs, -1), varied
         d_networks = jax.tree.map(jnp.zeros_like, networks) if d_networks is None else d_networks
         dx = jnp.zeros_like(x) if dx is None else jnp.pad(dx, [(0, 0), (skipped, 0)])
@@ -130,7 +138,7 @@ def _outputs_jvp(kernels: Perceptrons, primals: Any, tangents: Any) -> tuple[jax
 
     of_weights, of_inputs = d_networks is not None, dx is not None
 
-    def backward(networks: Networks, inputs: Inputs, saved: Any, dy: jax.Array) -> Any:
+    def backward(networks: Networks, inputs: Inputs, saved: Saved, dy: jax.Array) -> PyTree:
         return (
             kernels.weight_gradient(networks, inputs, saved, dy) if of_weights else None,
             kernels.input_gradient(networks, inputs, skipped, dy)[1].sum(0) if of_inputs else None,
@@ -144,7 +152,7 @@ def _outputs_jvp(kernels: Perceptrons, primals: Any, tangents: Any) -> tuple[jax
 _outputs.defjvp(_outputs_jvp, symbolic_zeros=True)
 
 
-def _unless_zero(tangents: Any) -> Any:
+def _unless_zero(tangents: PyTree) -> PyTree:
     """As arrays, or None if they are all known to be zero."""
     if all(isinstance(x, SymbolicZero) for x in jax.tree.leaves(tangents)):
         return None
@@ -153,7 +161,7 @@ def _unless_zero(tangents: Any) -> Any:
     )
 
 
-def load_calls() -> Any:
+def load_calls() -> ModuleType:
     """The module of launches. It imports Triton, which is an extra."""
     from ddpg_jax.backends.kernels import calls
 

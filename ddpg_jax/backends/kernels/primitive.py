@@ -8,10 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 
 from ddpg_jax.backends.kernels import availability
+from ddpg_jax.backends.types import PyTree
 
 NAME = "fused_kernel"
 
@@ -36,7 +38,7 @@ class Operation:
     def __repr__(self) -> str:
         return self.name
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> PyTree:
         leaves, tree = jax.tree.flatten(args)
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), args)
         results, result_tree = jax.tree.flatten(jax.eval_shape(self.for_members, *one))
@@ -47,12 +49,12 @@ class Operation:
 @dataclasses.dataclass(frozen=True)
 class _Call:
     operation: Operation
-    arguments: Any
-    results: Any
+    arguments: PyTreeDef
+    results: PyTreeDef
     result_shapes: tuple[tuple[int, ...], ...]
 
 
-def arguments_of(equation: Any, name: str) -> tuple[Operation, Any] | None:
+def arguments_of(equation: JaxprEqn, name: str) -> tuple[Operation, Any] | None:
     """If an equation of a jaxpr calls the operation `name` for one member: that, and its inputs."""
     if equation.primitive is not _primitive or equation.params["members"]:
         return None
@@ -81,7 +83,7 @@ def _off_the_card(*leaves: jax.Array, call: _Call, members: tuple[int, ...]) -> 
     return _padded(results, call, members)
 
 
-def _padded(results: Any, call: _Call, members: tuple[int, ...]) -> list[jax.Array]:
+def _padded(results: PyTree, call: _Call, members: tuple[int, ...]) -> list[jax.Array]:
     given = jax.tree.leaves(results)
     missing = call.result_shapes[len(given) :]
     return [*given, *(jnp.zeros((*members, *shape), jnp.float32) for shape in missing)]
@@ -92,11 +94,13 @@ def _evaluated(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
         return jax.jit(functools.partial(_primitive.bind, **params))(*leaves)
 
 
-def _result_types(*_: Any, call: _Call, members: tuple[int, ...]) -> list[Any]:
+def _result_types(*_: object, call: _Call, members: tuple[int, ...]) -> list[Any]:
     return [jax.core.ShapedArray((*members, *shape), jnp.float32) for shape in call.result_shapes]
 
 
-def _batched(leaves: Sequence[Any], axes: Sequence[Any], call: _Call, members: Any) -> Any:
+def _batched(
+    leaves: Sequence[Any], axes: Sequence[Any], call: _Call, members: tuple[int, ...]
+) -> PyTree:
     size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
     leaves = [
         jnp.broadcast_to(x, (size, *jnp.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
@@ -106,14 +110,18 @@ def _batched(leaves: Sequence[Any], axes: Sequence[Any], call: _Call, members: A
     return results, [0] * len(results)
 
 
-def _differentiated(leaves: Sequence[Any], tangents: Any, call: _Call, members: Any) -> Any:
+def _differentiated(
+    leaves: Sequence[Any], tangents: PyTree, call: _Call, members: tuple[int, ...]
+) -> PyTree:
     given = leaves, map(ad.instantiate_zeros, tangents)
     primals, tangents = (jax.tree.unflatten(call.arguments, each) for each in given)
     _, changes = jax.jvp(_mapped(call.operation.plain, members), primals, tangents)
     return _primitive.bind(*leaves, call=call, members=members), _padded(changes, call, members)
 
 
-def _transposed(cotangents: Any, *leaves: Any, call: _Call, members: Any) -> list[Any]:
+def _transposed(
+    cotangents: PyTree, *leaves: PyTree, call: _Call, members: tuple[int, ...]
+) -> list[Any]:
     assert call.operation.transpose
     *fixed, _ = jax.tree.unflatten(call.arguments, leaves)
     cotangents = jax.tree.unflatten(call.results, map(ad.instantiate_zeros, cotangents))

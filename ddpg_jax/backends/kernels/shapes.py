@@ -3,9 +3,11 @@
 import dataclasses
 import itertools
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
+
+from ddpg_jax.backends.types import Scalar
 
 LAYERS = ("W1", "b1", "W2", "b2", "W3", "b3")
 OUTER_LAYERS = ("W1", "b1", "b2", "W3", "b3")
@@ -55,8 +57,8 @@ class Saved(NamedTuple):
     """
 
     hidden: jax.Array
-    statistics: Any
-    slopes: Any
+    statistics: jax.Array | None
+    slopes: jax.Array | None
 
 
 class StepNumbers(NamedTuple):
@@ -67,12 +69,12 @@ class StepNumbers(NamedTuple):
         is_taken: If 0, nothing is changed.
     """
 
-    rate: Any
-    decay: Any
-    tau: Any
-    first_correction: Any
-    second_correction: Any
-    is_taken: Any
+    rate: Scalar
+    decay: Scalar
+    tau: Scalar
+    first_correction: Scalar
+    second_correction: Scalar
+    is_taken: Scalar
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from ddpg_jax.backends.kernels import perceptron, primitive
 from ddpg_jax.backends.kernels.shapes import ADAM_DECAYS, Networks, StepNumbers
+from ddpg_jax.backends.types import Params, Predicate, PyTree, Scalar
 
 
 class Step(NamedTuple):
@@ -26,10 +27,10 @@ class Step(NamedTuple):
     """
 
     steps_before: jax.Array
-    rate: Any
-    decay: Any
-    tau: Any
-    is_taken: Any
+    rate: Scalar
+    decay: Scalar
+    tau: Scalar
+    is_taken: Predicate
 
     def numbers(self) -> jax.Array:
         """`StepNumbers`, on a last axis."""
@@ -42,11 +43,11 @@ class Step(NamedTuple):
 class LastPass(NamedTuple):
     """A gradient that is computed but for the backward pass through the network that is trained."""
 
-    operation: Any
-    networks: Any
+    operation: perceptron.WeightGradient
+    networks: Networks
     arguments: Sequence[Any]
 
-    def stepped(self, state: list[Any], step: Step, plain: Callable[..., Any]) -> list[Any]:
+    def stepped(self, state: list[Params], step: Step, plain: Callable[..., Any]) -> list[Params]:
         """Finishes the gradient, and takes a step with it.
 
         Args:
@@ -56,17 +57,19 @@ class LastPass(NamedTuple):
         """
         operation = self.operation
 
-        def fused(state: list[Networks], step: Step, *given: Any) -> Any:
+        def fused(state: list[Networks], step: Step, *given: PyTree) -> list[Networks]:
             return perceptron.load_calls().step(operation.shape, state, step.numbers(), *given)
 
-        def unfused(state: list[Networks], step: Step, *given: Any) -> Any:
+        def unfused(state: list[Networks], step: Step, *given: PyTree) -> list[Networks]:
             return plain(state, step, operation.plain(state[0], *given))
 
         given = [_like(self.networks, part) for part in state], jax.tree.map(jnp.asarray, step)
         return _like(state, primitive.Operation("step", fused, unfused)(*given, *self.arguments))
 
 
-def gradient_or_last_pass(gradient: Callable[[Any], Any], weights: Any) -> tuple[Any, Any]:
+def gradient_or_last_pass(
+    gradient: Callable[[Any], Any], weights: Params
+) -> tuple[Params | LastPass, PyTree]:
     """`gradient(weights)`: a gradient, or a `LastPass` if one will do, and the loss's extras."""
     traced, shapes = jax.make_jaxpr(gradient, return_shape=True)(weights)
     jaxpr, leaves = traced.jaxpr, jax.tree.leaves(weights)
@@ -76,6 +79,7 @@ def gradient_or_last_pass(gradient: Callable[[Any], Any], weights: Any) -> tuple
         found = primitive.arguments_of(last, "weight_gradient")
         if found and last.outvars == of_gradient and last.invars[: len(leaves)] == jaxpr.invars:
             operation, (networks, *arguments) = found
+            assert isinstance(operation, perceptron.WeightGradient)
             rest = jaxpr.replace(
                 eqns=[equation for equation in jaxpr.eqns if equation is not last],
                 outvars=[*jax.tree.leaves(arguments), *of_extras],
@@ -87,5 +91,5 @@ def gradient_or_last_pass(gradient: Callable[[Any], Any], weights: Any) -> tuple
     return _like(shapes, jax.core.eval_jaxpr(jaxpr, traced.consts, *leaves))
 
 
-def _like(structure: Any, tree: Any) -> Any:
+def _like(structure: PyTree, tree: PyTree) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(structure), jax.tree.leaves(tree))

@@ -30,6 +30,7 @@ def leaf_of(networks: tl.tuple, network: tl.tensor, leaf: tl.constexpr) -> tl.te
 def layers_of(
     networks: tl.tuple, member: tl.tensor, network: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
+    """Pointers to one network's `(W1, b1, W2, b2, W3, b3)`."""
     return (
         leaf_of(networks, network, 0) + member * (S.inputs * S.first),
         leaf_of(networks, network, 1) + member * S.first,
@@ -42,6 +43,7 @@ def layers_of(
 
 @triton.jit
 def inputs_of(inputs: tl.tuple, member: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Pointers to one member's first and last input arrays."""
     last: tl.constexpr = len(S.parts) - 1
     return (
         inputs[0] + member * (S.batch * S.parts[0]),
@@ -80,12 +82,14 @@ def store(
     height: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
+    """Writes the part of a tile that is inside the matrix."""
     offsets, inside = places(rows, columns, height, width)
     tl.store(matrix + offsets, tile, inside)
 
 
 @triton.jit
 def load_row(vector: tl.tensor, columns: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    """Part of a vector as `[1, columns]`, with zeros past its end."""
     return tl.load(vector + columns, columns < width, 0.0)[None, :]
 
 

@@ -10,6 +10,7 @@ _EPSILON = tl.constexpr(1e-6)
 
 @triton.jit
 def relu(x: tl.tensor) -> tl.tensor:
+    """A ReLU that keeps a NaN, so that divergence shows."""
     return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
