@@ -1,4 +1,4 @@
-"""A critic of your own: any flax module from observations and actions to one value for each."""
+"""A custom critic: any flax module from a batch of observations and actions to their values."""
 
 import flax.linen as nn
 import jax.numpy as jnp

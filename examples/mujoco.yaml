@@ -1,10 +1,10 @@
-# One recipe for MuJoCo's locomotion tasks: TD3's parts on the default's normalised networks.
+# Hyperparameters for MuJoCo's locomotion tasks: TD3's components on the default's normalised networks.
 # It needs the extra `gymnasium`. docs/benchmarks.md has its curves.
 env: [gymnasium:HalfCheetah-v4, gymnasium:Hopper-v4, gymnasium:Walker2d-v4]
 config:
   steps: 300_000
   num_envs: 4
-  updates_per_step: 4  # One for each transition, as these steps are dear.
+  updates_per_step: 4  # One update for each transition, as these simulators are slow.
   warmup_steps: 10_000
   hidden: [128, 128]
   batch_size: 256

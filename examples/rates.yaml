@@ -1,4 +1,4 @@
-# Traced numbers only: 72 members share one compile.
+# Both hyperparameters are traced, so all 72 members share one compiled program.
 env: Pendulum-v1
 config:
   steps: 10_000

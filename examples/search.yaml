@@ -1,4 +1,4 @@
-# Tries 32 settings, stops the worse ones early, and scores the winner on fresh seeds.
+# Tries 32 configurations, stops the worse ones early, and scores the winner on fresh seeds.
 env: Pendulum-v1
 config:
   steps: 10_000

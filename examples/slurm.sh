@@ -22,7 +22,7 @@ srun --kill-on-bad-exit=0 --wait=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     ddpg-jax sweep "$1" --out "$2" --device gpu
 code=$?
 
-# Work remains. The count ends a job that can never finish, as on a full disk.
+# Requeue if work remains. The limit on restarts ends a job that can never finish, as on a full disk.
 if [[ ! ${is_ended:-} && $code =~ ^(75|137|143)$ ]] && ((${SLURM_RESTART_COUNT:-0} < 50)); then
     scontrol requeue "$SLURM_JOB_ID"
 fi

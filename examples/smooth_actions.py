@@ -21,7 +21,7 @@ def metrics(config, state, batch):
 
 
 config = dj.Config(steps=10_000, actor_loss=smooth_loss, metrics=metrics)
-space = {"extra.smoothness": [0, 0.1, 1]}  # All of them share one compile.
+space = {"extra.smoothness": [0, 0.1, 1]}  # All three share one compiled program.
 runs = dj.sweep("Pendulum-v1", config, space, seeds=5, out="runs/smooth")
 
 table = runs.members.assign(roughness=runs.curves.groupby("member").roughness.last())

@@ -1,4 +1,4 @@
-# Each combination of structural fields takes a compile, here two. Gravity takes none.
+# `hidden` is static, so each of its two values compiles a program. Gravity is traced.
 env: Pendulum-v1
 config:
   steps: 10_000

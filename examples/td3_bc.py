@@ -1,4 +1,4 @@
-"""TD3+BC (Fujimoto and Gu 2021): learning from logged data alone, in a loop of your own."""
+"""TD3+BC (Fujimoto and Gu 2021): offline RL from logged data, in a custom training loop."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import ddpg_jax as dj
 
 ENV = "Pendulum-v1"
-# Your own arrays go through dj.Transition.of(obs, action, reward, next_obs, terminated).
+# For your own data, use dj.Transition.of(obs, action, reward, next_obs, terminated).
 log = dj.train(ENV, dj.Config(steps=20_000), 0).transitions
 
 

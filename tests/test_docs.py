@@ -66,9 +66,17 @@ def test_a_pages_sweep_files_are_accepted(name):
 
 
 def test_every_field_is_documented_with_its_default():
+    custom_parts = re.search(r"## What you can replace(.*?)\n## ", PAGES["own-parts.md"], re.S)[1]
     for name, default in dataclasses.asdict(dj.Config()).items():
         has_row = f"| `{name}` | `{default!r}` |" in PAGES["configuration.md"]
-        assert has_row or (default is None and f"`{name}`" in PAGES["own-parts.md"].split("```")[0])
+        assert has_row or (default is None and f"`{name}`" in custom_parts)
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "contributing.md"])
+def test_the_source_files_that_a_page_names_exist(name):
+    paths = re.findall(r"(\.?\w+/[\w/]+\.(?:py|sh))\b", PAGES[name])
+    assert paths
+    assert not [x for x in paths if not ((ROOT / x).exists() or (ROOT / "ddpg_jax" / x).exists())]
 
 
 def test_the_sizing_table_is_the_sweeps_own_estimate():
