@@ -1,4 +1,4 @@
-"""The errors that a user is meant to read."""
+"""The package's errors, and helpers for their messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -22,17 +22,17 @@ class PeerError(RuntimeError):
 
 
 class PeerRaisedError(PeerError):
-    """It stopped for an error of its own, which it would probably meet again."""
+    """Another process of a sweep raised an error, which a restart would probably meet again."""
 
 
 class SimulatorError(RuntimeError):
-    """A host environment raised or gave what it must not, and that error is this one's cause.
+    """A host environment raised an error or returned an invalid value. See `__cause__`.
 
     Attributes:
-        index: Of the simulator in its pool, and once it leaves a wave, of the member in that.
-        state: If it was in `train`, the run up to its last whole step, to go on from.
-        policy: Likewise, the policy at that step.
-        evaluations: Likewise, those so far, each as the dict that a callback gets.
+        index: The simulator's index in its pool. A wave changes it to the member's index.
+        state: From `train`, the state at the last complete step, from which the run can continue.
+        policy: From `train`, the policy at that step.
+        evaluations: From `train`, the evaluations so far, each as the dict that a callback gets.
     """
 
     def __init__(self, message: str, index: int = 0) -> None:
@@ -44,13 +44,14 @@ class SimulatorError(RuntimeError):
 
 
 def missing_extra(what: str, extra: str) -> InputError:
+    """Returns the error for a feature whose optional dependencies are not installed."""
     return InputError(
         f"{what} needs the extra '{extra}'. In ddpg_jax's checkout, run: pip install '.[{extra}]'"
     )
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
-    """An error for a name that does not exist, suggesting the nearest one that does."""
+    """Returns the error for a name that does not exist, which suggests the nearest known one."""
     known = list(known)
     near = difflib.get_close_matches(str(name), known, n=1)
     hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known) or 'none'}."
@@ -58,4 +59,5 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Returns a count with its noun, such as "1 seed" or "1,000 seeds"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

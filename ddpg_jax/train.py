@@ -1,10 +1,15 @@
-"""`train`: one agent, from its seed to its result, as a pure function."""
+"""`train`, which trains one agent from its seed to its result.
+
+A run takes one of three routes. A JAX environment trains in compiled chunks, between which the
+host can stop it. Under the user's `jit` or `vmap`, the whole run is one program. A host environment
+alternates between a compiled call and a step of its simulators.
+"""
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -13,7 +18,7 @@ import numpy as np
 
 from ddpg_jax import envs
 from ddpg_jax.agent import agent, custom_parts, loop
-from ddpg_jax.agent.agent import AgentState, TrainState
+from ddpg_jax.agent.agent import AgentState, Root, TrainState
 from ddpg_jax.agent.evaluation import Callback, Evaluation, evaluate
 from ddpg_jax.agent.schedule import Schedule, Span
 from ddpg_jax.algorithm import learner
@@ -22,6 +27,7 @@ from ddpg_jax.backends import keys, memory, programs
 from ddpg_jax.backends.devices import available_devices
 from ddpg_jax.backends.kernels import perceptron
 from ddpg_jax.backends.kernels.shapes import Tiling
+from ddpg_jax.backends.types import Jitted, PRNGKey, PyTree
 from ddpg_jax.buffers.replay import Cursor
 from ddpg_jax.config.config import TRACED_FIELDS, Config, or_default
 from ddpg_jax.envs.task import Task
@@ -36,30 +42,33 @@ from ddpg_jax.results.train_result import Origin, Result
 from ddpg_jax.spaces.bijectors import AffineBijector
 
 _Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
-# As a wave has them: `[1, evaluations]`.
-_Columns = dict[str, np.ndarray]
-# Asking the system would be a noticeable part of a shorter run.
+# The evaluations by column, each `[1, evals]`, as a wave with one member has them.
+_History = dict[str, np.ndarray]
+# Asking the system for its free memory would be a noticeable part of a smaller run.
 _ROWS_WORTH_CHECKING, _BYTES_WORTH_CHECKING = 10_000, 2**24
 
 
 def train(
-    env: Any,
+    env: object,
     config: Config | None = None,
-    seed: Any = None,
+    seed: int | PRNGKey | None = None,
     *,
     state: TrainState | None = None,
     callback: Callback | None = None,
 ) -> Result:
-    """Trains one agent. Pure on a JAX environment, so it works under `jit` and `vmap`.
+    """Trains one agent. On a JAX environment it is pure, so it works under `jit` and `vmap`.
 
     Args:
         env: A name, a JAX environment, or a function that makes a host environment.
-        config: By default `Config()`.
-        seed: An integer or a PRNG key. By default 0, for a new run only.
-        state: An earlier result's state, to go on from there to `config.steps` in all. With the
+        config: The hyperparameters. By default `Config()`.
+        seed: An integer or a PRNG key. By default 0, but it is required with `state`.
+        state: An earlier result's state, to continue from there to `config.steps` in all. With the
             same seed, the run ends as an uninterrupted one would.
-        callback: Gets each evaluation as a dict, and ends the run there by returning true. It
-            runs on the host, so not under `jit` or `vmap`.
+        callback: Receives each evaluation as a dict, and stops the run by returning true. It runs
+            on the host, so it cannot be used under `jit` or `vmap`.
+
+    Returns:
+        The learning curve, the trained policy and critic, and the state to continue from.
 
     Raises:
         KeyboardInterrupt: On Ctrl-C, with the run so far in its attributes `state`, `policy` and
@@ -73,49 +82,159 @@ def train(
 
 
 def _train(
-    env: Any, config: Config, seed: Any, state: TrainState | None, callback: Callback | None
+    env: object, config: Config, seed: object, state: TrainState | None, callback: Callback | None
 ) -> Result:
     if state is not None:
         _check_can_continue(config, seed, state)
-    root, given, env = keys.root(0 if seed is None else seed), env, envs.resolve(env)
+    root, name = keys.root(0 if seed is None else seed), env if isinstance(env, str) else None
+    env = envs.resolve(env)
     prepared = agent.prepare(env, config)
     env = custom_parts.keyed(env, prepared)
-    schedule = _schedule(config, state.steps if state else 0)
-    prefilled = max(state.cursor.filled - state.steps, 0) // config.num_envs if state else 0
+    schedule, prefilled = _schedule(config, state.steps if state else 0), 0
     if state is not None:
-        # Room to the next power of two, so that a loop of short legs compiles for few sizes.
-        roomy = Schedule.capacity_for(config, 1 << (prefilled + schedule.last - 1).bit_length())
-        state = _within_bounds(_resized(state, roomy), Task.of(env, prepared).bounds)
-        schedule = dataclasses.replace(schedule, capacity=roomy, first_cursor=state.cursor)
+        prefilled = max(state.cursor.filled - state.steps, 0) // config.num_envs
+        # Rounded up to a power of two, so that many short continuations compile for few sizes.
+        capacity = Schedule.capacity_for(config, 1 << (prefilled + schedule.last - 1).bit_length())
+        state = _within_bounds(_resized(state, capacity), Task.of(env, prepared).bounds)
+        schedule = dataclasses.replace(schedule, capacity=capacity, first_cursor=state.cursor)
     member = Member(prepared, root)
     _check_memory(env, schedule, member)
-    tiling = _tiling(env, member, state)
-    is_traced = programs.is_traced(member, state) or env.has_tracers or programs.is_under_jit()
+    run = _Run(env, schedule, member, _tiling(env, member, state), state, callback)
     with config.naming_missing_extras():
-        if is_traced:
-            _check_can_trace(env, callback)
-        if is_traced or (schedule.first == schedule.last and not envs.is_hosted(env)):
-            final, evaluations, (policy, q) = _as_one_program(env, schedule, member, tiling, state)
-        else:
-            run = _on_host if envs.is_hosted(env) else _on_device
-            device = available_devices()[0]
-            placement = Placement((device,), 1, should_tune(prepared, 1, device.platform), tiling)
-            if state is not None:
-                _check_fits(state.agent, agent.init.eval_shape(env, schedule.capacity, *member))
-            final, evaluations, (policy, q) = run(env, schedule, member, placement, state, callback)
+        final, evaluations, (policy, q) = run.train()
+
     returns, metrics, diverged = evaluations
     steps, last = schedule.eval_steps[: len(returns)], schedule.stops[len(returns) - 1]
-    static = tuple(
-        (name, getattr(config, name)) for name in config.settings() if name not in TRACED_FIELDS
-    )
-    numbers = {name: getattr(prepared, name) for name in TRACED_FIELDS}
-    is_whole = state is None and last == schedule.last
-    origin = Origin(given if isinstance(given, str) else env, static, steps, not is_whole, tiling)
-    state = _resized(
-        TrainState(final, steps[-1], schedule.cursor(last)),
-        Schedule.capacity_for(config, prefilled + last),
-    )
+    static = tuple(item for item in config.settings().items() if item[0] not in TRACED_FIELDS)
+    numbers = {field: getattr(prepared, field) for field in TRACED_FIELDS}
+    is_partial = state is not None or last != schedule.last
+    origin = Origin(name or env, static, steps, is_partial, run.tiling)
+    state = TrainState(final, steps[-1], schedule.cursor(last))
+    state = _resized(state, Schedule.capacity_for(config, prefilled + last))
     return Result(returns, metrics, diverged, policy, q, state, root, numbers, origin)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """A run whose inputs are checked, with a method for each route that it can take."""
+
+    env: envs.StaticEnv
+    schedule: Schedule
+    member: Member
+    tiling: Tiling | None
+    state: TrainState | None
+    callback: Callback | None
+
+    def train(self) -> _Outcome:
+        """Trains it by the route that suits it."""
+        env, schedule, member, state = self.env, self.schedule, self.member, self.state
+        if programs.is_traced(member, state) or env.has_tracers or programs.is_under_jit():
+            _check_can_trace(env, self.callback)
+            return self._as_one_program()
+        if schedule.first == schedule.last and not envs.is_hosted(env):  # It only evaluates.
+            return self._as_one_program()
+        device = available_devices()[0]
+        tuned = should_tune(member.config, 1, device.platform)
+        placement = Placement((device,), 1, tuned, self.tiling)
+        if state is not None:
+            _check_fits(state.agent, agent.init.eval_shape(env, schedule.capacity, *member))
+        return self._on_host(placement) if envs.is_hosted(env) else self._on_device(placement)
+
+    def _as_one_program(self) -> _Outcome:
+        env, schedule, member, state = self.env, self.schedule, self.member, self.state
+        bounds = itertools.pairwise([schedule.first, *schedule.stops])
+        # Each interval is a span to train through, and an empty one at which to evaluate.
+        spans = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
+        intervals = jax.tree.map(lambda *leaves: np.stack(leaves), *spans)
+        tuned = should_tune(member.config, 1, programs.platform())
+        # Tiles of a given state would be written beside it, at twice the memory.
+        can_tile = state is None and programs.is_traced(member) and not env.has_tracers
+        vmaps = len(tiled_vmap.vmaps_over(member)) if can_tile else 0
+        tile = tile_under_vmap(programs.platform()) if vmaps else None
+        cache_key = env, schedule.capacity, programs.structure(member.config), len(spans)
+        for_gpu = programs.platform() == "gpu" and not programs.is_under_jit()
+        program = _program(tuned, for_gpu, self.tiling, tile, vmaps, *cache_key)
+        return program(env, schedule.capacity, *member, state and state.agent, intervals)
+
+    def _on_device(self, placement: Placement) -> _Outcome:
+        start = None if self.state is None else _empty_reset_cache(self.state.agent)
+        run = SingleAgent(self.env, self.schedule, self.member, placement, start)
+        try:
+            for stop in self.schedule.stops if self.callback else [self.schedule.last]:
+                while run.step < stop:
+                    run.train_chunk(stop)
+                if self.callback and self.callback(_rows(run.history(-1))[-1]):
+                    break
+            return run.state, _evaluations(run.history()), run.trained
+        except KeyboardInterrupt as interrupt:
+            self._attach(interrupt, run.step, run.state, run.history())
+            raise
+
+    def _on_host(self, placement: Placement) -> _Outcome:
+        """Trains the agent as a wave with one member."""
+        member = self.member
+        start = None if self.state is None else snapshot.take_one(self.state, {})
+        wave = HostPopulation(self.env, self.schedule, member, placement).wave([member], start)
+        try:
+            with wave:  # Closing it stops the simulators' thread, at a whole step.
+                while not wave.is_done:
+                    columns = wave.train_chunk()
+                    if columns and self.callback and self.callback(_rows(columns)[-1]):
+                        break
+        except (SimulatorError, KeyboardInterrupt) as error:
+            self._attach(error, wave.step, _unbatched(wave.state), wave.history())
+            raise
+        final = _unbatched(wave.state)
+        return final, _evaluations(wave.history()), trained(member.config, final)
+
+    def _attach(self, error: Any, step: int, state: AgentState, history: _History) -> None:
+        """Puts the run so far on the exception that ends it."""
+        steps = step * self.schedule.num_envs
+        error.state = TrainState(state, steps, self.schedule.cursor(step))
+        error.policy = learner.policy(self.member.config, state.learner)
+        error.evaluations = _rows(history)
+        error.add_note(f"This error's `state` and `policy` are those at step {steps:,}.")
+
+
+@programs.few_programs
+def _program(
+    tuned: bool, for_gpu: bool, tiling: Tiling | None, tile: int | None, vmaps: int, *_key: Hashable
+) -> Jitted:
+    """Returns `_run`, jitted. `_key` only tells the cache's entries apart."""
+
+    @functools.wraps(_run)
+    def run(env: envs.StaticEnv, capacity: int, *inputs: PyTree) -> _Outcome:
+        with perceptron.using(tiling):
+            if tile:
+                return tiled_vmap.in_tiles(lambda x: _run(env, capacity, *x), inputs, tile, vmaps)
+            return _run(env, capacity, *inputs)
+
+    return programs.jit(run, tuned, for_gpu, static_argnums=(0, 1))
+
+
+def _run(
+    env: envs.StaticEnv,
+    capacity: int,
+    config: Config,
+    root: Root,
+    state: AgentState | None,
+    intervals: tuple[Span, Span],
+) -> _Outcome:
+    """A whole run as a pure function: it trains through each interval, and evaluates after it."""
+    init = functools.partial(agent.init, env, capacity, config, root)
+    if state is None:
+        state = init()
+    else:
+        _check_fits(state, jax.eval_shape(init))
+        state = _empty_reset_cache(state)
+
+    def interval(state: AgentState, spans: tuple[Span, Span]) -> tuple[AgentState, Evaluation]:
+        state = loop.advance(env, config, root, state, spans[0])
+        return state, evaluate(env, config, root, state, spans[1])
+
+    state, evaluations = jax.lax.scan(interval, state, intervals)
+    evaluations = evaluations._replace(diverged=evaluations.diverged.any())
+    return state, evaluations, trained(config, state)
 
 
 def _schedule(config: Config, steps_done: int) -> Schedule:
@@ -126,7 +245,7 @@ def _schedule(config: Config, steps_done: int) -> Schedule:
 
 
 def _tiling(env: envs.StaticEnv, member: Member, state: TrainState | None) -> Tiling | None:
-    """Of the fused kernels, for as many members as the user's own `vmap`s make."""
+    """Chooses the fused kernels' tiling, or None for XLA, for the agents of the user's `vmap`s."""
     device = available_devices()[0]
     if choice := kernel_choice.without_trial(env, member.config, device):
         return choice.tiling
@@ -152,106 +271,27 @@ def _check_can_trace(env: envs.StaticEnv, callback: Callback | None) -> None:
         )
 
 
-def _as_one_program(
-    env: envs.StaticEnv,
-    schedule: Schedule,
-    member: Member,
-    tiling: Tiling | None,
-    state: TrainState | None,
-) -> _Outcome:
-    """Under the user's own `jit` or `vmap`."""
-    bounds = itertools.pairwise([schedule.first, *schedule.stops])
-    legs = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
-    tuned = should_tune(member.config, 1, programs.platform())
-    # Tiles of given states would be written beside them, at twice the memory.
-    can_tile = state is None and programs.is_traced(member) and not env.has_tracers
-    vmaps = len(tiled_vmap.vmaps_over(member)) if can_tile else 0
-    tile = tile_under_vmap(programs.platform()) if vmaps else None
-    shape = env, schedule.capacity, programs.structure(member.config), len(legs)
-    for_gpu = programs.platform() == "gpu" and not programs.is_under_jit()
-    program = _program(tuned, for_gpu, tiling, tile, vmaps, *shape)
-    return program(env, schedule.capacity, *member, state and state.agent, _stacked(legs))
-
-
-def _on_device(
-    env: envs.StaticEnv,
-    schedule: Schedule,
-    member: Member,
-    placement: Placement,
-    state: TrainState | None,
-    callback: Callback | None,
-) -> _Outcome:
-    start = None if state is None else _restocked(state.agent)
-    run = SingleAgent(env, schedule, member, placement, start)
-    try:
-        for stop in schedule.stops if callback else [schedule.last]:
-            while run.step < stop:
-                run.train_chunk(stop)
-            if callback and callback(_rows(run.history(-1))[-1]):
-                break
-        return run.state, _evaluations(run.history()), run.trained
-    except KeyboardInterrupt as interrupt:
-        _attach(interrupt, member.config, schedule, run.step, run.state, run.history())
-        raise
-
-
-def _on_host(
-    env: envs.StaticEnv,
-    schedule: Schedule,
-    member: Member,
-    placement: Placement,
-    state: TrainState | None,
-    callback: Callback | None,
-) -> _Outcome:
-    """As a wave of one."""
-    start = None if state is None else snapshot.take_one(state, {})
-    wave = HostPopulation(env, schedule, member, placement).wave([member], start)
-    try:
-        with wave:  # Closing it stops the simulators' thread, at a whole step.
-            while not wave.is_done:
-                columns = wave.train_chunk()
-                if columns and callback and callback(_rows(columns)[-1]):
-                    break
-    except (SimulatorError, KeyboardInterrupt) as error:
-        _attach(error, member.config, schedule, wave.step, _alone(wave.state), wave.history())
-        raise
-    final = _alone(wave.state)
-    return final, _evaluations(wave.history()), trained(member.config, final)
-
-
-def _attach(
-    error: Any, config: Config, schedule: Schedule, step: int, state: AgentState, history: _Columns
-) -> None:
-    """Puts the run so far on the exception that ends it."""
-    error.state = TrainState(state, step * schedule.num_envs, schedule.cursor(step))
-    error.policy, error.evaluations = learner.policy(config, state.learner), _rows(history)
-    error.add_note(f"This error's `state` and `policy` are those at step {error.state.steps:,}.")
-
-
-def _rows(history: _Columns) -> list[dict[str, Any]]:
+def _rows(history: _History) -> list[dict[str, Any]]:
     values = zip(*(column[0].tolist() for column in history.values()), strict=True)
     return [dict(zip(history, row, strict=True)) for row in values]
 
 
-def _evaluations(history: _Columns) -> Evaluation:
+def _evaluations(history: _History) -> Evaluation:
     columns = {name: column[0] for name, column in history.items()}
     returns, diverged, _ = (columns.pop(name) for name in ("return", "diverged", "step"))
     return jax.device_put(Evaluation(returns, columns, diverged.any()))
 
 
-def _restocked(state: AgentState) -> AgentState:
+def _empty_reset_cache(state: AgentState) -> AgentState:
+    """A continuation may have other environment parameters than the cached episodes had."""
     return state.replace(stock=state.stock and state.stock.emptied())
 
 
-def _alone(batch: Any) -> Any:
+def _unbatched(batch: AgentState) -> AgentState:
     return jax.tree.map(lambda x: jnp.asarray(x[0]), batch)
 
 
-def _stacked(legs: Sequence[tuple[Span, Span]]) -> tuple[Span, Span]:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *legs)
-
-
-def _check_can_continue(config: Config, seed: Any, state: TrainState) -> None:
+def _check_can_continue(config: Config, seed: object, state: TrainState) -> None:
     if not isinstance(state, TrainState):
         raise InputError(f"state must be an earlier `result.state`, got a {type(state).__name__}.")
     if seed is None:
@@ -272,21 +312,20 @@ def _check_memory(env: envs.StaticEnv, schedule: Schedule, member: Member) -> No
     is_large = rows >= _ROWS_WORTH_CHECKING or working_bytes(config) >= _BYTES_WORTH_CHECKING
     if is_large or config.actor or config.critic:
         shapes = agent.init.eval_shape(env, schedule.capacity, *member)
-        Footprint.of(config, schedule, shapes).check_fits(
-            memory.free_bytes(available_devices()[:1])
-        )
+        footprint = Footprint.of(config, schedule, shapes)
+        footprint.check_fits(memory.free_bytes(available_devices()[:1]))
 
 
 def _resized(state: TrainState, capacity: int) -> TrainState:
     if capacity == state.agent.replay.capacity:
         return state
     replay = state.agent.replay.resized(state.cursor, capacity)
-    cursor = Cursor().moved(min(state.cursor.filled, capacity), capacity)
+    cursor = Cursor().advance(min(state.cursor.filled, capacity), capacity)
     return state.replace(agent=state.agent.replace(replay=replay), cursor=cursor)
 
 
 def _within_bounds(state: TrainState, bounds: AffineBijector) -> TrainState:
-    """Without the stored actions that narrower bounds no longer allow."""
+    """Drops the stored transitions whose actions are outside bounds that have narrowed."""
     before = state.agent.learner.units.bounds
     if before.low.shape != bounds.low.shape:  # `_check_fits` says what is wrong.
         return state
@@ -295,53 +334,12 @@ def _within_bounds(state: TrainState, bounds: AffineBijector) -> TrainState:
         return state
     low = jnp.where(bounds.low > before.low, bounds.low, -jnp.inf)
     high = jnp.where(bounds.high < before.high, bounds.high, jnp.inf)
-    return state.replace(agent=state.agent.replace(replay=state.agent.replay.within(low, high)))
-
-
-@programs.few_programs
-def _program(
-    tuned: bool,
-    for_gpu: bool,
-    tiling: Tiling | None,
-    tile: int | None,
-    vmaps: int,
-    *_shape: Hashable,
-) -> Any:
-    @functools.wraps(_run)
-    def run(env: envs.StaticEnv, capacity: int, *inputs: Any) -> _Outcome:
-        with perceptron.using(tiling):
-            if tile:
-                return tiled_vmap.in_tiles(lambda x: _run(env, capacity, *x), inputs, tile, vmaps)
-            return _run(env, capacity, *inputs)
-
-    return programs.jit(run, tuned, for_gpu, static_argnums=(0, 1))
-
-
-def _run(
-    env: envs.StaticEnv,
-    capacity: int,
-    config: Config,
-    root: jax.Array,
-    state: AgentState | None,
-    spans: tuple[Span, Span],
-) -> _Outcome:
-    init = functools.partial(agent.init, env, capacity, config, root)
-    if state is None:
-        state = init()
-    else:
-        _check_fits(state, jax.eval_shape(init))
-        state = _restocked(state)
-
-    def leg(state: AgentState, spans: tuple[Span, Span]) -> tuple[AgentState, Evaluation]:
-        state = loop.advance(env, config, root, state, spans[0])
-        return state, evaluate(env, config, root, state, spans[1])
-
-    state, evaluations = jax.lax.scan(leg, state, spans)
-    evaluations = evaluations._replace(diverged=evaluations.diverged.any())
-    return state, evaluations, trained(config, state)
+    replay = state.agent.replay.drop_outside(low, high)
+    return state.replace(agent=state.agent.replace(replay=replay))
 
 
 def _check_fits(state: AgentState, expected: AgentState) -> None:
+    """Raises `InputError` unless a state to continue from has the structure of a new one."""
     has, needs = (
         {jax.tree_util.keystr(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(tree)}
         for tree in (state, expected)

@@ -78,15 +78,15 @@ def test_a_continued_run_ends_as_an_uninterrupted_one(buffer_size):
     config = TINY.replace(buffer_size=buffer_size)
     whole, state = dj.train(ENV, config, 3), None
     for steps in (66, 400):
-        leg = dj.train(ENV, config.replace(steps=steps), 3, state=state)
-        state = leg.state
-    assert_same_bits(leg.state, whole.state)
-    assert leg.steps.tolist() == [236, 400]
-    assert leg.returns[-1] == whole.returns[-1]
+        continued = dj.train(ENV, config.replace(steps=steps), 3, state=state)
+        state = continued.state
+    assert_same_bits(continued.state, whole.state)
+    assert continued.steps.tolist() == [236, 400]
+    assert continued.returns[-1] == whole.returns[-1]
 
 
 @pytest.mark.slow
-def test_a_loop_of_legs_shares_programs_and_needs_its_seed(result, count_compiles):
+def test_a_loop_of_continuations_shares_programs_and_needs_its_seed(result, count_compiles):
     state = dj.train(ENV, TINY.replace(steps=600), 0, state=result.state).state
     with count_compiles() as compiles:
         for steps in (700, 800, 1024):
@@ -106,8 +106,8 @@ def test_continuing_honours_new_numbers_and_keeps_the_old_state(result):
 
 
 def test_a_smaller_buffer_keeps_the_newest_transitions(result):
-    leg = dj.train(ENV, TINY.replace(steps=408, buffer_size=100), 0, state=result.state)
-    np.testing.assert_array_equal(stored(leg)["obs"][8:], stored(result)["obs"][-92:])
+    continued = dj.train(ENV, TINY.replace(steps=408, buffer_size=100), 0, state=result.state)
+    np.testing.assert_array_equal(stored(continued)["obs"][8:], stored(result)["obs"][-92:])
 
 
 @pytest.mark.parametrize(
@@ -182,14 +182,14 @@ def test_counters_go_on_rising(start):
     config = TINY.replace(buffer_size=400, env_params={"fault_rate": 0.5, "bad_reward": np.inf})
     state = dj.train(ENV, config, 0).state
     state = state.replace(steps=start, agent=state.agent.replace(dropped=Counter.at(start)))
-    leg = dj.train(ENV, config.replace(steps=start + 400), 0, state=state)
-    assert leg.steps.tolist() == [start + 200, start + 400]
-    dropped = leg.state.agent.dropped
+    continued = dj.train(ENV, config.replace(steps=start + 400), 0, state=state)
+    assert continued.steps.tolist() == [start + 200, start + 400]
+    dropped = continued.state.agent.dropped
     assert (int(dropped.high) << 32) + int(dropped.low) - start == (
-        stored(leg)["outcome"] == 3
+        stored(continued)["outcome"] == 3
     ).sum()
-    assert leg.state.agent.learner.actor.optimizer[0].count == 90 + 100
-    assert not leg.diverged
+    assert continued.state.agent.learner.actor.optimizer[0].count == 90 + 100
+    assert not continued.diverged
 
 
 def test_policy_and_q_take_one_input_or_any_batch(result):

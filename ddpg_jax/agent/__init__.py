@@ -1,1 +1,1 @@
-"""One agent's life: start, act, store, learn and evaluate."""
+"""Training one agent: acting, storing transitions, updating and evaluating."""

@@ -1,6 +1,6 @@
-"""Replay for a loop of the user's own."""
+"""The replay buffer for a custom training loop."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +8,10 @@ from flax import struct
 
 from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm import sampling
+from ddpg_jax.algorithm.losses import Info
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys
+from ddpg_jax.backends.types import PRNGKey
 from ddpg_jax.buffers.replay import Cursor, Replay
 from ddpg_jax.buffers.transitions import Batch, Transition
 from ddpg_jax.config.config import Config
@@ -18,7 +20,11 @@ from ddpg_jax.spaces.packing import Packing
 
 
 class Buffer(struct.PyTreeNode):
-    """The newest transitions. A pytree whose methods are pure; under `scan` it changes in place."""
+    """A replay buffer that keeps the newest transitions.
+
+    It is a pytree, and its methods are pure: they return a new buffer. Under `jax.lax.scan` it is
+    updated in place.
+    """
 
     replay: Replay
     cursor: Cursor
@@ -26,23 +32,18 @@ class Buffer(struct.PyTreeNode):
 
     @classmethod
     def empty(cls, config: Config, state: LearnerState) -> Self:
-        """With room for `config.buffer_size` transitions of the shapes that `state` takes."""
+        """Returns a buffer for `config.buffer_size` transitions of the shapes in `state`."""
         sizes = config.num_envs, state.observations.size, state.actions.size
         capacity = Schedule.capacity_for(config, config.buffer_size)
         replay = Replay.empty(capacity, *sizes, config.priority_exponent is not None)
-        return cls.around(replay, state.actions)
-
-    @classmethod
-    def around(cls, replay: Replay, actions: Packing) -> Self:
-        """Starting from the first row."""
-        return cls(replay, Cursor(jnp.int32(0), jnp.int32(0)), actions)
+        return cls(replay, Cursor(jnp.int32(0), jnp.int32(0)), state.actions)
 
     def add(self, transitions: Transition) -> Self:
-        """With one more vector step, or a stack of them."""
+        """Adds one vector step `[envs]`, or a stack of them `[steps, envs]`."""
         replay = self.replay
         transitions.check(replay.num_envs, replay.obs_size, replay.action_size)
         if transitions.reward.ndim == 1:
-            cursor = self.cursor.moved(replay.num_envs, replay.capacity)
+            cursor = self.cursor.advance(replay.num_envs, replay.capacity)
             return self.replace(replay=replay.add(self.cursor, transitions), cursor=cursor)
         if transitions.reward.size > replay.capacity:
             raise InputError(
@@ -51,17 +52,22 @@ class Buffer(struct.PyTreeNode):
             )
         return jax.lax.scan(lambda buffer, step: (buffer.add(step), None), self, transitions)[0]
 
-    def sample(self, config: Config, key: Any, state: LearnerState | None = None) -> Batch:
-        """A batch of n-step windows, with every random number that an update needs.
+    def sample(
+        self, config: Config, key: int | PRNGKey, state: LearnerState | None = None
+    ) -> Batch:
+        """Samples `config.batch_size` n-step transitions, with the noise that an update needs.
 
-        Given `state`, a window of discrete actions ends where its policy would have left it.
+        Args:
+            config: Gives the batch size, `n_step`, `gamma` and the settings of prioritised replay.
+            key: A PRNG key or an integer seed.
+            state: With discrete actions, a window ends before one that this learner would not take.
         """
         if not isinstance(self.cursor.filled, jax.core.Tracer) and not int(self.cursor.filled):
             raise InputError("The buffer is empty. Add transitions before sampling.")
-        key = keys.wrap(keys.root(key))
-        drawn = sampling.draws_from(config, self.replay.capacity, self.actions, key)
-        return sampling.sample(config, self.replay, self.cursor, drawn, state)
+        words = keys.words(keys.wrap(keys.root(key)), *sampling.shapes(config, self.actions))
+        draws = sampling.draws(config, self.replay.capacity, *words)
+        return sampling.sample(config, self.replay, self.cursor, draws, state)
 
-    def reprioritize(self, config: Config, batch: Batch, info: dict[str, jax.Array]) -> Self:
-        """With the errors that `update` returned for `batch`. Uniform replay ignores them."""
-        return self.replace(replay=sampling.reprioritized(config, self.replay, batch, info))
+    def reprioritize(self, config: Config, batch: Batch, info: Info) -> Self:
+        """Sets priorities from the `info` that `update` returned. Uniform replay ignores it."""
+        return self.replace(replay=sampling.reprioritize(config, self.replay, batch, info))

@@ -1,8 +1,8 @@
-"""What a loop of the user's own, or a set of logged data, needs of an environment."""
+"""Helpers for a custom training loop, and for starting a run from logged data."""
 
 from collections.abc import Mapping
-from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from ddpg_jax import envs
@@ -12,6 +12,7 @@ from ddpg_jax.agent.buffer import Buffer
 from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm import learner
 from ddpg_jax.backends import keys, programs
+from ddpg_jax.backends.types import PRNGKey, PyTree
 from ddpg_jax.buffers.replay import Cursor
 from ddpg_jax.buffers.transitions import Outcome, Transition
 from ddpg_jax.config.config import Config
@@ -22,22 +23,32 @@ from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.specs import BoundedArraySpec
 
 
-def specs_of(env: Any, env_params: Mapping[str, Any] | None = None) -> tuple[Any, BoundedArraySpec]:
-    """The observation's spec and the action's, as `learner.init` takes them."""
+def specs_of(
+    env: object, env_params: Mapping[str, object] | None = None
+) -> tuple[PyTree, BoundedArraySpec]:
+    """Returns an environment's observation spec and action spec, as `learner.init` takes them."""
     task = Task.given(envs.resolve(env), Variation(dict(env_params or {}), {}))
     return task.observation_spec, task.action_spec
 
 
-def prefill(env: Any, config: Config, seed: Any, log: Transition) -> TrainState:
-    """A state for `train` to start from, with `log` already in its replay and statistics."""
+def prefill(env: object, config: Config, seed: int | PRNGKey, log: Transition) -> TrainState:
+    """Returns a state for `train`, with logged transitions in its replay buffer and statistics.
+
+    Args:
+        env: The environment, in any form that `train` takes.
+        config: The configuration that the run will have.
+        seed: The seed of the new agent.
+        log: Transitions with one leading axis, whose actions are within the environment's bounds.
+    """
     env, steps = envs.resolve(env), log.as_steps(config.num_envs)
     prepared = agent.prepare(env, config)
     capacity = Schedule.capacity_for(config, len(steps.reward))
     state = agent.init(custom_parts.keyed(env, prepared), capacity, prepared, keys.root(seed))
-    replay = Buffer.around(state.replay, state.learner.actions).add(steps).replay
+    buffer = Buffer(state.replay, Cursor(jnp.int32(0), jnp.int32(0)), state.learner.actions)
+    replay = buffer.add(steps).replay
     _check_actions(log, Task.of(env, prepared).bounds)
     state = state.replace(learner=learner.observe(prepared, state.learner, steps), replay=replay)
-    return TrainState(state, 0, Cursor().moved(capacity, capacity))
+    return TrainState(state, 0, Cursor().advance(capacity, capacity))
 
 
 def _check_actions(log: Transition, bounds: AffineBijector) -> None:

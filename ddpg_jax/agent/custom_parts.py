@@ -1,17 +1,19 @@
 """Running a configuration's custom parts on a fixed input, apart from the rest of a run.
 
-The trace of that keys compiled programs and shows which settings the parts read. Its numbers tell a
-run folder whether they still compute the same.
+Custom parts are the user's networks, losses, optimiser, noise and metrics. Their trace is the cache
+key of compiled programs, and shows which hyperparameters they read. Their outputs are stored in a
+run folder, to tell on resuming whether the code still computes the same.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+from jaxtyping import Array, Float
 
 from ddpg_jax.algorithm import learner, models, noise, optimization, sampling
 from ddpg_jax.algorithm.models import LearnerState
@@ -20,6 +22,7 @@ from ddpg_jax.backends import behaviour, digests, keys, programs
 from ddpg_jax.backends.digests import Record
 from ddpg_jax.backends.fingerprints import Fingerprint, traced
 from ddpg_jax.backends.jax_internals import without_dead_code
+from ddpg_jax.backends.types import Params, PRNGKey, PyTree
 from ddpg_jax.buffers.transitions import Batch
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
@@ -28,11 +31,15 @@ from ddpg_jax.envs.static_env import up_to_date
 from ddpg_jax.envs.task import Task
 from ddpg_jax.envs.varied import varied
 
+# `_fixed(shape, salt)` gives made-up numbers that do not depend on a random generator.
 _fixed = functools.partial(behaviour.fixed, xp=jnp)
 
 
 def keyed(env: StaticEnv, config: Config) -> StaticEnv:
-    """`env`, as the key of the programs for a prepared configuration. Tracing checks its parts."""
+    """Returns `env` as the cache key of the programs for a prepared configuration.
+
+    The key includes a fingerprint of the custom parts. Tracing them for it also checks them.
+    """
     env = varied(env, Variation.of(config))
     if not config.custom_parts():
         return env
@@ -40,47 +47,47 @@ def keyed(env: StaticEnv, config: Config) -> StaticEnv:
     return env.with_version(Fingerprint.of(trace))
 
 
-def read(env: StaticEnv, config: Config, name: str, values: Iterable[Any]) -> bool:
-    """Whether the parts depend on a setting, such as `extra.beta`, that takes these `values`."""
+def depend_on(env: StaticEnv, config: Config, name: str, values: Iterable[object]) -> bool:
+    """Whether the custom parts read a hyperparameter, such as `extra.beta`, with these `values`."""
     if not config.custom_parts():
         return False
-    own, used = _without_dead_code(env, config)
+    fingerprint, used = _without_dead_code(env, config)
     if any(f"{path}.".startswith(f"{name}.") for path in used):
         return True
     # A static value, or None in the place of a number, can change the trace itself.
-    fields = [] if name.startswith("extra") else values
-    others = (config.replace(**{name: x}).as_arrays() for x in fields)
+    field_values = [] if name.startswith("extra") else values
+    others = (config.replace(**{name: value}).as_arrays() for value in field_values)
     by_structure = {programs.structure(other): other for other in others}
-    return any(_without_dead_code(env, other)[0] != own for other in by_structure.values())
+    return any(_without_dead_code(env, other)[0] != fingerprint for other in by_structure.values())
 
 
 def record(env: StaticEnv, config: Config, stored: Record | None = None) -> Record:
-    """What the parts compute, for a run folder. `env` is `keyed`."""
-    # A weight of 0 would hide its term.
+    """Returns a record of what the custom parts compute, for a run folder. `env` is `keyed`."""
+    # A weight of 0 would hide its term of a loss, so it is recorded as 0.5.
     extra = jax.tree.map(lambda x: x + (x == 0) * x.dtype.type(0.5), config.extra)
     return digests.recorded(_summaries, env, config.replace(extra=extra), behaviour.of, stored)
 
 
-def changed(stored: Record, now: Record, config: Config) -> list[str]:
-    """The fields whose parts do not compute what they did."""
+def changed(stored: Record, current: Record, config: Config) -> list[str]:
+    """Returns the names of the custom parts that no longer compute what is `stored`."""
     # bfloat16, which each device rounds in its own way, keeps three digits.
-    tolerance = 0.05 if now["half_precision"] else behaviour.TOLERANCE
-    series = behaviour.differences(stored["behaviour"], now["behaviour"], tolerance, floor=1e-6)
+    tolerance = 0.05 if current["half_precision"] else behaviour.TOLERANCE
+    series = behaviour.differences(stored["behaviour"], current["behaviour"], tolerance, floor=1e-6)
     fields = {name.partition(":")[0] for name in series}
-    if not fields and digests.differ(stored["programs"], now["programs"]):
+    if not fields and digests.differ(stored["programs"], current["programs"]):
         return list(config.custom_parts())
     # The losses and the metrics run the networks, so they change with those.
     return sorted(fields & {"actor", "critic"} or fields)
 
 
 @up_to_date
-def _summaries(env: StaticEnv, config: Config) -> dict[str, jax.Array]:
+def _summaries(env: StaticEnv, config: Config) -> dict[str, Float[Array, " 2"]]:
     return {name: _summary(x) for name, x in _outputs(Task.of(env, config), config).items()}
 
 
 @up_to_date
 def _without_dead_code(env: StaticEnv, config: Config) -> tuple[Fingerprint, list[str]]:
-    """The fingerprint of what the parts' outputs need, and the numbers of `config` among that."""
+    """Returns the fingerprint of the live code, and the traced hyperparameters that it reads."""
     whole = _traced(Task.of(env, config), config)
     jaxpr, is_used = without_dead_code(whole.jaxpr, [True] * len(whole.jaxpr.outvars))
     paths = itertools.compress(jax.tree.leaves_with_path(config), is_used)
@@ -88,61 +95,56 @@ def _without_dead_code(env: StaticEnv, config: Config) -> tuple[Fingerprint, lis
     return Fingerprint.of(lambda: (jaxpr, whole.consts)), used
 
 
-def _traced(task: Task, config: Config) -> Any:
+def _traced(task: Task, config: Config) -> ClosedJaxpr:
     with config.naming_missing_extras():
         return traced(functools.partial(_outputs, task), config)[0]
 
 
-def _outputs(task: Task, config: Config) -> dict[str, Any]:
-    """Each under a name that begins with its part's field."""
+def _outputs(task: Task, config: Config) -> dict[str, PyTree]:
+    """Runs each custom part. An output's name begins with the field that holds its part."""
     new = learner.init(config, 0, task.observation_spec, task.action_spec)
-    state = new.replace(actor=_with_fixed(new.actor, 1), critic=_with_fixed(new.critic, 2))
-    batch, outputs = _batch(config, state), dict[str, Any]()
-    acting = config.num_envs, task.actions.size
+    state = new.replace(actor=_fixed_weights(new.actor, 1), critic=_fixed_weights(new.critic, 2))
+    batch, outputs = _batch(config, state), dict[str, PyTree]()
+    actor, critic = state.actor.weights, state.critic.weights
+    noise_shape = config.num_envs, task.actions.size
     if config.actor is not None:
         obs = 2 * _fixed((config.num_envs, task.observations.size))
         outputs["actor: initial weights"] = new.actor.weights
-        outputs["actor: outputs"] = models.choose(
-            config, state, state.actor.weights, obs, _fixed(acting)
-        )
+        outputs["actor: outputs"] = models.choose(config, state, actor, obs, _fixed(noise_shape))
     if config.critic is not None:
         outputs["critic: initial weights"] = new.critic.weights
-        outputs["critic: outputs"] = models.outputs(
-            config, state.critic.weights, batch.obs, batch.action
-        )
-    for name, loss, network in [
-        ("actor_loss", learner.actor_loss, state.actor),
-        ("critic_loss", learner.critic_loss, state.critic),
-    ]:
+        outputs["critic: outputs"] = models.outputs(config, critic, batch.obs, batch.action)
+    for name, weights in [("actor_loss", actor), ("critic_loss", critic)]:
         if getattr(config, name) is not None:
-            differentiated = jax.value_and_grad(loss, has_aux=True)
-            (value, info), gradient = differentiated(network.weights, config, state, batch)
+            grad_fn = jax.value_and_grad(getattr(learner, name), has_aux=True)
+            (value, info), gradient = grad_fn(weights, config, state, batch)
             outputs |= {f"{name}: value": value, f"{name}: gradient": gradient}
             outputs |= {f"{name}: {key}": info[key] for key in ("error", "log_prob") if key in info}
     if config.optimizer is not None:
-        outputs["optimizer: actor"] = _updates(config, state.actor.weights, config.actor_lr)
-        outputs["optimizer: critic"] = _updates(config, state.critic.weights, config.critic_lr)
+        outputs["optimizer: actor"] = _optimizer_steps(config, actor, config.actor_lr)
+        outputs["optimizer: critic"] = _optimizer_steps(config, critic, config.critic_lr)
     if not isinstance(config.noise, str):
-        own, values = noise.start(config, _fixed(acting), _key(1)), []
+        process, values = noise.init(config, _fixed(noise_shape), _key(1)), []
         for step in range(3):
-            own, value = noise.advance(config, own, _fixed(acting), _key(2 + step))
+            process, value = noise.step(config, process, _fixed(noise_shape), _key(2 + step))
             values.append(value)
         outputs["noise: values"] = values
-    if config.metrics is not None and isinstance(own := config.metrics(config, state, batch), dict):
-        outputs |= {f"metrics: {name}": value for name, value in own.items()}
+    metrics = None if config.metrics is None else config.metrics(config, state, batch)
+    if isinstance(metrics, dict):  # `evaluate` refuses anything else.
+        outputs |= {f"metrics: {name}": value for name, value in metrics.items()}
     return outputs
 
 
-def _updates(config: Config, weights: Any, rate: Any) -> Any:
-    """Weights after three steps. The gradients grow, so that momentum and clipping show."""
+def _optimizer_steps(config: Config, weights: Params, lr: float) -> Params:
+    """The weights after each of three steps. Gradients grow, so momentum and clipping show."""
 
-    def step(network: Network, size: jax.Array) -> tuple[Network, Any]:
+    def step(network: Network, size: Float[Array, ""]) -> tuple[Network, Params]:
         gradient = jax.tree.map(lambda x: size.astype(x.dtype) * x, weights)
-        network = optimization.step(config, network, gradient, rate, None)
+        network = optimization.step(config, network, gradient, lr, None)
         return network, network.weights
 
-    # Small, so that the steps are not lost beside them.
-    start = optimization.start(config, jax.tree.map(lambda x: 1e-4 * x, weights), rate)
+    # The weights start small, so that the steps are not lost beside them.
+    start = optimization.init(config, jax.tree.map(lambda x: 1e-4 * x, weights), lr)
     return jax.lax.scan(step, start, jnp.float32([0.01, -1, 30]))[1]
 
 
@@ -166,14 +168,14 @@ def _batch(config: Config, state: LearnerState) -> Batch:
     )
 
 
-def _key(number: int) -> jax.Array:
+def _key(number: int) -> PRNGKey:
     return keys.wrap(keys.root(number))
 
 
-def _with_fixed(network: Network, salt: int) -> Network:
-    """With weights that owe nothing to a library's initialisers."""
+def _fixed_weights(network: Network, salt: int) -> Network:
+    """Replaces the weights with ones that do not depend on a library's initialisers."""
 
-    def like(leaf: jax.Array) -> jax.Array:
+    def like(leaf: Array) -> Array:
         fan_in = math.prod(leaf.shape[:-1])
         return (_fixed(leaf.shape, salt + leaf.size % 997) / math.sqrt(fan_in)).astype(leaf.dtype)
 
@@ -182,8 +184,8 @@ def _with_fixed(network: Network, salt: int) -> Network:
     return network.replace(weights=weights, target=target)
 
 
-def _summary(tree: Any) -> jax.Array:
+def _summary(tree: PyTree) -> Float[Array, " 2"]:
     """The root mean square, and a projection that is offset by it so as not to be near zero."""
     flat = jnp.concatenate([jnp.float32(x).ravel() for x in jax.tree.leaves(tree)])
-    size = jnp.sqrt(jnp.mean(flat**2))
-    return jnp.stack([size, 2 * size + flat @ _fixed(flat.shape, 7) / math.sqrt(len(flat))])
+    rms = jnp.sqrt(jnp.mean(flat**2))
+    return jnp.stack([rms, 2 * rms + flat @ _fixed(flat.shape, 7) / math.sqrt(len(flat))])

@@ -1,4 +1,4 @@
-"""`check`: trying an environment with random actions before anyone trains on it."""
+"""`check`, which tests an environment with random actions before it is trained on."""
 
 import contextlib
 import copy
@@ -9,11 +9,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ddpg_jax import envs
 from ddpg_jax.backends import keys
-from ddpg_jax.buffers.transitions import is_sound
+from ddpg_jax.backends.types import PRNGKey, PyTree
+from ddpg_jax.buffers.transitions import is_valid
 from ddpg_jax.envs import Step
 from ddpg_jax.envs.host import closing
 from ddpg_jax.envs.host.environment import HostEnvironment
@@ -27,29 +29,31 @@ _TRACING_ERRORS = jax.errors.JAXTypeError, jax.errors.JAXIndexError
 
 
 class _Played(NamedTuple):
-    """An episode: the parts of each observation, each reward, and whether it reached its end."""
+    """A played episode: the leaves of each observation, each reward, and whether it ended."""
 
     observations: list[list[Any]]
     rewards: list[float]
     ended: bool
 
     def is_like(self, other: "_Played", steps: int | None = None) -> bool:
-        first, second = (
-            jax.tree.leaves((each.observations[:steps], each.rewards[:steps]))
-            for each in (self, other)
-        )
+        """Whether the two episodes agree up to rounding, in their first `steps` or throughout."""
+        first = jax.tree.leaves((self.observations[:steps], self.rewards[:steps]))
+        second = jax.tree.leaves((other.observations[:steps], other.rewards[:steps]))
         is_close = functools.partial(np.allclose, atol=1e-3, rtol=1e-3, equal_nan=True)
         return len(first) == len(second) and all(map(is_close, first, second))
 
 
-def check(env: Any) -> str:
-    """Tries an environment against its specs, and a JAX one under `jit` and `vmap`.
+def check(env: object) -> str:
+    """Tests an environment against its specs, and a JAX environment under `jit` and `vmap`.
+
+    Args:
+        env: The environment, in any form that `train` takes.
 
     Returns:
-        A description, with anything that is allowed but may be a mistake.
+        A description of it, with notes on anything that is allowed but may be a mistake.
 
     Raises:
-        InputError: With what to fix.
+        InputError: If it cannot be trained on. The message lists what to fix.
     """
     try:
         env = envs.resolve(env)
@@ -61,8 +65,10 @@ def check(env: Any) -> str:
     faults: list[str] = []
     notes: list[str] = []
     try:
-        trial = _on_host if envs.is_hosted(env) else _on_device
-        episodes = trial(task, actions, faults, notes)
+        if envs.is_hosted(env):
+            episodes = _on_host(task, actions, notes)
+        else:
+            episodes = _on_device(task, actions, faults)
         faults += _faults(task, episodes)
         if not faults:
             Task.checked(env, task.variation)
@@ -71,41 +77,39 @@ def check(env: Any) -> str:
     if faults:
         raise InputError("\n- ".join([f"{name} needs fixing:", *faults]))
     kind = "a host environment" if envs.is_hosted(env) else "pure JAX, and works under jit and vmap"
-    lines = [f"{name} is ready to train. It is {kind}.", f"It shows {task.observations}."]
-    lines += [
-        f"It takes {task.action_spec}.",
-        f"Parameters: {', '.join(task.param_names) or 'none'}.",
-    ]
-    return "\n".join([*lines, *(f"Note: {note}" for note in [*notes, *_notes(episodes)])])
+    description = (
+        f"{name} is ready to train. It is {kind}.\n"
+        f"Observations: {task.observations}.\nActions: {task.action_spec}.\n"
+        f"Parameters: {', '.join(task.param_names) or 'none'}."
+    )
+    return "\nNote: ".join([description, *notes, *_notes(episodes)])
 
 
-def _key(seed: int) -> jax.Array:
-    """Of training's generator. JAX's default may be one that draws other numbers under `vmap`."""
+def _key(seed: int) -> PRNGKey:
+    """Uses training's generator, as JAX's default may draw other numbers under `vmap`."""
     return keys.wrap(keys.root(seed))
 
 
-def _on_device(task: Task, actions: np.ndarray, faults: list[str], _: list[str]) -> list[_Played]:
+def _on_device(task: Task, actions: np.ndarray, faults: list[str]) -> list[_Played]:
+    """Plays a JAX environment with `actions` `[steps, episodes, ...]`, and adds to `faults`."""
     keys = jax.random.split(_key(1), (_MOST_STEPS + 1, _EPISODES))
     with _trying("under jit"):
         start = jax.eval_shape(task.reset, keys[0, 0])  # Checks shapes as training does.
 
-    def play(keys: jax.Array, actions: jax.Array) -> Any:
-        def typed(state: Any) -> Any:
-            return jax.tree.map(
-                lambda x, like: jax.numpy.asarray(x, like.dtype), state, start.state
-            )
+    def typed(state: PyTree) -> PyTree:
+        return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, start.state)
 
-        def step(state: Any, given: tuple[jax.Array, jax.Array]) -> Any:
-            after = Step(*task.env.step(given[0], state, given[1], task.params))
-            ended = jax.numpy.logical_or(after.terminated, after.truncated)
+    def play(keys: PRNGKey, actions: jax.Array) -> PyTree:
+        def step(state: PyTree, inputs: tuple[PRNGKey, jax.Array]) -> tuple[PyTree, PyTree]:
+            after = Step(*task.env.step(inputs[0], state, inputs[1], task.params))
+            ended = jnp.logical_or(after.terminated, after.truncated)
             return typed(after.state), (task.observations.leaves(after.obs), after.reward, ended)
 
         obs, state = task.env.reset(keys[0], task.params)
-        return task.observations.leaves(obs), *jax.lax.scan(
-            step, typed(state), (keys[1:], actions)
-        )[1]
+        first_obs = task.observations.leaves(obs)
+        return first_obs, *jax.lax.scan(step, typed(state), (keys[1:], actions))[1]
 
-    def played(first: Any, later: Any, rewards: Any, ended: Any) -> _Played:
+    def played(first: PyTree, later: PyTree, rewards: np.ndarray, ended: np.ndarray) -> _Played:
         limit = int(task.env.time_limit(task.params))
         ends = [*np.flatnonzero(ended) + 1, limit]
         length = min(*ends, _MOST_STEPS)
@@ -117,7 +121,7 @@ def _on_device(task: Task, actions: np.ndarray, faults: list[str], _: list[str])
     episodes = [played(*jax.tree.map(lambda x, i=i: x[i], batch)) for i in range(_EPISODES)]
     with _trying("under jit"):
         alone = played(*jax.device_get(jax.jit(play)(keys[:, 0], actions[:, 0])))
-    # Only at first, since physics soon amplifies the difference in rounding.
+    # Only the first steps are compared, since physics soon amplifies differences in rounding.
     if not alone.is_like(episodes[0], steps=2):
         faults.append(
             "The same keys and actions gave different episodes. Take all randomness from `key`, "
@@ -126,7 +130,8 @@ def _on_device(task: Task, actions: np.ndarray, faults: list[str], _: list[str])
     return episodes
 
 
-def _on_host(task: Task, actions: np.ndarray, _: list[str], notes: list[str]) -> list[_Played]:
+def _on_host(task: Task, actions: np.ndarray, notes: list[str]) -> list[_Played]:
+    """Plays a host environment with `actions` `[steps, episodes, ...]`, and adds to `notes`."""
     assert isinstance(task.env, HostEnvironment)
     actions = task.actions.unpack(np.asarray(task.actions.pack(actions, batched=True)))
     actions = actions.clip(task.action_spec.minimum, task.action_spec.maximum)
@@ -135,7 +140,7 @@ def _on_host(task: Task, actions: np.ndarray, _: list[str], notes: list[str]) ->
     if host.only_one_because:
         notes.append(f"it trains only with num_envs=1, since {host.only_one_because}.")
 
-    def parts(obs: Any) -> list[Any]:
+    def parts(obs: PyTree) -> list[Any]:
         return copy.deepcopy(reader.leaves(obs))  # The simulator may change them in place.
 
     def play(simulator: Any, seed: int) -> _Played:
@@ -182,8 +187,8 @@ def _faults(task: Task, episodes: list[_Played]) -> Iterator[str]:
                     spec.validate(parts[index])
         except (InputError, TypeError) as error:
             yield f"{part.path} breaks its spec {when}: {error}"
-    if unsound := [x for episode in episodes for x in episode.rewards if not is_sound(x)]:
-        yield f"A reward was {unsound[0]}. Training would drop such steps."
+    if invalid := [x for episode in episodes for x in episode.rewards if not is_valid(x)]:
+        yield f"A reward was {invalid[0]}. Training would drop such steps."
 
 
 def _notes(episodes: list[_Played]) -> Iterator[str]:
@@ -200,20 +205,20 @@ def _notes(episodes: list[_Played]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _trying(where: str) -> Iterator[None]:
+    """Turns an error in the environment into an `InputError` that names the user's line."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        own = [
-            f for f in traceback.extract_tb(error.__traceback__) if "-packages" not in f.filename
-        ]
-        line = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        advice = (
-            " Arrays are traced: use jax.numpy in place of NumPy and `float`, and jnp.where in "
-            "place of `if`. Or write it as a host environment."
-        ) * isinstance(error, _TRACING_ERRORS)
+        frames = traceback.extract_tb(error.__traceback__)
+        if user_frames := [frame for frame in frames if "-packages" not in frame.filename]:
+            where += f" at {user_frames[-1].filename}:{user_frames[-1].lineno}"
         cause = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(
-            f"It raised {type(error).__name__} {where}{line}: {cause}.{advice}"
-        ) from error
+        message = f"It raised {type(error).__name__} {where}: {cause}."
+        if isinstance(error, _TRACING_ERRORS):
+            message += (
+                " Arrays are traced: use jax.numpy in place of NumPy and `float`, and jnp.where in "
+                "place of `if`. Or write it as a host environment."
+            )
+        raise InputError(message) from error

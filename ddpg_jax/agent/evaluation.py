@@ -1,4 +1,4 @@
-"""Scoring an agent, with random numbers that its training never sees."""
+"""Evaluating an agent, with random numbers that its training never uses."""
 
 import functools
 from collections.abc import Callable
@@ -7,38 +7,50 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float
 
 from ddpg_jax.agent import rollout
-from ddpg_jax.agent.agent import AgentState
+from ddpg_jax.agent.agent import AgentState, Root
 from ddpg_jax.agent.rollout import Scores
 from ddpg_jax.agent.schedule import Span
 from ddpg_jax.algorithm import learner, models, sampling
 from ddpg_jax.backends import keys
+from ddpg_jax.buffers.transitions import Action, Obs
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.static_env import up_to_date
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
 
+# Receives each evaluation as a dict, and stops the run by returning true.
+Callback = Callable[[dict[str, Any]], Any]
+
+# An action beyond this, or a discrete choice with a higher probability, counts as saturated.
 _SATURATED = 0.99
+# The columns of the result tables, whose names a custom metric may not take.
 _COLUMNS = ("member", "seed", "env", "step", "leg", "return", "diverged", "policy_file")
 
 
-Callback = Callable[[dict[str, Any]], Any]
-
-
 class Evaluation(NamedTuple):
-    mean_return: jax.Array
-    metrics: dict[str, jax.Array]
-    diverged: Any
+    """The result of one evaluation, or of several that are stacked.
+
+    Attributes:
+        mean_return: The mean undiscounted return, or NaN if an episode broke.
+        metrics: Diagnostics by name, such as the losses.
+        diverged: Whether the learner diverged, or a traced hyperparameter was out of range.
+    """
+
+    mean_return: Float[Array, ""]
+    metrics: dict[str, Array]
+    diverged: Bool[Any, ""]
 
     def columns(self) -> dict[str, Any]:
-        """By the names that they have in a table of results."""
+        """Returns the values under the names that they have in a table of results."""
         return {"return": self.mean_return, **self.metrics, "diverged": self.diverged}
 
 
-def score(returns: np.ndarray, diverged: np.ndarray) -> np.ndarray:
-    """The returns, or minus infinity for a member that failed: it diverged or an episode broke."""
+def score(returns: np.ndarray, diverged: np.ndarray) -> Float[np.ndarray, "*members"]:
+    """Returns the scores that rank members: -inf if one diverged or an episode broke."""
     return np.where(np.isfinite(returns) & ~diverged, returns.astype(float), -np.inf)
 
 
@@ -47,67 +59,73 @@ def score(returns: np.ndarray, diverged: np.ndarray) -> np.ndarray:
 def evaluate(
     env: StaticEnv,
     config: Config,
-    root: jax.Array,
+    root: Root,
     state: AgentState,
-    now: Span,
+    span: Span,
     scores: Scores | None = None,
 ) -> Evaluation:
-    """Scores the agent at `now.start`, on episodes that it plays unless the host has `scores`.
+    """Evaluates the agent at step `span.start`, without exploration noise.
 
-    Losses are measured here, on a fresh batch, so that training computes only their gradients.
+    It plays `config.eval_episodes` episodes, unless a host environment's `scores` are given. The
+    losses are measured here, on a fresh batch, so that training computes only their gradients.
     """
-    task, learned = Task.of(env, config), state.learner
-    config = config.at(steps := now.start.as_float() * config.num_envs)
-    key = keys.derive(root, keys.Purpose.EVALUATE, now.start)
+    task, learner_state, units = Task.of(env, config), state.learner, state.learner.units
+    actor, critic = learner_state.actor.weights, learner_state.critic.weights
+    steps = span.start.as_float() * config.num_envs
+    config = config.at(steps)
+    key = keys.derive(root, keys.Purpose.EVALUATE, span.start)
     play_key, *words = keys.words(key, (2,), *sampling.shapes(config, task.actions))
-    act = functools.partial(learner.choose, config, learned)
+    act = functools.partial(learner.choose, config, learner_state)
     if scores is None:
         scores = rollout.play(task, keys.wrap(play_key), act, config.eval_episodes, config.gamma)
 
-    def value(obs: jax.Array, action: jax.Array) -> jax.Array:
-        in_own_units = models.value(config, learned, learned.critic.weights, obs, action)
-        return learned.units.value_unit(config.reward_scale) * in_own_units
+    def q_in_reward_units(obs: Obs, action: Action) -> Float[Array, "*batch"]:
+        q = models.value(config, learner_state, critic, obs, action)
+        return units.value_unit(config.reward_scale) * q
 
     ends = jnp.concatenate([scores.first_obs, scores.last_obs])
-    first, last = value(learned.units.observation(ends), act(ends)).reshape(2, -1)
-    drawn = sampling.draws(config, state.replay.capacity, *words)._replace(uniforms=None)
-    batch = sampling.sample(config, state.replay, now.cursor, drawn, learned)
+    first_q, last_q = q_in_reward_units(units.normalize_obs(ends), act(ends)).reshape(2, -1)
+
+    # The batch is uniform even with prioritised replay, so every importance weight is 1.
+    draws = sampling.draws(config, state.replay.capacity, *words)._replace(uniforms=None)
+    batch = sampling.sample(config, state.replay, span.cursor, draws, learner_state)
     importance = None if config.priority_exponent is None else jnp.ones_like(batch.weight)
     batch = batch._replace(importance=importance, steps=steps)
-    batch, kept = learner.in_network_units(config, learned.units, batch), batch.weight > 0
-    choice = models.choose(config, learned, learned.actor.weights, batch.obs)
+    batch, valid = learner.in_network_units(config, units, batch), batch.weight > 0
+    choice = models.choose(config, learner_state, actor, batch.obs)
     extremity = abs(choice.action)
     if choices := task.actions.choices:
-        extremity = choices.each(
-            lambda x: jax.nn.softmax(x).max(-1, keepdims=True), choice.pre_tanh
-        )
+        extremity = choices.each(_highest_prob, choice.pre_tanh)
     metrics = {
-        "critic_loss": learner.critic_loss(learned.critic.weights, config, learned, batch)[0],
-        "actor_loss": learner.actor_loss(learned.actor.weights, config, learned, batch)[0],
-        "q": jnp.mean(value(batch.obs, batch.action), where=kept),
-        # The critic looks past a time limit, so what it expects from there on is taken off.
-        "predicted_return": scores.mean(first - scores.tail * last),
+        "critic_loss": learner.critic_loss(critic, config, learner_state, batch)[0],
+        "actor_loss": learner.actor_loss(actor, config, learner_state, batch)[0],
+        "q": jnp.mean(q_in_reward_units(batch.obs, batch.action), where=valid),
+        # The critic looks past a time limit, so what it expects from there on is subtracted.
+        "predicted_return": scores.mean(first_q - scores.tail * last_q),
         "discounted_return": scores.mean(scores.discounted),
-        "saturation": jnp.mean(extremity > _SATURATED, where=kept[:, None], dtype=jnp.float32),
+        "saturation": jnp.mean(extremity > _SATURATED, where=valid[:, None], dtype=jnp.float32),
         "dropped": state.dropped.as_float(),
         "broken_episodes": scores.broken.sum(dtype=jnp.int32),
     }
     if config.temperature is not None:
-        metrics["temperature"] = models.temperature(config, learned)
+        metrics["temperature"] = models.temperature(config, learner_state)
     if config.metrics is not None:
-        metrics |= _checked(config.metrics(config, learned, batch), {*metrics, *_COLUMNS})
-    sound = learner.is_sound(learned) & config.in_range() & (task.bounds.scale >= 0).all()
-    return Evaluation(scores.mean_return(), metrics, ~sound)
+        metrics |= _checked(config.metrics(config, learner_state, batch), {*metrics, *_COLUMNS})
+    diverged = learner.has_diverged(learner_state)
+    diverged |= ~(config.in_range() & (task.bounds.scale >= 0).all())
+    return Evaluation(scores.mean_return(), metrics, diverged)
 
 
-def _checked(metrics: Any, taken: set[str]) -> dict[str, jax.Array]:
+def _highest_prob(logits: Float[Array, "*batch choices"]) -> Float[Array, "*batch 1"]:
+    return jax.nn.softmax(logits).max(-1, keepdims=True)
+
+
+def _checked(metrics: object, reserved: set[str]) -> dict[str, Array]:
     if not isinstance(metrics, dict):
         raise InputError(f"metrics must return a dict of numbers, got a {type(metrics).__name__}.")
     for name, value in metrics.items():
-        if not isinstance(name, str) or name in taken:
-            raise InputError(
-                f"metrics cannot use the name {name!r}; a built-in column may have it."
-            )
+        if not isinstance(name, str) or name in reserved:
+            raise InputError(f"metrics cannot use the name {name!r}; a built-in column may use it.")
         if jnp.shape(value) != ():
             raise InputError(f"The metric {name!r} must be one number, got shape {value.shape}.")
     return {name: jnp.asarray(value).astype(jnp.float32) for name, value in metrics.items()}

@@ -1,67 +1,90 @@
-"""Running environments: collecting transitions for replay, and playing whole episodes."""
+"""Running JAX environments: collecting transitions for training, and playing whole episodes."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
 
-from ddpg_jax.buffers.transitions import Transition, is_sound
+from ddpg_jax.backends.types import PRNGKey, PyTree, Scalar
+from ddpg_jax.buffers.transitions import Action, Obs, Transition, is_valid
 from ddpg_jax.envs.task import Episode, Task
+
+# One value for each episode. The arrays are JAX's, or NumPy's where the host plays the episodes.
+Flags = Bool[Any, " episodes"]
+Numbers = Float[Any, " episodes"]
+Observations = Float[Any, "episodes obs"]
 
 
 @jax.named_scope("environment")
 def collect(
-    task: Task, keys: jax.Array, episodes: Episode, action: jax.Array
+    task: Task, keys: PRNGKey, episodes: Episode, action: Float[Array, "envs action"]
 ) -> tuple[Episode, Transition]:
-    """Steps each environment, and restarts none."""
+    """Steps each environment with its own key. The caller restarts the episodes that end."""
     after, reward, terminated, truncated = jax.vmap(task.step)(keys, episodes, action)
     return after, Transition.of(episodes.obs, action, reward, after.obs, terminated, truncated)
 
 
 class Scores(NamedTuple):
-    """What happened in each episode.
+    """The results of evaluation episodes.
 
-    `discounted + tail * V(last_obs)` estimates `V(first_obs)`: `tail` is 0 after termination.
+    Attributes:
+        returns: The undiscounted returns.
+        broken: Whether an invalid reward or observation made the return unknowable.
+        discounted: The discounted returns.
+        tail: The discount on what would follow the last step, which is 0 after termination. So
+            `discounted + tail * V(last_obs)` estimates `V(first_obs)`.
+        first_obs: The first observations.
+        last_obs: The last observations.
     """
 
-    returns: Any
-    broken: Any
-    discounted: Any
-    tail: Any
-    first_obs: Any
-    last_obs: Any
+    returns: Numbers
+    broken: Flags
+    discounted: Numbers
+    tail: Numbers
+    first_obs: Observations
+    last_obs: Observations
 
-    def mean_return(self) -> jax.Array:
-        """NaN if any episode broke. Those may be the hard ones, so the rest say nothing of them."""
+    def mean_return(self) -> Float[Array, ""]:
+        """Returns NaN if any episode broke: those may be the hard ones, so the rest are biased."""
         return jnp.where(self.broken.any(), jnp.nan, self.returns.mean())
 
-    def mean(self, values: jax.Array) -> jax.Array:
-        """Of the episodes that did not break, for diagnostics. NaN without any."""
+    def mean(self, values: Numbers) -> Float[Array, ""]:
+        """Averages a diagnostic over the episodes that did not break, or gives NaN if all did."""
         return jnp.mean(values, where=~self.broken)
 
 
 class Tally(NamedTuple):
-    """The scores of episodes under way, in JAX's arrays or NumPy's.
+    """The scores so far of episodes that are being played.
 
-    An episode is broken once its return cannot be known: by an invalid reward, or by an invalid
-    observation from which it does not recover at the next step.
+    An episode breaks at an invalid reward, or at an invalid observation from which it does not
+    recover at the next step.
+
+    Attributes:
+        running: Whether the episode has neither ended nor broken.
+        bad_obs: Whether its latest observation was invalid.
+        scores: The totals so far.
     """
 
-    running: Any
-    faulty: Any
+    running: Flags
+    bad_obs: Flags
     scores: Scores
 
     @classmethod
-    def start(cls, obs: Any) -> "Tally":
+    def start(cls, obs: Observations) -> "Tally":
+        """Returns the tally of episodes that begin at `obs`."""
         xp = obs.__array_namespace__()
-        no, zeros = xp.zeros(len(obs), bool), xp.zeros(len(obs), xp.float32)
-        return cls(~no, no, Scores(zeros, no, zeros, zeros + 1, obs, obs))
+        false, zeros = xp.zeros(len(obs), bool), xp.zeros(len(obs), xp.float32)
+        return cls(~false, false, Scores(zeros, false, zeros, zeros + 1, obs, obs))
 
-    def after(self, obs: Any, reward: Any, terminated: Any, truncated: Any, gamma: Any) -> "Tally":
+    def after(
+        self, obs: Observations, reward: Numbers, terminated: Flags, truncated: Flags, gamma: Scalar
+    ) -> "Tally":
+        """Returns the tally after one more step of each episode that is still running."""
         xp, running, so_far = obs.__array_namespace__(), self.running, self.scores
-        faulty, ended = ~is_sound(obs).all(1), terminated | truncated
-        breaks = running & (~is_sound(reward) | (faulty & (self.faulty | ended)))
+        bad_obs, ended = ~is_valid(obs).all(1), terminated | truncated
+        breaks = running & (~is_valid(reward) | (bad_obs & (self.bad_obs | ended)))
         reward = xp.where(running & ~breaks, reward, 0)
         scores = so_far._replace(
             returns=so_far.returns + reward,
@@ -70,19 +93,22 @@ class Tally(NamedTuple):
             tail=so_far.tail * xp.where(running, xp.where(terminated, 0, gamma), 1),
             last_obs=xp.where(running[:, None], obs, so_far.last_obs),
         )
-        return Tally(running & ~ended & ~breaks, faulty, scores)
+        return Tally(running & ~ended & ~breaks, bad_obs, scores)
 
 
 def play(
-    task: Task, key: jax.Array, act: Callable[[jax.Array], jax.Array], count: int, gamma: Any = 1.0
+    task: Task, key: PRNGKey, act: Callable[[Obs], Action], count: int, gamma: Scalar = 1.0
 ) -> Scores:
-    """Plays `count` fresh episodes, each to its own end, so that short ones are not favoured."""
+    """Plays `count` fresh episodes, each to its own end, so that short ones are not favoured.
 
-    def step(carry: tuple[jax.Array, Episode, Tally]) -> tuple[jax.Array, Episode, Tally]:
+    `act` maps a batch of flat observations to actions in [-1, 1].
+    """
+
+    def step(carry: tuple[Array, Episode, Tally]) -> tuple[Array, Episode, Tally]:
         index, episodes, tally = carry
         keys = jax.random.split(jax.random.fold_in(step_key, index), count)
-        after, *outcome = jax.vmap(task.step)(keys, episodes, task.executable(act(episodes.obs)))
-        reward, terminated, truncated = outcome
+        action = task.executable(act(episodes.obs))
+        after, reward, terminated, truncated = jax.vmap(task.step)(keys, episodes, action)
         return index + 1, after, tally.after(after.obs, reward, terminated, truncated, gamma)
 
     reset_key, step_key = jax.random.split(key)
@@ -91,6 +117,6 @@ def play(
     return jax.lax.while_loop(lambda carry: carry[2].running.any(), step, start)[2].scores
 
 
-def where(condition: jax.Array, this: Any, that: Any) -> Any:
-    """Chooses between two pytrees, for each environment."""
-    return jax.tree.map(lambda x, y: jax.vmap(jnp.where)(condition, x, y), this, that)
+def where(condition: Bool[Array, " envs"], if_true: PyTree, if_false: PyTree) -> PyTree:
+    """`jnp.where` over two pytrees, along the first axis of each leaf."""
+    return jax.tree.map(lambda x, y: jax.vmap(jnp.where)(condition, x, y), if_true, if_false)

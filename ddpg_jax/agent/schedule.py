@@ -1,6 +1,6 @@
-"""Where a run stands, and where it stops to evaluate.
+"""A run's schedule: its warm-up, and the steps at which it stops to evaluate.
 
-All of it is Python's integers, worked out before the program runs. So no count can overflow, and
+It is all in Python's integers, worked out before the program runs. So no count can overflow, and
 every member of a population shares one clock whatever `vmap` does to their states.
 """
 
@@ -8,6 +8,7 @@ import dataclasses
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from jaxtyping import Int, UInt32
 
 from ddpg_jax.backends.counter import Counter
 from ddpg_jax.buffers.replay import Cursor
@@ -19,22 +20,39 @@ LONGEST_SPAN = 2**30
 
 
 class Span(NamedTuple):
-    """`length` vector steps from `start` on. The next `warmup` steps are warm-up."""
+    """A stretch of vector steps, in arrays that a compiled program takes.
+
+    Attributes:
+        start: The number of its first vector step.
+        cursor: The replay buffer's write position at `start`.
+        length: How many vector steps it has.
+        warmup: How many steps of warm-up are left at `start`, which may be more than `length`.
+    """
 
     start: Counter
     cursor: Cursor
-    length: Any
-    warmup: Any
+    length: Int[Any, ""]
+    warmup: Int[Any, ""]
 
     @classmethod
-    def of(cls, row: Any) -> "Span":
+    def of(cls, row: UInt32[Any, " words"]) -> "Span":
+        """Unpacks the numbers of `Schedule.row`."""
         row_number, filled, length, warmup = row[2:6].astype(np.int32)
         return cls(Counter(row[0], row[1]), Cursor(row_number, filled), length, warmup)
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A run from `first` on, with evaluations at `stops`, in vector steps since it began."""
+    """The schedule of a run, or of its continuation. Steps count from the start of the run.
+
+    Attributes:
+        num_envs: The environment steps in one vector step.
+        first: The vector step at which training starts or continues.
+        stops: The vector steps at which it evaluates. The last is its end.
+        warmup: The vector step at which warm-up ends.
+        capacity: The rows of the replay buffer.
+        first_cursor: The replay buffer's write position at `first`.
+    """
 
     num_envs: int
     first: int
@@ -45,6 +63,7 @@ class Schedule:
 
     @classmethod
     def of(cls, config: Config, steps_done: int = 0) -> Self:
+        """Spaces `config.evals` evaluations evenly from `steps_done` to `config.steps`."""
         num_envs = config.num_envs
         first, last = steps_done // num_envs, -(-config.steps // num_envs)
         if last <= first:
@@ -66,22 +85,23 @@ class Schedule:
         return cls(num_envs, first, stops, warmup // num_envs, capacity, Cursor())
 
     def lengthened(self, config: Config) -> Self:
-        """With a further leg, up to `config.steps`."""
+        """Returns the schedule with a further leg of a sweep, up to `config.steps`."""
         leg = self.of(config, self.last_step)
         return dataclasses.replace(self, stops=self.stops + leg.stops, capacity=leg.capacity)
 
     @staticmethod
     def capacity_for(config: Config, steps: int) -> int:
-        """The rows of replay that so many vector steps can fill."""
+        """Returns how many rows of the replay buffer `steps` vector steps can fill."""
         return min(-(-config.buffer_size // config.num_envs), steps) * config.num_envs
 
     @property
     def last(self) -> int:
+        """The end of the run, in vector steps."""
         return self.stops[-1]
 
     @property
     def last_step(self) -> int:
-        """In environment steps."""
+        """The end of the run, in environment steps."""
         return self.last * self.num_envs
 
     @property
@@ -90,12 +110,14 @@ class Schedule:
         return tuple(stop * self.num_envs for stop in self.stops)
 
     def cursor(self, step: int) -> Cursor:
-        return self.first_cursor.moved((step - self.first) * self.num_envs, self.capacity)
+        """Returns the replay buffer's write position at a vector step."""
+        return self.first_cursor.advance((step - self.first) * self.num_envs, self.capacity)
 
     def row(self, start: int, stop: int) -> tuple[int, ...]:
-        """A span as uint32 numbers, since one array is quickest to send."""
+        """Packs a span into uint32 numbers, since one array is quickest to send to a device."""
         warmup = min(max(self.warmup - start, 0), LONGEST_SPAN)
         return *divmod(start, 2**32), *self.cursor(start), stop - start, warmup
 
     def span(self, start: int, stop: int) -> Span:
+        """Returns the span of the vector steps from `start` up to `stop`."""
         return Span.of(np.array(self.row(start, stop), np.uint32))

@@ -1,1 +1,1 @@
-"""What the learner is made of, and the policy that it gives."""
+"""The learning algorithm: its networks, losses and update, and the policy that it trains."""

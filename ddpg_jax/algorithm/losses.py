@@ -1,18 +1,24 @@
-"""The losses. Each takes the weights that it trains and a batch in the networks' units.
+"""The losses of the critics, the actor and the temperature.
 
-A user's own loss has the same signature, and may call these.
+Each takes the weights that it trains, and a batch in the networks' units: normalised observations,
+actions in [-1, 1] and scaled rewards. A custom loss has the same signature, and may call these.
+
+In the formulas, Q_i is a critic, pi is the actor, alpha is the temperature, and a prime on a
+network marks its target network. A batch holds n-step transitions (s, a, r, d, s'), in which r is
+the discounted sum of n rewards, and the discount d is gamma^n, or 0 after termination.
 """
 
 import functools
-from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from ddpg_jax.algorithm import categorical, models
-from ddpg_jax.algorithm.models import LearnerState, choose, outputs, temperature, value
-from ddpg_jax.buffers.transitions import Batch
+from ddpg_jax.algorithm.models import LearnerState, Value, choose, outputs, temperature, value
+from ddpg_jax.backends.types import Params
+from ddpg_jax.buffers.transitions import Action, Batch, Obs
 from ddpg_jax.config.config import Config
 from ddpg_jax.errors import InputError
 
@@ -26,65 +32,94 @@ __all__ = [
     "value",
 ]
 
-Info = dict[str, jax.Array]
+# What a loss reports beside its value, such as each transition's error.
+Info = dict[str, Array]
+LossAndInfo = tuple[Float[Array, ""], Info]
 
-# Each is a pass through the critic.
+# Each neighbour of a discrete action costs a pass through the critic.
 _MOST_NEIGHBOURS = 4
+# The indices in `Batch.noise` of the draws for the target's action and for the actor's.
+_TARGET_NOISE, _ACTOR_NOISE = 0, 1
 
 
-def critic_loss(
-    weights: Any, config: Config, state: LearnerState, batch: Batch
-) -> tuple[jax.Array, Info]:
-    """The squared error or the cross-entropy against the target, summed over the critics.
+def critic_loss(weights: Params, config: Config, state: LearnerState, batch: Batch) -> LossAndInfo:
+    """The critics' loss against the TD target y of `critic_target`, averaged over the batch.
 
-    Also each transition's `error`, which prioritised replay takes for its priority.
+        scalar critics:       sum_i (Q_i(s, a) - y)^2              (Lillicrap et al. 2016)
+        categorical critics:  sum_i cross_entropy(y, Q_i(s, a))    (Barth-Maron et al. 2018)
+
+    Each transition is weighted by `batch.weight`, and with prioritised replay by its importance.
+
+    Returns:
+        The loss, and a dict whose `error` `[batch]` sets the priorities of prioritised replay. It
+        is the absolute TD error or the cross-entropy, averaged over the critics.
     """
     target = critic_target(config, state, batch)
-    each = outputs(config, weights, batch.obs, batch.action)
-    chex.assert_equal_shape([target, *each])
+    predictions = outputs(config, weights, batch.obs, batch.action)
+    chex.assert_equal_shape([target, *predictions])
     if config.atoms:
-        losses = errors = [-(target * jax.nn.log_softmax(logits)).sum(-1) for logits in each]
+        losses = errors = [-(target * jax.nn.log_softmax(logits)).sum(-1) for logits in predictions]
     else:
-        losses = [(q - target) ** 2 for q in each]
-        errors = [abs(q - target) for q in each]
+        losses = [(q - target) ** 2 for q in predictions]
+        errors = [abs(q - target) for q in predictions]
     weight = batch.weight if batch.importance is None else batch.weight * batch.importance
     loss = jnp.mean(weight * functools.reduce(jnp.add, losses))
-    return loss, {"error": models.reduced(errors, "mean")}
+    return loss, {"error": models.reduce_critics(errors, "mean")}
 
 
-def critic_target(config: Config, state: LearnerState, batch: Batch) -> jax.Array:
-    """The n-step return `[B]`, or its distribution over the atoms `[B, atoms]`."""
+def critic_target(config: Config, state: LearnerState, batch: Batch) -> Float[Array, "batch ..."]:
+    """The n-step TD target, y = r + d min_i Q'_i(s', a').
+
+    `config.target_reduction` can replace the minimum. The next action a' is:
+
+        DDPG:  pi'(s')                                                  (Lillicrap et al. 2016)
+        TD3:   pi'(s') + clipped Gaussian noise                         (Fujimoto et al. 2018)
+        SAC:   a sample of pi(s'), and y gains -d alpha log pi(a'|s')    (Haarnoja et al. 2018)
+
+    Returns:
+        The targets, `[batch]`. For categorical critics, the distribution of r + d Z'(s', a')
+        projected onto the atoms, `[batch, atoms]`, as in D4PG (Barth-Maron et al. 2018).
+    """
     chex.assert_equal_shape([batch.reward, batch.discount, batch.weight])
-    action, reward = _next_action_and_reward(config, state, batch)
-    each = outputs(config, state.critic.target, batch.next_obs, action)
+    next_action, log_prob = _next_action(config, state, batch)
+    reward, reduction = batch.reward, config.target_reduction
+    if log_prob is not None:
+        reward = reward + batch.discount * (-temperature(config, state) * log_prob)
+    next_outputs = outputs(config, state.critic.target, batch.next_obs, next_action)
     support = models.support(config, state)
     if support is None:
-        return reward + batch.discount * models.reduced(each, config.target_reduction)
+        return reward + batch.discount * models.reduce_critics(next_outputs, reduction)
 
-    chances = [jax.nn.softmax(logits) for logits in each]
-    if config.target_reduction == "min":  # The whole distribution whose mean is lowest.
+    probs = [jax.nn.softmax(logits) for logits in next_outputs]
+    if reduction == "min":  # It picks the whole distribution whose mean is lowest.
 
-        def lower(a: jax.Array, b: jax.Array) -> jax.Array:
+        def lower(a: Array, b: Array) -> Array:
             return jnp.where(((a - b) * support[None]).sum(-1, keepdims=True) <= 0, a, b)
 
-        chances = [functools.reduce(lower, chances)]
-    shifted = reward[:, None] + batch.discount[:, None] * support[None]
-    return categorical.project(shifted, models.reduced(chances, config.target_reduction), support)
+        probs = [functools.reduce(lower, probs)]
+    shifted_atoms = reward[:, None] + batch.discount[:, None] * support[None]
+    return categorical.project(shifted_atoms, models.reduce_critics(probs, reduction), support)
 
 
-def actor_loss(
-    weights: Any, config: Config, state: LearnerState, batch: Batch
-) -> tuple[jax.Array, Info]:
-    """Minus the mean value of the actor's actions, and of a stochastic actor's entropy.
+def actor_loss(weights: Params, config: Config, state: LearnerState, batch: Batch) -> LossAndInfo:
+    """The policy gradient loss, averaged over the batch.
 
-    Also each `action` and its `value`, and the `log_prob` from which the temperature learns.
+        deterministic actor:  -Q(s, pi(s))                              (Silver et al. 2014)
+        stochastic actor:     alpha log pi(a|s) - Q(s, a), a ~ pi(s)    (Haarnoja et al. 2018)
+
+    Q combines the critics by `config.actor_reduction`. `config.saturation_penalty` adds that
+    weight times the mean square of the actor's output before tanh.
+
+    Returns:
+        The loss, and a dict with the actor's `action` `[batch, action]` and its `value` `[batch]`.
+        A stochastic actor adds `log_prob` `[batch]`, from which the temperature learns.
     """
-    noise = _noise(batch, 1) if models.samples(config, state.actions) else None
+    noise = _noise(batch, _ACTOR_NOISE) if models.samples_actions(config, state.actions) else None
     choice = choose(config, state, weights, batch.obs, noise)
     if state.actions.choices:
-        q = _value_by_differences(config, state, batch, choice.action)
+        q = _discrete_q(config, state, batch, choice.action)
     else:
-        q = _value_to_actor(config, state, batch.obs, choice.action)
+        q = _q(config, state, batch.obs, choice.action)
     loss, info = -q, {"action": choice.action, "value": q}
     if choice.log_prob is not None:
         loss += temperature(config, state) * choice.log_prob
@@ -96,64 +131,68 @@ def actor_loss(
 
 
 def temperature_loss(
-    log_factor: jax.Array, config: Config, state: LearnerState, batch: Batch, log_prob: jax.Array
-) -> jax.Array:
-    """Falls with the temperature while the entropy is above its target."""
+    log_factor: Params, config: Config, state: LearnerState, batch: Batch, log_prob: Value
+) -> Float[Array, ""]:
+    """SAC's temperature loss, -log(alpha) (log pi(a|s) + target entropy) (Haarnoja et al. 2018).
+
+    It lowers alpha while the entropy is above its target. `log_factor` is log(alpha) up to a
+    constant, since alpha = `config.temperature * exp(log_factor)`.
+    """
     if choices := state.actions.choices:
-        # A uniform density with the target's entropy covers this share of [-1, 1].
+        # A uniform density with the target's entropy covers this fraction of [-1, 1].
         target = jnp.exp(config.target_entropy) / 2 * choices.most_entropy
     else:
-        target = config.target_entropy * state.units.where_free(jnp.ones(state.actions.size)).sum()
+        target = config.target_entropy * state.units.mask_fixed(jnp.ones(state.actions.size)).sum()
     return -log_factor * jnp.mean(batch.weight * (log_prob + target))
 
 
-def _value_to_actor(config: Config, state: LearnerState, obs: Any, action: Any) -> jax.Array:
+def _next_action(config: Config, state: LearnerState, batch: Batch) -> tuple[Action, Value | None]:
+    """The action a' of the TD target, and a stochastic actor's log pi(a'|s')."""
+    if config.temperature is not None:  # SAC has no target actor.
+        noise = _noise(batch, _TARGET_NOISE)
+        choice = choose(config, state, state.actor.weights, batch.next_obs, noise)
+        return choice.action, choice.log_prob
+    target_actor = functools.partial(choose, config, state, state.actor.target, batch.next_obs)
+    if config.target_noise is None:
+        return target_actor().action, None
+    # TD3's target policy smoothing. For discrete actions, the noise is on the logits.
+    if state.actions.choices:
+        return target_actor(_noise(batch, _TARGET_NOISE), config.target_noise).action, None
+    action, limit = target_actor().action, config.target_noise_clip
+    noise = jnp.clip(config.target_noise * _noise(batch, _TARGET_NOISE), -limit, limit)
+    return state.units.mask_fixed(jnp.clip(action + noise, -1, 1)), None
+
+
+def _q(config: Config, state: LearnerState, obs: Obs, action: Action) -> Value:
+    """The value that the actor maximises."""
     return value(config, state, state.critic.weights, obs, action, config.actor_reduction)
 
 
-def _value_by_differences(
-    config: Config, state: LearnerState, batch: Batch, action: jax.Array
-) -> jax.Array:
-    """A discrete action's value, whose slope is what changing one of its elements would gain.
+def _discrete_q(config: Config, state: LearnerState, batch: Batch, action: Action) -> Value:
+    """Q(s, a) for a discrete action, with finite differences in place of the critic's gradient.
 
-    The critic has only seen one-hot actions, so its own slope at one is arbitrary, and often has
-    the wrong sign. If there are many changes, a random few stand for all.
+    The critic has only seen one-hot actions, so its gradient at one is arbitrary, and often has
+    the wrong sign. Instead, the gradient towards a neighbour b, which differs from a in one
+    element, is Q(s, b) - Q(s, a). If there are many neighbours, a random few estimate the sum.
     """
     choices = state.actions.choices
     assert choices
-    soft, count = (action + 1) / 2, min(choices.changes, _MOST_NEIGHBOURS)
-    hot = jax.lax.stop_gradient(soft)
+    # `sample` is one-hot too, but carries the softmax's gradient.
+    sample, count = (action + 1) / 2, min(choices.changes, _MOST_NEIGHBOURS)
+    one_hot = jax.lax.stop_gradient(sample)
     if not count:
-        return _value_to_actor(config, state, batch.obs, 2 * hot - 1)
-    first = (jax.scipy.special.ndtr(_noise(batch, 0)[:, 0]) * choices.changes).astype(jnp.int32)
-    tried = jnp.concatenate([hot[None], choices.neighbours(hot, first, count)])
+        return _q(config, state, batch.obs, 2 * one_hot - 1)
+    uniform = jax.scipy.special.ndtr(_noise(batch, _TARGET_NOISE)[:, 0])
+    first = (uniform * choices.changes).astype(jnp.int32)
+    candidates = jnp.concatenate([one_hot[None], choices.neighbours(one_hot, first, count)])
     obs = jnp.tile(batch.obs, (count + 1, 1))
-    values = _value_to_actor(config, state, obs, 2 * jnp.concatenate(tried) - 1).reshape(
-        count + 1, -1
-    )
-    towards = (tried[1:] * ((1 - hot) * soft)[None]).sum(-1)  # 0, with the softmax's gradient.
-    return values[0] + choices.changes / count * ((values[1:] - values[:1]) * towards).sum(0)
+    q = _q(config, state, obs, 2 * jnp.concatenate(candidates) - 1).reshape(count + 1, -1)
+    # This is 0, and its gradient is that of the softmax at each neighbour's changed element.
+    towards = (candidates[1:] * ((1 - one_hot) * sample)[None]).sum(-1)
+    return q[0] + choices.changes / count * ((q[1:] - q[:1]) * towards).sum(0)
 
 
-def _next_action_and_reward(
-    config: Config, state: LearnerState, batch: Batch
-) -> tuple[jax.Array, jax.Array]:
-    if config.temperature is not None:
-        choice = choose(config, state, state.actor.weights, batch.next_obs, _noise(batch, 0))
-        bonus = -temperature(config, state) * choice.log_prob
-        return choice.action, batch.reward + batch.discount * bonus
-    if config.target_noise is not None and state.actions.choices:
-        given = batch.next_obs, _noise(batch, 0), config.target_noise
-        return choose(config, state, state.actor.target, *given).action, batch.reward
-    action = choose(config, state, state.actor.target, batch.next_obs).action
-    if config.target_noise is not None:
-        most = config.target_noise_clip
-        noise = jnp.clip(config.target_noise * _noise(batch, 0), -most, most)
-        action = state.units.where_free(jnp.clip(action + noise, -1, 1))
-    return action, batch.reward
-
-
-def _noise(batch: Batch, index: int) -> jax.Array:
+def _noise(batch: Batch, index: int) -> Float[Array, "batch action"]:
     if batch.noise is None:
         raise InputError("This configuration needs `batch.noise`, which `Buffer.sample` gives.")
     return batch.noise[index]

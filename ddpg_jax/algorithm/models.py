@@ -1,31 +1,53 @@
-"""What a learner holds, and how its networks are applied. Inputs are in the networks' units."""
+"""The learner's state, and the forward passes of its actor and critics.
+
+Everything here is in the networks' units: normalised observations, actions in [-1, 1] and scaled
+values. `normalize.py` converts to and from the environment's units.
+"""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, Self, get_args
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jaxtyping import Array, Float
 
 from ddpg_jax.algorithm import categorical, networks
 from ddpg_jax.algorithm.categorical import ReturnRange
 from ddpg_jax.algorithm.normalize import Units
 from ddpg_jax.algorithm.optimization import Network
+from ddpg_jax.backends.types import Params, PRNGKey, PyTree, Scalar
+from ddpg_jax.buffers.transitions import Action, Obs
 from ddpg_jax.config.config import Config, Reduction
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.spaces.bijectors import TanhBijector
 from ddpg_jax.spaces.choices import Choices
 from ddpg_jax.spaces.packing import Packing
 
+# One number for each observation, such as Q(s, a).
+Value = Float[Array, "*batch"]
+
 # As in the code of SAC's authors.
-_LOG_DEVIATIONS = (-20.0, 2.0)
+_LOG_STD_RANGE = (-20.0, 2.0)
 
 
 class LearnerState(struct.PyTreeNode):
-    """`temperature` learns the logarithm of a factor on `Config.temperature`."""
+    """Everything that the learner has learned.
+
+    Attributes:
+        actor: The actor's weights, target weights and optimiser state.
+        critic: The same for the critics. If there are several, the weights are a tuple.
+        units: The action's bounds, and the statistics that scale observations and rewards.
+        temperature: For a stochastic actor, the log of a learned factor on `Config.temperature`.
+        returns: For categorical critics without a fixed range, the range of returns so far.
+        observations: How an observation is flattened into a vector.
+        actor_observations: The same for the part of an observation that the actor sees.
+        actions: How an action is flattened into a vector.
+        architecture: `Config.architecture`, kept so that a continued run cannot change it.
+    """
 
     actor: Network
     critic: Network
@@ -39,84 +61,95 @@ class LearnerState(struct.PyTreeNode):
 
 
 class Choice(NamedTuple):
-    """An action in [-1, 1], the mean before tanh, and a stochastic actor's log-density.
+    """The result of the actor's forward pass.
 
-    A discrete action is 1 at the chosen values and -1 at the others. Its `pre_tanh` is the logits,
-    and its `log_prob` the expected one.
+    Attributes:
+        action: The action, in [-1, 1]. A discrete one is 1 at the chosen values and -1 elsewhere.
+        pre_tanh: The mean before tanh, or for a discrete action the logits.
+        log_prob: log pi(action | obs), if a stochastic actor has sampled. For a discrete action it
+            is the expectation of that, the negative entropy.
     """
 
-    action: jax.Array
-    pre_tanh: jax.Array
-    log_prob: Any = None
+    action: Float[Array, "*batch action"]
+    pre_tanh: Float[Array, "*batch action"]
+    log_prob: Float[Array, "*batch"] | None = None
 
 
 def actor_module(config: Config, actions: Packing) -> Any:
+    """Returns the actor's flax module: `config.actor`, or else the built-in one."""
     if config.actor is not None:
         return config.actor
-    residual = config.architecture == "residual"
-    return networks.Actor(_outputs(config, actions), config.actor_hidden or config.hidden, residual)
+    hidden, residual = config.actor_hidden or config.hidden, config.architecture == "residual"
+    return networks.Actor(_actor_output_size(config, actions), hidden, residual)
 
 
-def samples(config: Config, actions: Packing) -> bool:
-    """Whether the actor gives a distribution, from which it draws to explore and to learn."""
+def samples_actions(config: Config, actions: Packing) -> bool:
+    """Whether the actor outputs a distribution, which it samples both to explore and to learn."""
     return config.temperature is not None or actions.choices is not None
 
 
 def choose(
     config: Config,
     state: LearnerState,
-    weights: Any,
-    obs: jax.Array,
-    noise: Any = None,
-    scale: Any = 1.0,
+    weights: Params,
+    obs: Float[Array, "*batch obs"],
+    noise: Float[Array, "*batch action"] | None = None,
+    scale: Scalar = 1.0,
 ) -> Choice:
-    """A stochastic or discrete actor samples if it is given standard normal `noise`."""
+    """Applies the actor with `weights` to normalised observations.
+
+    Without `noise`, the action is tanh(mean), or the discrete action with the highest logits. With
+    standard normal `noise`, a stochastic actor returns the reparameterised sample
+    tanh(mean + std * scale * noise) and its log-density (Haarnoja et al. 2018), and a discrete
+    actor returns a Gumbel-softmax sample. A deterministic actor ignores the noise.
+    """
     actions, units = state.actions, state.units
     obs = state.observations.select(obs, state.actor_observations)
     output = actor_module(config, actions).apply(weights, obs)
-    _check_output("actor", output, obs, (*obs.shape[:-1], _outputs(config, actions)))
+    _check_output("actor", output, obs, (*obs.shape[:-1], _actor_output_size(config, actions)))
     mean = output[..., : actions.size]
-    if noise is None or not samples(config, actions):
+    if noise is None or not samples_actions(config, actions):
         return Choice(greedy(actions, units, output), mean)
     if actions.choices:
         return _gumbel_softmax(config, actions.choices, output, scale * _as_gumbel(noise))
-    noise, log_deviation = scale * noise, jnp.clip(output[..., actions.size :], *_LOG_DEVIATIONS)
-    sample = mean + jnp.exp(log_deviation) * noise
-    log_prob = -(noise**2 + math.log(2 * math.pi)) / 2 - log_deviation
+    epsilon, log_std = scale * noise, jnp.clip(output[..., actions.size :], *_LOG_STD_RANGE)
+    sample = mean + jnp.exp(log_std) * epsilon
+    log_prob = -(epsilon**2 + math.log(2 * math.pi)) / 2 - log_std
     log_prob -= TanhBijector().log_abs_det_jacobian(sample)
-    return Choice(units.squash(sample), mean, units.where_free(log_prob).sum(-1))
+    return Choice(units.squash(sample), mean, units.mask_fixed(log_prob).sum(-1))
 
 
-def greedy(actions: Packing, units: Units, output: jax.Array) -> jax.Array:
-    """The action that an actor's output stands for without noise."""
+def greedy(actions: Packing, units: Units, output: Float[Array, "*batch outputs"]) -> Action:
+    """Turns the actor's output into the action in [-1, 1] that it takes without noise."""
     if actions.choices:
         return 2 * actions.choices.best(output) - 1
     return units.squash(output[..., : actions.size])
 
 
-def _gumbel_softmax(config: Config, choices: Choices, logits: jax.Array, noise: Any) -> Choice:
-    """Straight through (Jang et al. 2017): a one-hot sample with the softmax's gradient."""
-    soft = choices.each(jax.nn.softmax, logits + noise)
-    sample = choices.best(logits + noise) + (soft - jax.lax.stop_gradient(soft))
+def _gumbel_softmax(config: Config, choices: Choices, logits: Action, gumbel: Action) -> Choice:
+    """The straight-through estimator (Jang et al. 2017): one-hot, with the softmax's gradient."""
+    soft = choices.each(jax.nn.softmax, logits + gumbel)
+    sample = choices.best(logits + gumbel) + (soft - jax.lax.stop_gradient(soft))
     if config.temperature is None:
         return Choice(2 * sample - 1, logits)
-    log_chances = choices.each(jax.nn.log_softmax, logits)
-    return Choice(2 * sample - 1, logits, (jnp.exp(log_chances) * log_chances).sum(-1))
+    log_probs = choices.each(jax.nn.log_softmax, logits)
+    return Choice(2 * sample - 1, logits, (jnp.exp(log_probs) * log_probs).sum(-1))
 
 
-def _as_gumbel(normal: jax.Array) -> jax.Array:
-    """By quantile, so that noise that is correlated in time stays so."""
-    share = jax.lax.erfc(-jnp.clip(normal, -5, 5) / math.sqrt(2)) / 2
-    return -jnp.log(-jnp.log(share))
+def _as_gumbel(normal: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Maps normal noise to Gumbel noise by quantile, which keeps its correlation in time."""
+    quantile = jax.lax.erfc(-jnp.clip(normal, -5, 5) / math.sqrt(2)) / 2
+    return -jnp.log(-jnp.log(quantile))
 
 
-def _outputs(config: Config, actions: Packing) -> int:
-    """A Gaussian actor gives the means, and then the logarithms of the deviations."""
+def _actor_output_size(config: Config, actions: Packing) -> int:
+    """A Gaussian actor outputs the means, and then the log standard deviations."""
     is_gaussian = config.temperature is not None and actions.choices is None
     return actions.size * (2 if is_gaussian else 1)
 
 
-def temperature(config: Config, state: LearnerState) -> jax.Array:
+def temperature(config: Config, state: LearnerState) -> Float[Array, ""]:
+    """Returns alpha, the current weight on a stochastic actor's entropy."""
     assert state.temperature is not None
     assert config.temperature is not None
     return config.temperature * jnp.exp(state.temperature.weights)
@@ -124,92 +157,96 @@ def temperature(config: Config, state: LearnerState) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Critics:
-    """Several critics of one shape. Their weights are a tuple, and a lone critic's are bare."""
+    """An ensemble of `count` critics that share one flax module.
+
+    Its weights are a tuple with an entry for each critic. A single critic's are not in a tuple.
+    """
 
     module: Any
     count: int
     atoms: int | None
 
     @classmethod
-    def of(cls, config: Config) -> "Critics":
-        kind = config.architecture
+    def of(cls, config: Config) -> Self:
+        """Returns the ensemble of `config.critic`, or else of the built-in critic."""
+        kind, hidden, atoms = config.architecture, config.hidden, config.atoms
         if config.critic is not None:
-            module: Any = config.critic
-        elif kind == "paper":
-            module = networks.PaperCritic(config.hidden, config.atoms)
-        else:
-            module = networks.Critic(
-                config.hidden, kind == "layer_norm", config.atoms, kind == "residual"
-            )
-        return cls(module, config.critics, config.atoms)
+            return cls(config.critic, config.critics, atoms)
+        if kind == "paper":
+            return cls(networks.PaperCritic(hidden, atoms), config.critics, atoms)
+        module = networks.Critic(hidden, kind == "layer_norm", atoms, residual=kind == "residual")
+        return cls(module, config.critics, atoms)
 
-    def init(self, key: jax.Array, obs: jax.Array, action: jax.Array) -> Any:
+    def init(self, key: PRNGKey, obs: Obs, action: Action) -> Params:
+        """Initialises each critic independently."""
         if self.count == 1:
             return self.module.init(key, obs, action)
         # One draw for all, since each call to the generator is slow to compile.
-        stacked = jax.vmap(lambda key: self.module.init(key, obs, action))(
-            jax.random.split(key, self.count)
-        )
+        keys = jax.random.split(key, self.count)
+        stacked = jax.vmap(lambda key: self.module.init(key, obs, action))(keys)
         return tuple(jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(self.count))
 
-    def outputs(self, weights: Any, obs: jax.Array, action: jax.Array) -> list[jax.Array]:
-        """Each critic's values `[B]`, or its logits `[B, atoms]`."""
+    def outputs(self, weights: Params, obs: Obs, action: Action) -> list[Array]:
+        """Returns each critic's values `[batch]`, or its logits `[batch, atoms]`."""
         outputs, batch = [], obs.shape[:-1]
-        each = [weights] if self.count == 1 else weights
-        for output in networks.apply_critics(self.module, each, obs, action):
+        per_critic = [weights] if self.count == 1 else weights
+        for output in networks.apply_critics(self.module, per_critic, obs, action):
             if self.atoms is None and jnp.shape(output) == (*batch, 1):
                 output = output[..., 0]
             _check_output("critic", output, obs, (*batch, self.atoms) if self.atoms else batch)
             outputs.append(output)
         return outputs
 
-    def values(self, weights: Any, support: Any, obs: jax.Array, action: jax.Array) -> list[Any]:
+    def values(
+        self, weights: Params, support: Float[Array, " atoms"] | None, obs: Obs, action: Action
+    ) -> list[Value]:
+        """Returns each critic's Q(obs, action). A categorical critic's is its mean on `support`."""
         outputs = self.outputs(weights, obs, action)
-        return [categorical.mean(logits, support) for logits in outputs] if self.atoms else outputs
+        return outputs if support is None else [categorical.mean(x, support) for x in outputs]
 
 
-def support(config: Config, state: LearnerState) -> jax.Array | None:
-    """The values of a categorical critic's atoms."""
+def support(config: Config, state: LearnerState) -> Float[Array, " atoms"] | None:
+    """Returns the values of a categorical critic's atoms, or None for a scalar critic."""
     if config.atoms is None:
         return None
-    given: Any = config.value_min, config.value_max
-    low, high = state.returns.ends if state.returns else given
-    share = jnp.linspace(0, 1, config.atoms, dtype=jnp.float32)
-    return (low + share * (high - low)) / state.units.value_unit(config.reward_scale)
+    fixed_range: Any = config.value_min, config.value_max
+    low, high = state.returns.ends if state.returns else fixed_range
+    fraction = jnp.linspace(0, 1, config.atoms, dtype=jnp.float32)
+    return (low + fraction * (high - low)) / state.units.value_unit(config.reward_scale)
 
 
 def value(
     config: Config,
     state: LearnerState,
-    weights: Any,
-    obs: jax.Array,
-    action: jax.Array,
+    weights: Params,
+    obs: Float[Array, "*batch obs"],
+    action: Float[Array, "*batch action"],
     reduction: Reduction = "mean",
-) -> jax.Array:
-    """The critics' values `[B]`, combined."""
+) -> Float[Array, "*batch"]:
+    """Returns Q(obs, action): the "mean" or "min" of the critics with `weights`, or the "first"."""
     if reduction == "first" and config.critics > 1:  # A fused kernel would compute them all.
         weights = weights[:1]
-    return reduced(
-        Critics.of(config).values(weights, support(config, state), obs, action), reduction
-    )
+    values = Critics.of(config).values(weights, support(config, state), obs, action)
+    return reduce_critics(values, reduction)
 
 
-def outputs(config: Config, weights: Any, obs: jax.Array, action: jax.Array) -> list[jax.Array]:
-    """Each critic's values `[B]`, or its logits `[B, atoms]`."""
+def outputs(config: Config, weights: Params, obs: Obs, action: Action) -> list[Array]:
+    """Returns a list with each critic's values `[batch]`, or its logits `[batch, atoms]`."""
     return Critics.of(config).outputs(weights, obs, action)
 
 
-def reduced(each: Sequence[jax.Array], reduction: Reduction) -> jax.Array:
+def reduce_critics(arrays: Sequence[Array], reduction: Reduction) -> Array:
+    """Combines one array from each critic, elementwise."""
     if reduction not in get_args(Reduction):
         raise unknown_name("reduction", reduction, get_args(Reduction))
-    if reduction == "first" or len(each) == 1:
-        return each[0]
+    if reduction == "first" or len(arrays) == 1:
+        return arrays[0]
     if reduction == "min":
-        return functools.reduce(jnp.minimum, each)
-    return functools.reduce(jnp.add, each) / len(each)
+        return functools.reduce(jnp.minimum, arrays)
+    return functools.reduce(jnp.add, arrays) / len(arrays)
 
 
-def _check_output(name: str, output: Any, obs: jax.Array, expected: tuple[int, ...]) -> None:
+def _check_output(name: str, output: PyTree, obs: Obs, expected: tuple[int, ...]) -> None:
     if getattr(output, "shape", None) != expected:
         raise InputError(
             f"For observations of shape {obs.shape}, this configuration's {name} must give one "

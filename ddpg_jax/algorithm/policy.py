@@ -1,4 +1,4 @@
-"""A trained actor and critic, as functions in the environment's own units."""
+"""A trained actor and critic, as functions in the environment's units."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
@@ -7,27 +7,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import Array, Float, UInt32
 
 from ddpg_jax.algorithm import models
 from ddpg_jax.algorithm.normalize import Units
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.fingerprints import Fingerprint, traced, tracing
 from ddpg_jax.backends.matmuls import multiplying_in
+from ddpg_jax.backends.types import Params, PyTree
+from ddpg_jax.buffers.transitions import Action, Obs
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Packing
 
 
 class _Trained(struct.PyTreeNode):
+    """A network with its weights, and the conversions of its inputs and outputs."""
+
     network: Any = struct.field(pytree_node=False)
     observations: Packing = struct.field(pytree_node=False)
     actions: Packing = struct.field(pytree_node=False)
-    weights: Any
+    weights: Params
     units: Units
-    # Of a user's own network, so that it is traced anew if what it reads has changed.
+    # A custom network's fingerprint, so that it is traced again if what it reads has changed.
     version: bytes | None = struct.field(pytree_node=False, default=None, kw_only=True)
 
     def versioned(self) -> Self:
-        def trace() -> Any:
+        """Returns a copy whose `version` is the fingerprint of the network's code as it is now."""
+
+        def trace() -> object:
             obs, action = (np.zeros((1, x.size), "f") for x in (self.observations, self.actions))
             return traced(self._from_scratch, keys.root(0), obs, action)[0]
 
@@ -35,15 +42,16 @@ class _Trained(struct.PyTreeNode):
         with ThreadPoolExecutor(1) as thread:
             return self.replace(version=thread.submit(Fingerprint.of, trace).result().digest)
 
-    def _from_scratch(self, root: jax.Array, obs: jax.Array, action: jax.Array) -> Any:
-        """The outputs of a new network, since `weights` may be those of a batch of agents."""
+    def _from_scratch(self, root: UInt32[Array, " 2"], obs: Obs, action: Action) -> PyTree:
+        """Applies newly initialised weights, since `weights` may be those of a batch of agents."""
         return self.network.apply(self.network.init(keys.wrap(root), obs), obs)
 
-    def _rows(self, obs: jax.Array) -> jax.Array:
-        """With exactly one batch axis, which a user's network may count on."""
-        return self.units.observation(obs.reshape(-1, self.observations.size))
+    def _inputs(self, obs: Obs) -> Float[Array, "rows obs"]:
+        """Normalises observations into exactly one batch axis, as a custom network may expect."""
+        return self.units.normalize_obs(obs.reshape(-1, self.observations.size))
 
     def check_one_agent(self) -> None:
+        """Raises `InputError` if this is a batch of agents, as `jax.vmap` returns."""
         if self.units.bounds.low.ndim != 1:
             raise InputError(
                 "This holds a batch of agents. Call it under `jax.vmap`, or pick one agent with "
@@ -52,9 +60,10 @@ class _Trained(struct.PyTreeNode):
 
 
 class Policy(_Trained):
-    """Maps a raw observation, or any batch of them, to actions within the bounds. A pytree."""
+    """A trained actor without exploration noise. It is a pytree, so it works under `jit`."""
 
-    def __call__(self, obs: Any) -> Any:
+    def __call__(self, obs: PyTree) -> Any:
+        """Maps a raw observation, or a batch with any leading axes, to actions within bounds."""
         self.check_one_agent()
         action = self.act(self.observations.pack(obs, batched=True))
         (declared,) = self.actions.parts
@@ -63,27 +72,33 @@ class Policy(_Trained):
             return np.asarray(action, declared.dtype)[()]  # JAX has no int64 by default.
         return action
 
-    def choose(self, obs: jax.Array) -> jax.Array:
-        """From flat observations to flat actions in [-1, 1]. A stochastic actor's mean."""
+    def choose(self, obs: Float[Array, "*batch obs"]) -> Float[Array, "*batch action"]:
+        """Maps flat raw observations to actions in [-1, 1]. A stochastic actor gives tanh(mean)."""
         # In float32, so that it acts alike on every device, and exported.
         with multiplying_in("float32"), tracing(self.version):
-            output = self.network.apply(self.weights, self._rows(obs))
-        choice = models.greedy(self.actions, self.units, output)
-        return choice.reshape(*obs.shape[:-1], self.actions.size)
+            output = self.network.apply(self.weights, self._inputs(obs))
+        action = models.greedy(self.actions, self.units, output)
+        return action.reshape(*obs.shape[:-1], self.actions.size)
 
     @jax.jit
-    def act(self, obs: jax.Array) -> jax.Array:
-        """From flat observations to actions."""
+    def act(self, obs: Float[Array, "*batch obs"]) -> Array:
+        """Maps flat raw observations to actions of the environment's shape and bounds."""
         return self.actions.unpack(self.units.bounds.forward(self.choose(obs)))
 
 
 class QFunction(_Trained):
-    """Maps raw observations and actions to one discounted return for each pair. A pytree."""
+    """The mean of the trained critics. It is a pytree, so it works under `jit`.
 
-    value_unit: jax.Array
-    support: jax.Array | None
+    Attributes:
+        value_unit: The reward that a critic's output of 1 stands for.
+        support: The atoms of categorical critics, in the networks' units.
+    """
 
-    def __call__(self, obs: Any, action: Any) -> jax.Array:
+    value_unit: Float[Array, ""]
+    support: Float[Array, " atoms"] | None
+
+    def __call__(self, obs: PyTree, action: PyTree) -> Float[Array, "*batch"]:
+        """Returns Q(obs, action) in reward units, for raw inputs with the same leading axes."""
         self.check_one_agent()
         flat_obs = self.observations.pack(obs, batched=True)
         flat_action = self.actions.pack(action, batched=True)
@@ -95,12 +110,12 @@ class QFunction(_Trained):
             )
         return self._value(flat_obs, flat_action)
 
-    def _from_scratch(self, root: jax.Array, obs: jax.Array, action: jax.Array) -> Any:
+    def _from_scratch(self, root: UInt32[Array, " 2"], obs: Obs, action: Action) -> PyTree:
         return self.network.outputs(self.network.init(keys.wrap(root), obs, action), obs, action)
 
     @jax.jit
-    def _value(self, obs: jax.Array, action: jax.Array) -> jax.Array:
+    def _value(self, obs: Obs, action: Action) -> Float[Array, "*batch"]:
         action = self.units.bounds.inverse(action.reshape(-1, self.actions.size))
         with tracing(self.version):
-            values = self.network.values(self.weights, self.support, self._rows(obs), action)
+            values = self.network.values(self.weights, self.support, self._inputs(obs), action)
         return self.value_unit * jnp.stack(values).mean(0).reshape(obs.shape[:-1])

@@ -1,93 +1,119 @@
-"""From replay to the batch of one update, and from its errors back to priorities."""
+"""Sampling a batch from the replay buffer, and updating its priorities afterwards.
+
+Prioritised replay is the proportional variant of Schaul et al. 2016.
+"""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, UInt32
 
 from ddpg_jax.algorithm import models, noise
+from ddpg_jax.algorithm.losses import Info
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys
+from ddpg_jax.backends.types import Predicate, PRNGKey
 from ddpg_jax.buffers import priorities
 from ddpg_jax.buffers.replay import Cursor, Replay
-from ddpg_jax.buffers.transitions import Batch
+from ddpg_jax.buffers.transitions import Action, Batch, Obs
 from ddpg_jax.config.config import Config
 from ddpg_jax.spaces.packing import Packing
 
-# Every row keeps some chance, and no sum of priorities overflows.
-_ERRORS = (1e-6, 1e20)
+# Errors are clipped, so that every row can be drawn and no sum of priorities overflows.
+_ERROR_RANGE = (1e-6, 1e20)
 
 
 class Draws(NamedTuple):
-    """Everything random about an update. What a configuration does not use is None."""
+    """All the random numbers of one update. Those that a configuration does not use are None.
 
-    bits: jax.Array
-    uniforms: jax.Array | None
-    noise: jax.Array | None
-    key: jax.Array | None
+    They are drawn ahead for many updates at once, which is faster than splitting a key in each.
+
+    Attributes:
+        bits: Random integers that pick the rows in uniform sampling.
+        uniforms: Numbers that pick the rows in prioritised sampling, one for each tree level.
+        noise: The standard normal numbers of `Batch.noise`.
+        key: A key for custom losses and metrics.
+    """
+
+    bits: UInt32[Array, " batch"]
+    uniforms: Float[Array, "levels batch"] | None
+    noise: Float[Array, "draws batch action"] | None
+    key: PRNGKey | None
 
 
 def shapes(config: Config, actions: Packing) -> list[tuple[int, ...]]:
-    """Of the random words that `draws` takes."""
-    noises = 2 if models.samples(config, actions) else int(config.target_noise is not None)
-    has_key = config.priority_exponent is not None or _runs_own_code(config)
-    return [(config.batch_size,), (noises, config.batch_size, actions.size), (2 * has_key,)]
+    """Returns the shapes of the three arrays of random uint32 words that `draws` takes."""
+    noises = 2 if models.samples_actions(config, actions) else int(config.target_noise is not None)
+    key_words = 2 if config.priority_exponent is not None or _has_custom_code(config) else 0
+    return [(config.batch_size,), (noises, config.batch_size, actions.size), (key_words,)]
 
 
-def draws(
-    config: Config, capacity: int, bits: jax.Array, normal: jax.Array, key: jax.Array
-) -> Draws:
-    uniforms = None
+def draws(config: Config, capacity: int, bits: Array, noise_bits: Array, key_bits: Array) -> Draws:
+    """Turns random uint32 words, of the sizes that `shapes` gives, into one update's draws."""
+
+    def level_uniforms(level: UInt32[Array, ""]) -> Float[Array, " batch"]:
+        # The offset keeps these keys apart from those that a custom loss derives.
+        key = jax.random.fold_in(keys.wrap(key_bits), 2**30 + level)
+        return noise.uniform(*keys.words(key, (config.batch_size,)))
+
+    uniforms, levels = None, priorities.depth(capacity)
     if config.priority_exponent is not None:
-
-        def of_level(level: jax.Array) -> jax.Array:
-            own = jax.random.fold_in(keys.wrap(key), 2**30 + level)  # Far from a user's splits.
-            return noise.uniform(*keys.words(own, (config.batch_size,)))
-
-        uniforms = jax.vmap(of_level)(jnp.arange(priorities.depth(capacity), dtype=jnp.uint32))
-    normals = noise.standard_normal(normal) if normal.size else None
-    return Draws(bits, uniforms, normals, keys.wrap(key) if _runs_own_code(config) else None)
-
-
-def draws_from(config: Config, capacity: int, actions: Packing, key: jax.Array) -> Draws:
-    return draws(config, capacity, *keys.words(key, *shapes(config, actions)))
+        uniforms = jax.vmap(level_uniforms)(jnp.arange(levels, dtype=jnp.uint32))
+    normals = noise.standard_normal(noise_bits) if noise_bits.size else None
+    return Draws(bits, uniforms, normals, keys.wrap(key_bits) if _has_custom_code(config) else None)
 
 
 @jax.named_scope("sampling")
 def sample(
-    config: Config, replay: Replay, cursor: Cursor, drawn: Draws, state: LearnerState | None
+    config: Config, replay: Replay, cursor: Cursor, draws: Draws, state: LearnerState | None
 ) -> Batch:
-    """Uniformly, unless both replay and the draws are prioritised."""
-    importance = None
-    if replay.priorities is None or drawn.uniforms is None:
-        rows = drawn.bits % jnp.uint32(cursor.filled)
+    """Samples a batch of n-step transitions, in the environment's units.
+
+    Sampling is uniform, unless `replay` has priorities and `draws` has uniforms. Row i is then
+    drawn with probability p_i / sum(p), and has the importance weight (min(p) / p_i)^beta, where
+    beta is `config.importance_exponent` and the minimum is over the batch.
+
+    Given `state`, a window of discrete actions ends before one that its policy would not take.
+    """
+    importance = is_off_policy = None
+    if replay.priorities is None or draws.uniforms is None:
+        rows = draws.bits % jnp.uint32(cursor.filled)
     else:
-        rows, priority = replay.priorities.draw(drawn.uniforms)
+        rows, priority = replay.priorities.draw(draws.uniforms)
         importance = (priority.min() / priority) ** config.importance_exponent
-    strays = functools.partial(_strays, config, state) if state and state.actions.choices else None
-    batch = replay.windows(cursor, rows, config.n_step, config.gamma, strays)
-    return batch._replace(rows=rows, importance=importance, noise=drawn.noise, key=drawn.key)
+    if state and state.actions.choices:
+        is_off_policy = functools.partial(_is_off_policy, config, state)
+    batch = replay.windows(cursor, rows, config.n_step, config.gamma, is_off_policy)
+    return batch._replace(rows=rows, importance=importance, noise=draws.noise, key=draws.key)
 
 
 @jax.named_scope("sampling")
-def reprioritized(
-    config: Config, replay: Replay, batch: Batch, info: dict[str, jax.Array], is_taken: Any = True
+def reprioritize(
+    config: Config, replay: Replay, batch: Batch, info: Info, is_taken: Predicate = True
 ) -> Replay:
+    """Sets the priorities of the batch's rows to |error|^`priority_exponent`, if `is_taken`."""
     if replay.priorities is None or config.priority_exponent is None:
         return replay
+    assert batch.rows is not None
     # A dropped row has weight 0. It keeps an ordinary priority, so as not to skew the importances.
-    error = jnp.clip(jnp.nan_to_num(abs(info["error"])), *_ERRORS)
+    error = jnp.clip(jnp.nan_to_num(abs(info["error"])), *_ERROR_RANGE)
     priority = jnp.where(batch.weight > 0, error, error.mean()) ** config.priority_exponent
-    return replay.replace(priorities=replay.priorities.written(batch.rows, priority, is_taken))
+    return replay.replace(priorities=replay.priorities.update(batch.rows, priority, is_taken))
 
 
-def _strays(config: Config, state: LearnerState, obs: jax.Array, action: jax.Array) -> jax.Array:
-    """As in Watkins's Q(lambda). Another discrete action is no small step from the policy's own."""
-    rows = state.units.observation(obs.reshape(-1, obs.shape[-1]))
-    own = models.choose(config, state, state.actor.weights, rows).action.reshape(action.shape)
-    return ((own > 0) != (action > 0)).any(-1)
+def _is_off_policy(
+    config: Config, state: LearnerState, obs: Obs, action: Action
+) -> Bool[Array, "*batch"]:
+    """Whether a stored discrete action is not the greedy one, as in Watkins's Q(lambda).
+
+    Unlike a noisy continuous action, another discrete action is no small step from the policy's.
+    """
+    rows = state.units.normalize_obs(obs.reshape(-1, obs.shape[-1]))
+    greedy = models.choose(config, state, state.actor.weights, rows).action.reshape(action.shape)
+    return ((greedy > 0) != (action > 0)).any(-1)
 
 
-def _runs_own_code(config: Config) -> bool:
+def _has_custom_code(config: Config) -> bool:
     return any((config.actor_loss, config.critic_loss, config.metrics))

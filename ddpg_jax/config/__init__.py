@@ -1,1 +1,1 @@
-"""`Config`: its fields, presets and the user's own parts, and how settings are named."""
+"""`Config`, which holds a run's hyperparameters and custom parts, and its presets."""

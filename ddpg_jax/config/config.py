@@ -12,17 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from ddpg_jax.backends.types import Predicate, Scalar
 from ddpg_jax.config import fields, parts
-from ddpg_jax.config.fields import (
-    choice,
-    count,
-    key_names,
-    named_numbers,
-    number,
-    part,
-    ratio,
-    widths,
-)
 from ddpg_jax.config.parts import NoiseProcess, Part
 from ddpg_jax.config.presets import preset_settings
 from ddpg_jax.errors import InputError, unknown_name
@@ -37,129 +28,135 @@ Decay = Literal["linear", "cosine"]
 
 
 class Config(struct.PyTreeNode):
-    """How to train. Counts and choices are static; every other number is a traced leaf."""
+    """The hyperparameters of a run. `Config.preset` gives those of a named algorithm.
 
-    steps: int = count(30_000, most=2**60)
+    It is a frozen pytree. Counts and choices are static, so changing one can compile a new program.
+    Every other number is a traced leaf, which `vmap` can batch and which never recompiles.
+    """
+
+    steps: int = fields.count(30_000, most=2**60)
     """Environment steps in all, rounded up to a whole vector step."""
-    num_envs: int = count(8)
+    num_envs: int = fields.count(8)
     """Environments that one agent steps side by side."""
-    updates_per_step: float = ratio(1)
+    updates_per_step: float = fields.ratio(1)
     """Updates after each vector step. 0.25 is one after every fourth."""
-    warmup_steps: int | None = count(None, least=0, most=2**60)
+    warmup_steps: int | None = fields.count(None, least=0, most=2**60)
     """Steps of random actions before the first update. None: 1,000, or half of a shorter run."""
-    batch_size: int = count(128)
+    batch_size: int = fields.count(128)
     """Transitions in each update."""
-    buffer_size: int = count(1_000_000)
-    """Transitions that replay keeps, rounded up to a whole vector step."""
-    n_step: int = count(3, most=1000)
-    """Rewards summed before the target bootstraps."""
-    hidden: tuple[int, ...] = widths((64, 64))
+    buffer_size: int = fields.count(1_000_000)
+    """Transitions that the replay buffer keeps, rounded up to a whole vector step."""
+    n_step: int = fields.count(3, most=1000)
+    """The n of n-step returns: rewards summed before the TD target bootstraps."""
+    hidden: tuple[int, ...] = fields.widths((64, 64))
     """Widths of the hidden layers, or of the residual blocks."""
-    architecture: Architecture = choice("layer_norm", get_args(Architecture))
+    architecture: Architecture = fields.choice("layer_norm", get_args(Architecture))
     """ReLU networks with LayerNorm in the critic, without it, the DDPG paper's, or SimBa's."""
-    normalize_observations: bool = choice(True, (False, True))
-    """Standardise each observed number by its running mean and deviation."""
-    evals: int = count(10, most=100_000)
+    normalize_observations: bool = fields.choice(True, (False, True))
+    """Standardise observations by their running mean and standard deviation."""
+    evals: int = fields.count(10, most=100_000)
     """Evaluations, evenly spaced, the last at the end."""
-    eval_episodes: int = count(16)
+    eval_episodes: int = fields.count(16)
     """Fresh episodes, without noise, in each evaluation."""
 
-    actor_lr: float = number(2e-3)
+    actor_lr: float = fields.number(2e-3)
     """The actor's learning rate."""
-    critic_lr: float = number(2e-3)
+    critic_lr: float = fields.number(2e-3)
     """The critics' learning rate."""
-    tau: float = number(0.05, most=1)
-    """Share of the way that the targets move towards the networks in each of the actor's steps."""
-    gamma: float = number(0.99, most=1)
-    """Discount per step."""
-    noise_scale: float = number(0.5)
-    """Deviation of the exploration noise, in half-widths of the action range."""
-    noise_correlation: float | None = number(0.9, most=1, optional=True)
+    tau: float = fields.number(0.05, most=1)
+    """The Polyak coefficient: target = tau * weights + (1 - tau) * target, at each actor update."""
+    gamma: float = fields.number(0.99, most=1)
+    """The discount factor."""
+    noise_scale: float = fields.number(0.5)
+    """Standard deviation of the exploration noise, in half-widths of the action range."""
+    noise_correlation: float | None = fields.number(0.9, most=1, optional=True)
     """Correlation of successive Gaussian noises (Ornstein-Uhlenbeck). None: white."""
-    reward_scale: float | None = number(0.3, optional=True)
+    reward_scale: float | None = fields.number(0.3, optional=True)
     """Root mean square to which the critic's rewards are scaled. None: raw rewards."""
-    saturation_penalty: float | None = number(5e-3, optional=True)
+    saturation_penalty: float | None = fields.number(5e-3, optional=True)
     """Weight on the actor's squared output before tanh. None: no penalty."""
-    env_params: dict[str, Any] = named_numbers()
+    env_params: dict[str, Any] = fields.named_numbers()
     """Overrides of the environment's parameters, by name."""
-    extra: dict[str, Any] = named_numbers()
-    """Numbers for your own parts to read, by name."""
+    extra: dict[str, Any] = fields.named_numbers()
+    """Named hyperparameters for custom losses and other custom parts to read."""
 
     # Run folders made before a field existed lack it, so its default must leave the part off.
-    env_ranges: dict[str, Any] = named_numbers()
+    env_ranges: dict[str, Any] = fields.named_numbers()
     """Parameters of the environment to draw anew for each episode, each with its (low, high)."""
-    actor_hidden: tuple[int, ...] | None = widths(None)
+    actor_hidden: tuple[int, ...] | None = fields.widths(None)
     """The actor's widths. None: those in hidden."""
-    actor_observation: tuple[str, ...] | None = key_names()
+    actor_observation: tuple[str, ...] | None = fields.key_names()
     """Keys of a dict observation that the actor sees, or "*". None: all but privileged_state."""
-    critics: int = count(1, most=64)
+    critics: int = fields.count(1, most=64)
     """How many critics learn side by side."""
-    target_reduction: Reduction = choice("min", get_args(Reduction))
-    """How the critics' values are combined in their target."""
-    actor_reduction: Reduction = choice("first", get_args(Reduction))
-    """How they are combined for the actor."""
-    policy_delay: int = count(1, most=100)
-    """Critic steps for each step of the actor and the targets."""
-    target_noise: float | None = number(None)
-    """Deviation of the noise that smooths the target's action, in half-widths. None: no noise."""
-    target_noise_clip: float = number(0.5)
-    """The most that this noise can be."""
+    target_reduction: Reduction = fields.choice("min", get_args(Reduction))
+    """How the critics' values are combined in the TD target."""
+    actor_reduction: Reduction = fields.choice("first", get_args(Reduction))
+    """How the critics' values are combined in the actor's loss."""
+    policy_delay: int = fields.count(1, most=100)
+    """Critic updates for each update of the actor and the target networks, as in TD3."""
+    target_noise: float | None = fields.number(None)
+    """Standard deviation of TD3's target policy smoothing, in half-widths. None: no smoothing."""
+    target_noise_clip: float = fields.number(0.5)
+    """The bound to which the target noise is clipped."""
 
-    atoms: int | None = count(None, least=2, most=4096)
+    atoms: int | None = fields.count(None, least=2, most=4096)
     """Atoms of a categorical critic. None: a scalar critic."""
-    value_min: float | None = number(None, least=-math.inf)
+    value_min: float | None = fields.number(None, least=-math.inf)
     """The lowest atom, in reward units. None: follow the returns seen so far."""
-    value_max: float | None = number(None, least=-math.inf)
-    """The highest atom, likewise."""
+    value_max: float | None = fields.number(None, least=-math.inf)
+    """The highest atom, in reward units. None: follow the returns seen so far."""
 
-    temperature: float | None = number(None)
-    """The first weight on the entropy of a stochastic actor. None: a deterministic actor."""
-    temperature_lr: float = number(3e-4)
+    temperature: float | None = fields.number(None)
+    """The initial entropy weight (alpha) of a stochastic actor. None: a deterministic actor."""
+    temperature_lr: float = fields.number(3e-4)
     """The temperature's learning rate."""
-    target_entropy: float = number(-1.0, least=-math.inf, most=math.log(2))
-    """The entropy that the temperature steers to, for each action dimension on [-1, 1]."""
+    target_entropy: float = fields.number(-1.0, least=-math.inf, most=math.log(2))
+    """The temperature's target entropy, for each action dimension on [-1, 1]."""
 
-    priority_exponent: float | None = number(None, most=1)
-    """Replay a transition in proportion to its last error to this power. None: uniformly."""
-    importance_exponent: float = number(0.4, most=1)
-    """How far the critic's loss corrects for priorities at first."""
-    importance_steps: float = number(100_000)
-    """Environment steps over which that rises to 1."""
+    priority_exponent: float | None = fields.number(None, most=1)
+    """Prioritised replay samples in proportion to the TD error to this power. None: uniformly."""
+    importance_exponent: float = fields.number(0.4, most=1)
+    """The initial exponent (beta) of the importance weights in prioritised replay."""
+    importance_steps: float = fields.number(100_000)
+    """Environment steps over which importance_exponent rises to 1."""
 
-    noise: Noise | NoiseProcess = choice("gaussian", get_args(Noise), part=parts.NOISE)
+    noise: Noise | NoiseProcess = fields.choice("gaussian", get_args(Noise), part=parts.NOISE)
     """The exploration noise. Only Gaussian noise has a noise_correlation."""
-    noise_scale_min: float | None = number(None)
+    noise_scale_min: float | None = fields.number(None)
     """Spread the environments' noise scales evenly from this to noise_scale. None: all alike."""
-    noise_decay_steps: float | None = number(None)
+    noise_decay_steps: float | None = fields.number(None)
     """Environment steps over which the noise decays. None: it does not."""
-    noise_decay_to: float = number(0.1)
-    """The share of the noise that is left after that."""
+    noise_decay_to: float = fields.number(0.1)
+    """The fraction of the noise that is left after its decay."""
 
-    lr_decay_steps: float | None = number(None)
+    lr_decay_steps: float | None = fields.number(None)
     """Environment steps over which actor_lr and critic_lr decay. None: they do not."""
-    lr_decay_to: float = number(0.1)
-    """The share of the rates that is left after that."""
-    decay: Decay = choice("linear", get_args(Decay))
-    """The shape of both decays."""
-    gradient_clip: float | None = number(None)
+    lr_decay_to: float = fields.number(0.1)
+    """The fraction of the learning rates that is left after their decay."""
+    decay: Decay = fields.choice("linear", get_args(Decay))
+    """The shape of the decay of the noise and of the learning rates."""
+    gradient_clip: float | None = fields.number(None)
     """The largest norm of the actor's gradient, and of the critics'. None: no limit."""
-    weight_decay: float | None = number(None)
+    weight_decay: float | None = fields.number(None)
     """Decay of every weight per unit of learning rate, as in AdamW. None: no decay."""
-    precision: Precision = choice("default", get_args(Precision))
-    """Of the matmuls in an update. By default the device's: float32, TF32 or bfloat16."""
-    kernels: Kernels = choice("auto", get_args(Kernels))
-    """Run the networks on fused GPU kernels or on XLA's. auto: those that the card runs faster."""
+    precision: Precision = fields.choice("default", get_args(Precision))
+    """The precision of an update's matmuls. By default the device's: float32, TF32 or bfloat16."""
+    kernels: Kernels = fields.choice("auto", get_args(Kernels))
+    """Run the networks on fused GPU kernels or on XLA's. auto: those that the GPU runs faster."""
 
-    actor: Part | None = part(parts.MODULE)
-    critic: Part | None = part(parts.MODULE)
-    optimizer: Part | None = part(parts.OPTIMIZER)
-    actor_loss: Part | None = part(parts.FUNCTION)
-    critic_loss: Part | None = part(parts.FUNCTION)
-    metrics: Part | None = part(parts.FUNCTION)
+    # Custom parts, which replace or extend the built-in ones. docs/own-parts.md describes each.
+    actor: Part | None = fields.part(parts.MODULE)
+    critic: Part | None = fields.part(parts.MODULE)
+    optimizer: Part | None = fields.part(parts.OPTIMIZER)
+    actor_loss: Part | None = fields.part(parts.FUNCTION)
+    critic_loss: Part | None = fields.part(parts.FUNCTION)
+    metrics: Part | None = fields.part(parts.FUNCTION)
 
-    def __new__(cls, *_: Any, **given: Any) -> Self:
-        for name in given.keys() - cls.__dataclass_fields__.keys():
-            checked(name, given[name])
+    def __new__(cls, *_: object, **settings: object) -> Self:
+        # An unknown name gets a suggestion here, before `__init__` would raise a TypeError.
+        for name in settings.keys() - cls.__dataclass_fields__.keys():
+            checked(name, settings[name])
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -169,49 +166,42 @@ class Config(struct.PyTreeNode):
             raise InputError(conflict)
 
     @classmethod
-    def preset(cls, name: str, **changes: Any) -> Self:
-        """A named algorithm, with `changes` applied."""
-        return cls(**{**preset_settings(name), **changes})
+    def preset(cls, name: str, **changes: object) -> Self:
+        """Returns the configuration of a named algorithm, such as "td3", with `changes` applied."""
+        return cls(**preset_settings(name) | changes)
 
     def settings(self) -> dict[str, Any]:
-        """Every field, by name."""
+        """Returns every field's value, by name."""
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def custom_parts(self) -> dict[str, Any]:
-        """The fields that hold the user's code."""
+        """Returns the fields that hold custom code, by name."""
         return {name: x for name in _PARTS if parts.is_part(x := getattr(self, name))}
 
     def ignored(self) -> dict[str, str]:
-        """The settings that no built-in part reads here, and what each needs to have an effect."""
-        actor, critic = self.actor is None, self.critic is None
+        """Maps each field that no built-in part reads here to what it needs to have an effect."""
+        builtin_actor, builtin_critic = self.actor is None, self.critic is None
+        reads_hidden = builtin_critic or (builtin_actor and not self.actor_hidden)
+        reads_architecture = builtin_critic or (builtin_actor and self.architecture == "residual")
+        # For each requirement: whether it is met, and the fields that have it. The last one wins.
         needs = {
             "critics above 1": (self.critics > 1, ["target_reduction", "actor_reduction"]),
             "Gaussian noise": (self.noise == "gaussian", ["noise_correlation"]),
             "a decay": ((self.lr_decay_steps, self.noise_decay_steps) != (None, None), ["decay"]),
-            **{
-                switch: (getattr(self, switch) is not None, own)
-                for switch, own in _SWITCHES.items()
-            },
+            **{name: (getattr(self, name) is not None, names) for name, names in _SWITCHES.items()},
             "a custom part that reads it": (False, ["extra", *(f"extra.{x}" for x in self.extra)]),
-            "a built-in network": (critic or (actor and not self.actor_hidden), ["hidden"]),
-            "the built-in actor": (actor, ["actor_hidden"]),
-            "the built-in critic": (
-                critic or (actor and self.architecture == "residual"),
-                ["architecture"],
-            ),
-            **{
-                f"the built-in {part}, or a custom one that reads it": (
-                    getattr(self, part) is None,
-                    own,
-                )
-                for part, own in _REPLACED.items()
-            },
+            "a built-in network": (reads_hidden, ["hidden"]),
+            "the built-in actor": (builtin_actor, ["actor_hidden"]),
+            "the built-in critic": (reads_architecture, ["architecture"]),
         }
+        for part, names in _REPLACED.items():
+            is_builtin = getattr(self, part) is None
+            needs[f"the built-in {part}, or a custom one that reads it"] = is_builtin, names
         return {name: need for need, (met, names) in needs.items() if not met for name in names}
 
     @contextlib.contextmanager
     def naming_missing_extras(self) -> Iterator[None]:
-        """For tracing the user's parts."""
+        """While custom parts are traced, turns a `KeyError` from `extra` into a clear error."""
         try:
             yield
         except KeyError as error:
@@ -219,18 +209,21 @@ class Config(struct.PyTreeNode):
                 raise
             raise unknown_name("entry of config.extra", error.args[0], self.extra) from error
 
-    def at(self, steps: Any) -> Self:
-        """With the rates, the noise and the importance exponent as they are after `steps`."""
+    def at(self, steps: Scalar) -> Self:
+        """Returns the configuration with its schedules applied after `steps` environment steps.
 
-        def progress(horizon: Any) -> jax.Array:
+        The schedules decay the learning rates and the noise, and raise `importance_exponent` to 1.
+        """
+
+        def progress(horizon: float) -> jax.Array:
             return jnp.minimum(jnp.float32(steps) / jnp.maximum(horizon, 1), 1)
 
-        def decayed(names: list[str], horizon: Any, final: Any) -> dict[str, Any]:
-            done = progress(horizon)
-            share = 1 + (final - 1) * (
-                done if self.decay == "linear" else jnp.sin(done * math.pi / 2) ** 2
-            )
-            return {name: x * share for name in names if (x := getattr(self, name)) is not None}
+        def decayed(names: list[str], horizon: float, final: float) -> dict[str, jax.Array]:
+            done, drop = progress(horizon), final - 1
+            if self.decay == "cosine":
+                done = jnp.sin(done * math.pi / 2) ** 2
+            factor = 1 + drop * done
+            return {name: x * factor for name in names if (x := getattr(self, name)) is not None}
 
         changes: dict[str, Any] = {}
         if self.lr_decay_steps is not None:
@@ -244,13 +237,14 @@ class Config(struct.PyTreeNode):
         return self.replace(**changes) if changes else self
 
     def as_arrays(self) -> Self:
-        """With float32 numbers, so that `1`, `1.0` and `np.float64(1)` share a program."""
-        for name, own in self.custom_parts().items():
-            if isinstance(own, parts.Missing):
-                raise own.error(name)
-        changes: dict[str, Any] = {
-            "extra": {name: _extra(name, value) for name, value in self.extra.items()}
-        }
+        """Checks that this can be trained, and returns it with float32 arrays for numbers.
+
+        `1`, `1.0` and `np.float64(1)` then share a compiled program.
+        """
+        for name, part in self.custom_parts().items():
+            if isinstance(part, parts.Missing):
+                raise part.error(name)
+        extra, changes = {name: _extra(name, value) for name, value in self.extra.items()}, {}
         for name, limits in _NUMBERS.items():
             value = getattr(self, name)
             if value is None and limits["optional"]:
@@ -261,24 +255,25 @@ class Config(struct.PyTreeNode):
                 )
             array = value if isinstance(value, jax.Array) else np.asarray(value)
             changes[name] = array.astype(np.float32)
-        config = self.replace(**changes)
+        config = self.replace(extra=extra, **changes)
         # Not refused on construction, because `jax.tree.map` is often used to make zeros.
         for message, holds in config._strict_limits().items():
             if not isinstance(holds, jax.core.Tracer) and not holds:
                 raise InputError(message)
         return config
 
-    def in_range(self) -> Any:
-        """Whether every number is in its range: the check for values that were traced."""
-        verdicts = [*self._strict_limits().values()]
+    def in_range(self) -> jax.Array:
+        """Whether every number is in its range. It checks the traced values, which cannot raise."""
+        checks = [*self._strict_limits().values()]
         for name, limits in _NUMBERS.items():
             if getattr(self, name) is not None:
-                verdicts.append(fields.within(getattr(self, name), limits))
-        verdicts += [~jnp.isnan(x).any() for x in jax.tree.leaves((self.env_params, self.extra))]
-        verdicts += [jnp.all(low <= high) for low, high in self.env_ranges.values()]
-        return jnp.stack(verdicts).all()
+                checks.append(fields.within(getattr(self, name), limits))
+        checks += [~jnp.isnan(x).any() for x in jax.tree.leaves((self.env_params, self.extra))]
+        checks += [jnp.all(low <= high) for low, high in self.env_ranges.values()]
+        return jnp.stack(checks).all()
 
-    def _strict_limits(self) -> dict[str, Any]:
+    def _strict_limits(self) -> dict[str, Predicate]:
+        """Maps an error message to whether the limit that it states holds."""
         limits = {
             f"{name} must be above 0, or None to switch it off; got 0.": getattr(self, name) > 0
             for name in ("reward_scale", "gradient_clip", "temperature")
@@ -289,6 +284,7 @@ class Config(struct.PyTreeNode):
         return limits
 
     def _conflicts(self) -> Iterator[str]:
+        """Yields a message for each combination of fields that makes no sense."""
         if self.warmup_steps is not None and self.warmup_steps >= self.steps:
             yield (
                 f"warmup_steps must be in [0, steps), or nothing is learned; "
@@ -315,9 +311,11 @@ class Config(struct.PyTreeNode):
 
 
 def _having(key: str) -> dict[str, Any]:
+    """Returns the metadata of the fields of one kind, by name."""
     return {f.name: f.metadata for f in dataclasses.fields(Config) if f.metadata.get(key)}
 
 
+# Each key switches a feature on, unless it is None. Its fields have no effect without that.
 _SWITCHES = {
     "target_noise": ["target_noise_clip"],
     "temperature": ["temperature_lr", "target_entropy"],
@@ -325,6 +323,7 @@ _SWITCHES = {
     "noise_decay_steps": ["noise_decay_to"],
     "lr_decay_steps": ["lr_decay_to"],
 }
+# The fields that are read by the built-in part that each custom part replaces.
 _REPLACED = {
     "actor_loss": ["saturation_penalty", "actor_reduction"],
     "critic_loss": ["target_noise", "target_noise_clip", "target_reduction"],
@@ -334,21 +333,21 @@ _NUMBERS, _PARTS = _having("number"), _having("part")
 TRACED_FIELDS = [*_NUMBERS, *_having("named")]
 
 
-def checked(name: str, value: Any) -> Any:
-    """Returns a field's value in its one canonical type, or raises."""
+def checked(name: str, value: object) -> Any:
+    """Returns a field's value in its canonical type, or raises `InputError`."""
     if name not in Config.__dataclass_fields__:
         raise unknown_name("configuration field", name, Config.__dataclass_fields__)
     return fields.checked(name, value, Config.__dataclass_fields__[name].metadata)
 
 
-def or_default(config: Any) -> Config:
-    """The `config` argument of `train` or `sweep`."""
+def or_default(config: object) -> Config:
+    """Checks the `config` argument of `train` or `sweep`, and returns `Config()` for None."""
     if config is not None and not isinstance(config, Config):
         raise InputError(f"config must be a `ddpg_jax.Config`, got {config!r}.")
     return Config() if config is None else config
 
 
-def _extra(name: str, value: Any) -> Any:
+def _extra(name: str, value: object) -> np.ndarray | jax.Array:
     array = as_array(value)
     if array.dtype.kind not in "biuf" or (isinstance(array, np.ndarray) and np.isnan(array).any()):
         raise InputError(f"extra.{name} must be a number, got {value!r}.")

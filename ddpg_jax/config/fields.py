@@ -1,65 +1,77 @@
-"""The kinds of field that `Config` has, and the check for each."""
+"""The kinds of field that `Config` has, and the check for each.
+
+A field's kind and limits are its dataclass metadata. Like `dataclasses.field`, the functions that
+declare fields are annotated with the type of the field's value.
+"""
 
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from flax import struct
 
+from ddpg_jax.backends.types import PyTree, Scalar
 from ddpg_jax.config import parts
 from ddpg_jax.errors import InputError, unknown_name
 
+T = TypeVar("T")
+
+# `updates_per_step` may be a fraction with a denominator up to this.
 LARGEST_DENOMINATOR = 100
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-def _static(default: Any, **limits: Any) -> Any:
-    optional = default is None
-    return struct.field(
-        pytree_node=False, default=default, metadata={"optional": optional, **limits}
-    )
+def _static(default: object, **limits: object) -> Any:
+    metadata = {"optional": default is None, **limits}
+    return struct.field(pytree_node=False, default=default, metadata=metadata)
 
 
-def count(default: int | None, least: int = 1, most: int = 2**30) -> Any:
+def count(default: T, least: int = 1, most: int = 2**30) -> T:
+    """Declares a static whole number."""
     return _static(default, count=(least, most))
 
 
-def ratio(default: int) -> Any:
+def ratio(default: int) -> float:
+    """Declares a static whole number or simple fraction."""
     return _static(default, ratio=True)
 
 
-def widths(default: tuple[int, ...] | None) -> Any:
+def widths(default: T) -> T:
+    """Declares a static tuple of layer widths."""
     return _static(default, widths=True)
 
 
-def key_names() -> Any:
+def key_names() -> tuple[str, ...] | None:
+    """Declares a static, optional set of keys of a dict observation."""
     return _static(None, key_names=True)
 
 
-def choice(default: Any, choices: tuple[Any, ...], **limits: Any) -> Any:
+def choice(default: T, choices: tuple[object, ...], **limits: object) -> T:
+    """Declares a static choice. With `part=`, a custom part of that kind is allowed too."""
     return _static(default, choices=choices, **limits)
 
 
-def part(kind: parts.Kind) -> Any:
+def part(kind: parts.Kind) -> parts.Part | None:
+    """Declares a static, optional custom part."""
     return _static(None, part=kind)
 
 
-def number(
-    default: float | None, most: float = math.inf, least: float = 0, optional: bool = False
-) -> Any:
+def number(default: T, most: float = math.inf, least: float = 0, optional: bool = False) -> T:
+    """Declares a traced number. It may be None if it is `optional`, or if that is its default."""
     limits = {"number": (least, most), "optional": optional or default is None}
     return struct.field(default=default, metadata=limits)
 
 
-def named_numbers() -> Any:
+def named_numbers() -> dict[str, Any]:
+    """Declares a dict of traced numbers."""
     return struct.field(default_factory=dict, hash=False, metadata={"named": True})
 
 
 def checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
-    """Returns a field's value in its one canonical type, or raises."""
+    """Returns a field's value in its canonical type, or raises `InputError`."""
     if value is None and limits.get("optional"):
         return None
     if "number" in limits:
@@ -87,30 +99,32 @@ def checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
     return limits["choices"][limits["choices"].index(value)]
 
 
-def is_sequence(value: Any) -> bool:
-    """A list, a tuple or another library's like of them, such as Hydra's."""
+def is_sequence(value: object) -> bool:
+    """Whether it is a list, a tuple or another library's sequence, such as Hydra's."""
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
-def is_numeric(value: Any) -> bool:
+def is_numeric(value: object) -> bool:
+    """Whether it is a real number or an array."""
     return isinstance(value, float | int | np.ndarray | jax.Array | numbers.Real)
 
 
-def within(value: Any, limits: Mapping[str, Any]) -> Any:
+def within(value: Scalar, limits: Mapping[str, Any]) -> Any:
+    """Whether a number is within its field's limits and finite in float32. It may be traced."""
     least, most = limits["number"]
     return (value >= max(least, -_LARGEST_FLOAT)) & (value <= min(most, _LARGEST_FLOAT))
 
 
-def whole_number(name: str, value: Any, least: int, most: int) -> int:
-    """`value` as an int. A float that is whole, such as `1e6`, counts."""
+def whole_number(name: str, value: object, least: int, most: int) -> int:
+    """Returns `value` as an int, or raises `InputError`. A whole float such as `1e6` will do."""
     number = _concrete(name, value)
     if type(number) not in (int, float) or not least <= number <= most or number % 1:
         raise InputError(f"{name} must be a whole number in [{least}, {most:,}], got {value!r}.")
     return int(number)
 
 
-def _built_in(value: Any) -> Any:
-    """With dicts and lists for other mappings and sequences, which JAX would take for leaves."""
+def _built_in(value: PyTree) -> PyTree:
+    """Turns other mappings and sequences, which JAX would take for leaves, into dicts and lists."""
     if isinstance(value, Mapping):
         return {name: _built_in(item) for name, item in value.items()}
     if is_sequence(value) and not isinstance(value, tuple):
@@ -118,7 +132,7 @@ def _built_in(value: Any) -> Any:
     return value
 
 
-def _number(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
+def _number(name: str, value: Any, limits: Mapping[str, Any]) -> object:
     # JAX also rebuilds a Config around tracers and placeholders, which have nothing to check.
     known = is_numeric(value) and not isinstance(value, jax.core.Tracer)
     is_unfit = isinstance(value, str) or (isinstance(value, int) and abs(value) > _LARGEST_FLOAT)
@@ -130,7 +144,7 @@ def _number(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
     return value
 
 
-def _ratio(name: str, value: Any) -> float:
+def _ratio(name: str, value: object) -> float:
     number = _concrete(name, value)
     if type(number) in (int, float) and 0 < number <= 2**30:
         for denominator in range(1, LARGEST_DENOMINATOR + 1):

@@ -1,10 +1,14 @@
-"""The algorithms, as changes to `Config()`. docs/algorithms.md compares each with its paper."""
+"""The algorithms, as changes to `Config()`. docs/algorithms.md compares each with its paper.
+
+To add a preset, add its changes to `PRESETS`. One update, `learner.update`, serves them all.
+"""
 
 import math
 from typing import Any
 
 from ddpg_jax.errors import unknown_name
 
+# Textbook DDPG: the default's additions are switched off. The papers' presets build on it.
 _PLAIN = {
     "num_envs": 1,
     "n_step": 1,
@@ -19,17 +23,19 @@ _PLAIN = {
     "saturation_penalty": None,
 }
 
+# DDPG (Lillicrap et al. 2016).
 _PAPER = {
     "architecture": "paper",
     "hidden": (400, 300),
     "batch_size": 64,
     "actor_lr": 1e-4,
     "tau": 1e-3,
-    # The stationary deviation of x += -0.15 x + 0.2 N(0, 1).
+    # The stationary standard deviation of the paper's noise, x += -0.15 x + 0.2 N(0, 1).
     "noise_scale": 0.2 / math.sqrt(1 - 0.85**2),
     "noise_correlation": 0.85,
 }
 
+# TD3 (Fujimoto et al. 2018): twin critics, target policy smoothing and delayed actor updates.
 _TD3 = {
     "hidden": (400, 300),
     "batch_size": 100,
@@ -38,6 +44,7 @@ _TD3 = {
     "policy_delay": 2,
 }
 
+# D4PG (Barth-Maron et al. 2018): a categorical critic, n-step returns and prioritised replay.
 _D4PG = {
     "hidden": (400, 300),
     "actor_hidden": (300, 200),
@@ -51,6 +58,7 @@ _D4PG = {
     "noise_scale": 0.3,
 }
 
+# SAC (Haarnoja et al. 2018): twin critics, a stochastic actor and a learned temperature.
 _SAC = {
     "hidden": (256, 256),
     "batch_size": 256,
@@ -62,6 +70,7 @@ _SAC = {
     "noise_scale": 1.0,
 }
 
+# The default, with SimBa's residual networks (Lee et al. 2025), AdamW and a categorical critic.
 _LARGE = {
     "architecture": "residual",
     "hidden": (256, 256),
@@ -86,7 +95,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def preset_settings(name: Any) -> dict[str, Any]:
+def preset_settings(name: object) -> dict[str, Any]:
+    """Returns a preset's changes to `Config()`, or raises `InputError` for an unknown name."""
     if not isinstance(name, str) or name not in PRESETS:
         raise unknown_name("preset", name, PRESETS)
     return PRESETS[name]

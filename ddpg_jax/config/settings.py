@@ -1,4 +1,4 @@
-"""Settings as plain values: to store them, compare them and show them."""
+"""Hyperparameters as plain Python values, for storing, comparing and printing them."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -13,7 +13,10 @@ from ddpg_jax.config.presets import PRESETS
 
 
 def as_plain(value: Any) -> Any:
-    """In Python's own types, but for a user's part. A float32 gets its shortest decimal."""
+    """Converts arrays and containers to numbers, tuples and dicts. A custom part stays as it is.
+
+    A float32 becomes the float of its shortest decimal, so 0.1 stays 0.1.
+    """
     if isinstance(value, Mapping):
         return {name: as_plain(item) for name, item in value.items()}
     if isinstance(value, jax.Array | np.ndarray):
@@ -25,8 +28,8 @@ def as_plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def identity(value: Any) -> Hashable:
-    """Equal for two settings that give the same run."""
+def identity(value: object) -> Hashable:
+    """Returns a hashable key, which is equal for two values that give the same run."""
     if parts.is_part(value):
         return parts.Missing(parts.name_of(value))
     match value := as_plain(value):
@@ -39,8 +42,8 @@ def identity(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else repr(value)
 
 
-def shown(value: Any) -> str:
-    """As a person would write it."""
+def shown(value: object) -> str:
+    """Formats a hyperparameter's value for a message or a table."""
     if parts.is_part(value):
         return parts.name_of(value)
     if isinstance(value, tuple):
@@ -49,11 +52,11 @@ def shown(value: Any) -> str:
 
 
 def nearest_preset(config: Config) -> tuple[str, dict[str, Any]]:
-    """The preset from which the fewest changes lead to `config`, and those changes."""
+    """Returns the preset from which the fewest changes lead to `config`, and those changes."""
 
     def changes(preset: str) -> dict[str, Any]:
-        own, other = config.settings(), Config.preset(preset).settings()
-        return {name: own[name] for name in own if identity(own[name]) != identity(other[name])}
+        settings, base = config.settings(), Config.preset(preset).settings()
+        return {name: x for name, x in settings.items() if identity(x) != identity(base[name])}
 
     preset = min(PRESETS, key=lambda name: len(changes(name)))
     return preset, changes(preset)

@@ -1,4 +1,4 @@
-"""`check` passes sound environments, and says what is wrong with the others."""
+"""`check` passes valid environments, and says what is wrong with the others."""
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ def in_jax(step=None, **methods):
         *slow("playground:CartpoleBalance", "brax:inverted_pendulum", "CartPole-v1"),
     ],
 )
-def test_a_sound_environment_passes(env):
+def test_a_valid_environment_passes(env):
     report = dj.check(env)
     assert "is ready to train" in report
     assert "will not repeat" not in report

@@ -39,7 +39,7 @@ def test_arrays_that_do_not_pair_up_are_refused():
 
 
 @pytest.mark.slow
-def test_a_loop_of_ones_own_learns_online_with_priorities():
+def test_a_custom_loop_learns_online_with_priorities():
     env = Bandit()
     config = TINY.replace(buffer_size=4000, priority_exponent=0.6, policy_delay=2, hidden=(32, 32))
 
@@ -49,8 +49,8 @@ def test_a_loop_of_ones_own_learns_online_with_priorities():
         obs = np.zeros((4, 2))
         action = dj.learner.act(config, state, obs, act_key)
         reward = jax.vmap(lambda a: env.step(None, (), a, None).reward)(action)
-        seen = dj.Transition.of(obs, action, reward, obs, terminated=True)
-        state, buffer = dj.learner.observe(config, state, seen), buffer.add(seen)
+        transition = dj.Transition.of(obs, action, reward, obs, terminated=True)
+        state, buffer = dj.learner.observe(config, state, transition), buffer.add(transition)
         batch = buffer.sample(config.at(4 * number), sample_key)
         state, info = dj.learner.update(config, state, batch, number)
         return (state, buffer.reprioritize(config, batch, info)), None

@@ -73,18 +73,18 @@ PARTS = {
     "noise": Square(),
     "metrics": coin,
 }
-OWN = TINY.replace(**PARTS, actor_lr=0.2, extra={"height": 0.1, "goal": 0})
+CUSTOM = TINY.replace(**PARTS, actor_lr=0.2, extra={"height": 0.1, "goal": 0})
 SPACE = {"extra.goal": [-0.5, 0.3]}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return sweep(ENV, OWN, SPACE, out=tmp_path_factory.mktemp("own"), keep_state=True).folder
+    return sweep(ENV, CUSTOM, SPACE, out=tmp_path_factory.mktemp("own"), keep_state=True).folder
 
 
 def test_every_part_takes_effect_and_extra_numbers_share_one_compile(folder, count_compiles):
     with count_compiles() as compiles:
-        runs = sweep(ENV, OWN, {"extra.goal": [0.1, 0.6]})
+        runs = sweep(ENV, CUSTOM, {"extra.goal": [0.1, 0.6]})
     assert "jit(run)" not in compiles
     for member, goal in enumerate([0.1, 0.6]):
         assert runs.policy(member)([0.2, 0]) == pytest.approx(goal, abs=0.02)
@@ -113,16 +113,16 @@ def test_results_load_without_the_code_and_a_policy_asks_for_it_by_name(folder):
     assert dj.load(folder, [Linear()]).policy(1)([0.2, 0]) == pytest.approx(0.3, abs=0.02)
 
 
-def test_the_same_code_goes_on_and_edited_code_is_refused(folder):
+def test_the_same_code_resumes_and_edited_code_is_refused(folder):
     def edited(weights, config, state, batch):
         return dj.losses.critic_loss(weights, config, state, batch)[0] / 3
 
     edited.__name__, before = "halved", contents(folder)
-    assert sweep(ENV, OWN.replace(actor=Linear()), SPACE, out=folder).remaining == 0
+    assert sweep(ENV, CUSTOM.replace(actor=Linear()), SPACE, out=folder).remaining == 0
     with pytest.raises(dj.InputError, match=r"the code of .*halved.* has changed"):
-        sweep(ENV, OWN.replace(critic_loss=edited), SPACE, out=folder)
+        sweep(ENV, CUSTOM.replace(critic_loss=edited), SPACE, out=folder)
     with pytest.raises(dj.InputError, match="optimizer was momentum and is now sgd"):
-        sweep(ENV, OWN.replace(optimizer=optax.sgd), SPACE, out=folder)
+        sweep(ENV, CUSTOM.replace(optimizer=optax.sgd), SPACE, out=folder)
     assert contents(folder) == before
 
 
@@ -155,8 +155,8 @@ def test_parts_see_the_real_run_and_a_sweep_sees_what_they_now_compute(tmp_path)
 
 def test_an_optimiser_that_keeps_its_rate_in_its_state_follows_the_configuration():
     config = TINY.replace(optimizer=optax.inject_hyperparams(optax.sgd))
-    network = optimization.start(config, {"w": jnp.ones(2)}, 0.5)
-    moved = optimization.step(config, network, {"w": jnp.ones(2)}, rate=0.25, tau=1)
+    network = optimization.init(config, {"w": jnp.ones(2)}, 0.5)
+    moved = optimization.step(config, network, {"w": jnp.ones(2)}, lr=0.25, tau=1)
     assert moved.weights["w"].tolist() == [0.75, 0.75]
 
 
@@ -235,7 +235,7 @@ def test_a_callback_sees_each_evaluation_and_can_end_a_run(tmp_path):
         jax.jit(lambda seed: dj.train(ENV, config, seed, callback=print).returns)(0)
 
 
-def test_a_callback_can_stop_a_sweep_which_then_goes_on(tmp_path):
+def test_a_callback_can_stop_a_sweep_which_then_resumes(tmp_path):
     rows = []
     stopped = sweep(ENV, TINY, seeds=9, out=tmp_path, callback=lambda row: True)
     assert stopped.remaining > 5

@@ -147,8 +147,8 @@ def test_exploration_samples_the_softmax_and_the_gradient_follows_the_values():
         dj.learner.q_function(config, state)(obs[:8], np.arange(8)),
     )
     noise = rng.normal(size=(2, len(obs), 8)).astype(np.float32)
-    ones, seen = np.ones(len(obs), np.float32), np.float32(np.eye(3)[obs - 7])
-    batch = dj.Batch(seen, None, None, None, None, ones, noise=noise)
+    ones, one_hot = np.ones(len(obs), np.float32), np.float32(np.eye(3)[obs - 7])
+    batch = dj.Batch(one_hot, None, None, None, None, ones, noise=noise)
     slope, _ = jax.jit(jax.grad(dj.losses.actor_loss, has_aux=True))(weights, config, state, batch)
     soft = special.softmax(logits + rng.gumbel(size=(10**6, 8)), 1)
     values = np.asarray(values / state.units.value_unit(config.reward_scale))
@@ -156,8 +156,8 @@ def test_exploration_samples_the_softmax_and_the_gradient_follows_the_values():
     np.testing.assert_allclose(slope["params"]["b3"], expected, atol=0.05 * abs(expected).max())
 
 
-def test_a_window_ends_before_an_action_that_strays():
-    replay = Replay.empty(6, 1, 1, 1)
+def test_a_window_ends_before_an_off_policy_action():
+    replay = Replay.empty(6, 1, 1, 1, prioritized=False)
     for row, action in enumerate([1, 0, 0, 1, 0, 0]):
         step = dj.Transition.of([[row]], [[action]], [10**row], [[row + 1]], [False])
         replay = replay.add(Cursor(row, row), step)

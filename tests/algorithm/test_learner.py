@@ -49,8 +49,13 @@ def random_batch(rng, size=12):
 
 
 def as_dicts(weights):
-    each = weights if isinstance(weights, tuple) else [weights] * (weights is not None)
-    return [{name: np.array(x, np.float64) for name, x in own["params"].items()} for own in each]
+    if weights is None:
+        return []
+    networks = weights if isinstance(weights, tuple) else [weights]
+    return [
+        {name: np.array(x, np.float64) for name, x in variables["params"].items()}
+        for variables in networks
+    ]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -62,11 +67,13 @@ def assert_updates_equal_the_oracle(case, kernels):
     rng, (preset, changes) = np.random.default_rng(0), CASES[case]
     changes = changes | {"kernels": kernels, "precision": "float32"}
     config = dj.Config.preset(preset, **SMALL | {"num_envs": 50, "temperature_lr": 0.1} | changes)
-    seen = random_batch(rng, 50)
+    observed = random_batch(rng, 50)
 
     @jax.jit
     def start():
-        step = dj.Transition.of(seen.obs, seen.action, seen.reward, seen.next_obs, False)
+        step = dj.Transition.of(
+            observed.obs, observed.action, observed.reward, observed.next_obs, False
+        )
         return learner.observe(config, learner.init(config, 0, *SPECS), step)
 
     def scrambled(network):  # Targets apart from weights, and outputs far from zero.
@@ -89,7 +96,7 @@ def assert_updates_equal_the_oracle(case, kernels):
     adams = (
         oracle.Adam(as_dicts(n.weights), as_dicts(n.target)) for n in (state.actor, state.critic)
     )
-    truth = oracle.Learner(config, *adams, seen)
+    truth = oracle.Learner(config, *adams, observed)
 
     # Adam's first step is the gradient's sign alone, so later ones are needed to check its size.
     for step in range(3):
@@ -108,11 +115,11 @@ def test_the_projection_equals_the_papers_algorithm_and_keeps_mass_and_mean(atom
     rng, support = np.random.default_rng(atoms), np.linspace(-3, 7, atoms)
     values = rng.uniform(-5, 9, (40, atoms))
     values[0], values[1] = support, support[1]  # Exactly on atoms, where a naive one loses mass.
-    chances = rng.dirichlet(np.ones(atoms), 40)
-    ours = np.asarray(categorical.project(*map(np.float32, (values, chances, support))))
-    assert_close(ours, oracle.project(values, chances, support), 1e-5)
+    probs = rng.dirichlet(np.ones(atoms), 40)
+    ours = np.asarray(categorical.project(*map(np.float32, (values, probs, support))))
+    assert_close(ours, oracle.project(values, probs, support), 1e-5)
     assert_close(ours.sum(1), np.ones(40), 1e-5)
-    assert_close(ours @ support, (chances * values.clip(-3, 7)).sum(1), 1e-4)
+    assert_close(ours @ support, (probs * values.clip(-3, 7)).sum(1), 1e-4)
 
 
 def test_a_stochastic_actors_density_is_that_of_its_samples():
@@ -121,20 +128,22 @@ def test_a_stochastic_actors_density_is_that_of_its_samples():
     noise = np.linspace(-4, 4, 2001, dtype=np.float32)[:, None]
     choice = dj.losses.choose(config, state, state.actor.weights, np.ones((2001, 4)), noise)
     mass = np.trapezoid(np.exp(choice.log_prob[:1251]), choice.action[:1251, 0])
-    assert mass == pytest.approx(0.8413, abs=2e-3)  # The chance that a normal number is below 1.
+    assert mass == pytest.approx(
+        0.8413, abs=2e-3
+    )  # The probability that a normal number is below 1.
     far = dj.losses.choose(config, state, state.actor.weights, np.ones((1, 4)), 30 + noise[:1])
     assert np.isfinite(far.log_prob).all()
 
 
 def test_each_loss_gets_a_key_of_its_own():
-    seen = []
+    observed = []
 
     def loss(weights, config, state, batch):
-        seen.extend(map(jax.random.key_data, [batch.key, *jax.random.split(batch.key, 3)]))
+        observed.extend(map(jax.random.key_data, [batch.key, *jax.random.split(batch.key, 3)]))
         return optax.tree.sum(weights)
 
     config = dj.Config(hidden=(2,), critic_loss=loss, actor_loss=loss)
     batch = dj.Batch(*[None] * 6, key=jax.random.key(0))
-    for each in (learner.critic_loss, learner.actor_loss):
-        each(np.float32(0), config, None, batch)
-    assert len({tuple(key.tolist()) for key in seen}) == 8
+    for loss_fn in (learner.critic_loss, learner.actor_loss):
+        loss_fn(np.float32(0), config, None, batch)
+    assert len({tuple(key.tolist()) for key in observed}) == 8

@@ -72,7 +72,7 @@ def test_one_huge_reward_does_not_undo_a_solved_task(glitch):
         learned, replay = state.agent.learner, state.agent.replay
         step = jax.tree.map(lambda x: x[0], replay.newest(state.cursor, 1))
         step = step._replace(reward=step.reward.at[0].set(glitch))
-        before = state.cursor.moved(-config.num_envs % replay.capacity, replay.capacity)
+        before = state.cursor.advance(-config.num_envs % replay.capacity, replay.capacity)
         spoiled = state.agent.replace(
             learner=dj.learner.observe(config, learned, step), replay=replay.add(before, step)
         )

@@ -13,9 +13,9 @@ from ddpg_jax.algorithm import noise
 def series(**changes):
     """`[steps, independent series]`."""
     config = dj.Config(num_envs=32, **changes)
-    fresh = jax.random.normal(jax.random.key(0), (2**14 + 1, *noise.fresh_shape(config, 2)))
-    step = functools.partial(noise.advance, config, key=None)
-    values = jax.lax.scan(step, noise.start(config, fresh[0], None), fresh[1:])[1]
+    white = jax.random.normal(jax.random.key(0), (2**14 + 1, *noise.white_shape(config, 2)))
+    step = functools.partial(noise.step, config, key=None)
+    values = jax.lax.scan(step, noise.init(config, white[0], None), white[1:])[1]
     return np.asarray(values).reshape(2**14, 64)
 
 

@@ -5,7 +5,7 @@ import pytest
 import ddpg_jax as dj
 from ddpg_jax.algorithm.normalize import RunningStatistics
 
-including = jax.jit(RunningStatistics.including)
+update = jax.jit(RunningStatistics.update)
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e4, 0), (1e-6, 0), (0.05, 1e3)])
@@ -15,23 +15,23 @@ def test_moments_equal_numpys_over_the_valid_rows(scale, offset, rows):
     data = np.float32(offset + scale * rng.normal(size=(300, rows, 2)))
     valid = rng.random((300, rows)) < 0.8
     valid[0], data[~valid] = False, np.nan
-    moments = RunningStatistics.empty((2,))
+    stats = RunningStatistics.empty((2,))
     for batch, mask in zip(data, valid, strict=True):
-        moments = including(moments, batch, mask)
+        stats = update(stats, batch, mask)
     kept = np.float64(data[valid])
-    assert moments.count == len(kept)
-    np.testing.assert_allclose(moments.mean, kept.mean(0), atol=0.02 * scale)
-    np.testing.assert_allclose(moments.variance, kept.var(0), rtol=0.01)
-    np.testing.assert_allclose(moments.standardize(data[valid]).std(0), 1, rtol=0.03)
+    assert stats.count == len(kept)
+    np.testing.assert_allclose(stats.mean, kept.mean(0), atol=0.02 * scale)
+    np.testing.assert_allclose(stats.variance, kept.var(0), rtol=0.01)
+    np.testing.assert_allclose(stats.standardize(data[valid]).std(0), 1, rtol=0.03)
 
 
 def test_a_constant_feature_stays_near_zero_and_a_surprise_stays_bounded():
     constants = np.tile(np.float32([0, 0.1, -1234.567]), (7, 1))
-    moments = RunningStatistics.empty((3,))
+    stats = RunningStatistics.empty((3,))
     for _ in range(50):
-        moments = including(moments, constants, np.ones(7, bool))
-    assert abs(moments.standardize(constants)).max() < 0.2
-    np.testing.assert_array_equal(moments.standardize(constants + 1), 10)
+        stats = update(stats, constants, np.ones(7, bool))
+    assert abs(stats.standardize(constants)).max() < 0.2
+    np.testing.assert_array_equal(stats.standardize(constants + 1), 10)
 
 
 def observed(obs, rewards, num_envs=1):
@@ -58,7 +58,7 @@ def test_no_single_value_spoils_a_scale_wherever_it_comes(glitch, place, num_env
     units = observed(obs, rewards, num_envs)
     np.testing.assert_allclose(np.sqrt(units.observations.variance), deviations, rtol=0.25)
     assert units.value_unit(1.0) == pytest.approx(size, rel=0.25)
-    assert abs(units.without_outlier(np.float32(glitch))) < 100 * size
+    assert abs(units.clip_reward(np.float32(glitch))) < 100 * size
 
 
 @pytest.mark.parametrize(
@@ -68,5 +68,5 @@ def test_no_single_value_spoils_a_scale_wherever_it_comes(glitch, place, num_env
 def test_sparse_rewards_count_in_full(rewards):
     rewards = np.float32(rewards)
     units = observed(np.zeros((4, 1)), rewards)
-    np.testing.assert_array_equal(units.without_outlier(rewards), rewards)
+    np.testing.assert_array_equal(units.clip_reward(rewards), rewards)
     assert units.value_unit(1.0) == pytest.approx(np.sqrt(np.mean(rewards**2)), rel=1e-5)

@@ -18,8 +18,7 @@ windows = jax.jit(Replay.windows, static_argnames="n_step")
 @jax.jit
 def sample(config, replay, cursor):
     actions = Packing.of_action(dj.BoundedArraySpec((replay.action_size,), np.float32, -1, 1))
-    drawn = sampling.draws_from(config, replay.capacity, actions, jax.random.key(0))
-    return sampling.sample(config, replay, cursor, drawn, None)
+    return dj.Buffer(replay, cursor, actions).sample(config, jax.random.key(0))
 
 
 def filled(rng, capacity, num_envs, steps, prioritized=False):
@@ -33,7 +32,7 @@ def filled(rng, capacity, num_envs, steps, prioritized=False):
             outcome=rng.choice(4, num_envs, p=[0.76, 0.08, 0.08, 0.08]),
             next_obs=np.float32(rng.normal(size=(num_envs, 2))),
         )
-        replay, cursor = add(replay, cursor, transition), cursor.moved(num_envs, capacity)
+        replay, cursor = add(replay, cursor, transition), cursor.advance(num_envs, capacity)
         history.append(transition)
     return replay, cursor, history
 
@@ -92,20 +91,18 @@ def test_resizing_keeps_the_newest_rows_in_order(steps, capacity):
 
 
 @pytest.mark.parametrize(("capacity", "steps"), [(14, 9), (700, 60), (700, 130)])
-def test_priorities_set_the_chances_and_the_importances(capacity, steps):
+def test_priorities_set_the_probabilities_and_the_importances(capacity, steps):
     rng = np.random.default_rng(0)
     config = Config(batch_size=300_000, priority_exponent=0.7, importance_exponent=0.5)
     replay, cursor, history = filled(rng, capacity, 7, steps, prioritized=True)
     rows, errors = rng.permutation(cursor.filled)[:-3], rng.lognormal(size=cursor.filled - 3)
-    update = sample(config, replay, cursor)._replace(
-        rows=np.uint32(rows), weight=np.ones(len(rows))
-    )
-    replay = sampling.reprioritized(config, replay, update, {"error": -np.float32(errors)})
+    batch = dj.Batch(*[None] * 5, weight=np.ones(len(rows)), rows=np.uint32(rows))
+    replay = sampling.reprioritize(config, replay, batch, {"error": -np.float32(errors)})
     expected = np.ones(min(cursor.filled + 7, capacity))
     expected[rows] = errors**0.7
     expected[cursor.row : cursor.row + 7] = expected.max()  # New rows get the highest so far.
 
-    batch = sample(config, add(replay, cursor, history[0]), cursor.moved(7, capacity))
+    batch = sample(config, add(replay, cursor, history[0]), cursor.advance(7, capacity))
     counts = np.bincount(batch.rows, minlength=len(expected))
     assert stats.chisquare(counts, expected / expected.sum() * counts.sum()).pvalue > 0.001
     weights = (len(expected) * expected[batch.rows] / expected.sum()) ** -0.5
@@ -115,7 +112,7 @@ def test_priorities_set_the_chances_and_the_importances(capacity, steps):
 @pytest.mark.parametrize("capacity", [5, 16, 17, 70_000])
 def test_the_tree_never_drifts_and_never_draws_an_empty_row(capacity):
     rng, leaves = np.random.default_rng(capacity), np.zeros(capacity, np.float32)
-    tree, write = Priorities.of(leaves, np.float32(1)), jax.jit(Priorities.written)
+    tree, write = Priorities.of(leaves, np.float32(1)), jax.jit(Priorities.update)
     for _ in range(200):
         rows = rng.choice(capacity - 1, 4, replace=False).astype(np.uint32)
         leaves[rows] = 10 ** rng.uniform(-6, 12, 4)
