@@ -96,7 +96,7 @@ def restore_episodes(
     for back in range(depth, 0, -1):
         begun = lengths >= back
         lost |= begun & (pool.obs() != newest.obs[-back]).any(1)
-        pool.step(slots[(begun & ~lost)[slots]].tolist(), newest.action[-back])
+        pool.step(slots[(begun & ~lost)[slots]].tolist(), np.asarray(newest.action[-back]))
         differs = (pool.obs() != newest.next_obs[-back]).any(1)
         differs |= pool.reward != newest.reward[-back]
         lost |= begun & (differs | pool.terminated | pool.truncated)

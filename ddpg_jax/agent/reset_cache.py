@@ -60,7 +60,7 @@ class ResetCache(struct.PyTreeNode):
                 number = cache.restarts.plus(index + 1)
                 return task.reset(keys.derive(root, keys.Purpose.INIT, number))
 
-            def refill() -> Self:
+            def refill() -> ResetCache:
                 fresh = jax.vmap(reset)(jnp.arange(size))
                 return cache.replace(episodes=fresh, left=jnp.int32(size))
 

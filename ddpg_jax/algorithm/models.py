@@ -110,8 +110,8 @@ def choose(
     mean = output[..., : actions.size]
     if noise is None or not samples_actions(config, actions):
         return Choice(greedy(actions, units, output), mean)
-    if actions.choices:
-        return _gumbel_softmax(config, actions.choices, output, scale * _as_gumbel(noise))
+    if choices := actions.choices:
+        return _gumbel_softmax(config, choices, output, jnp.multiply(scale, _as_gumbel(noise)))
     epsilon, log_std = scale * noise, jnp.clip(output[..., actions.size :], *_LOG_STD_RANGE)
     sample = mean + jnp.exp(log_std) * epsilon
     log_prob = -(epsilon**2 + math.log(2 * math.pi)) / 2 - log_std

@@ -166,7 +166,7 @@ class Config(struct.PyTreeNode):
             raise InputError(conflict)
 
     @classmethod
-    def preset(cls, name: str, **changes: object) -> Self:
+    def preset(cls, name: str, **changes: Any) -> Self:
         """Returns the configuration of a named algorithm, such as "td3", with `changes` applied."""
         return cls(**preset_settings(name) | changes)
 
