@@ -1,19 +1,30 @@
-"""What a user's code gave on fixed inputs, in a form to store and to compare to rounding."""
+"""The outputs of a user's code on fixed inputs, stored and compared up to rounding errors."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
+from typing import TypeAlias
 
 import numpy as np
+from jaxtyping import Bool, Float
 
-# Named series of numbers, each as text, since JSON has no NaN.
+from ddpg_jax.backends.types import AnyArray
+
+# Named series of numbers. Each is stored as text, since JSON has no NaN.
 Behaviour = dict[str, str]
+_Series: TypeAlias = Float[np.ndarray, " length"]
 
 TOLERANCE = 1e-3
 
 
-def fixed(shape: tuple[int, ...], salt: int = 0, xp: Any = np) -> Any:
-    """Numbers that look uniform on [-1, 1), and are the same in every library and device."""
+def fixed(shape: tuple[int, ...], salt: int = 0, xp: ModuleType = np) -> Float[AnyArray, "..."]:
+    """Returns numbers that look uniform on [-1, 1), and are the same in every version and device.
+
+    Args:
+        shape: The shape of the result.
+        salt: Selects one of many such sequences.
+        xp: The library to compute them in, `numpy` or `jax.numpy`.
+    """
     words = xp.arange(math.prod(shape), dtype=xp.uint32) + np.uint32(1 + 7919 * salt)
     for factor in (0x9E3779B1, 0x85EBCA6B):
         words = words * np.uint32(factor)
@@ -21,27 +32,31 @@ def fixed(shape: tuple[int, ...], salt: int = 0, xp: Any = np) -> Any:
     return ((words >> 8).astype(xp.float32) / 2**23 - 1).reshape(shape)
 
 
-def of(series: Mapping[str, Any]) -> Behaviour:
-    return {name: " ".join(f"{x:.7g}" for x in np.ravel(each)) for name, each in series.items()}
+def of(series: Mapping[str, AnyArray]) -> Behaviour:
+    """Encodes named arrays as text, to seven significant digits."""
+    return {name: " ".join(f"{x:.7g}" for x in np.ravel(array)) for name, array in series.items()}
 
 
 def agree(
-    first: np.ndarray, second: np.ndarray, tolerance: float = TOLERANCE, floor: float = 0
-) -> np.ndarray:
-    """For each number of two series. One near zero is judged by the series' usual size."""
+    first: _Series, second: _Series, tolerance: float = TOLERANCE, floor: float = 0
+) -> Bool[np.ndarray, " length"]:
+    """Compares two series element by element, to a relative `tolerance` and an absolute `floor`.
+
+    A number near zero is judged relative to the typical magnitude in the first series.
+    """
     sizes = abs(first[np.isfinite(first)])
-    usual = np.median(sizes) + tolerance * sizes.max() if len(sizes) else 0
-    return np.isclose(second, first, tolerance, tolerance * usual + floor, equal_nan=True)
+    typical = np.median(sizes) + tolerance * sizes.max() if len(sizes) else 0
+    return np.isclose(second, first, tolerance, tolerance * typical + floor, equal_nan=True)
 
 
 def differences(
-    stored: Behaviour, now: Behaviour, tolerance: float = TOLERANCE, floor: float = 0
+    stored: Behaviour, current: Behaviour, tolerance: float = TOLERANCE, floor: float = 0
 ) -> dict[str, str]:
-    """For each series that differs, as far as both go, its first number that does."""
-    found = {}
-    for name in filter(now.__contains__, stored):
-        was, has = (np.array(each[name].split(), float) for each in (stored, now))
-        was, has = was[: len(has)], has[: len(was)]
-        for index in np.flatnonzero(~agree(was, has, tolerance, floor))[:1]:
-            found[name] = f"{was[index]:.5g} then, {has[index]:.5g} now"
-    return found
+    """Describes the first mismatch in each series that differs, over the length that both have."""
+    changes = {}
+    for name in filter(current.__contains__, stored):
+        old, new = (np.array(record[name].split(), float) for record in (stored, current))
+        old, new = old[: len(new)], new[: len(old)]
+        for index in np.flatnonzero(~agree(old, new, tolerance, floor))[:1]:
+            changes[name] = f"{old[index]:.5g} then, {new[index]:.5g} now"
+    return changes

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def memory_headroom(root: Path = Path("/")) -> Iterator[int]:
-    """The bytes that are left under each memory limit."""
+    """Yields the bytes that are left under each memory limit. `root` is the file system's."""
     for folder in _folders("memory", root):
         for limit_file, usage in [("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")]:
             limit, stat = _words(folder / limit_file), _words(folder / "memory.stat")
@@ -17,7 +17,7 @@ def memory_headroom(root: Path = Path("/")) -> Iterator[int]:
 
 
 def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
-    """The cores that each CPU quota can keep busy, rounded up."""
+    """Yields the number of cores that each CPU quota can keep busy, rounded up."""
     for folder in _folders("cpu", root):
         in_v1 = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         match _words(folder / "cpu.max") or in_v1:
@@ -26,7 +26,7 @@ def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
 
 
 def _folders(controller: str, root: Path) -> Iterator[Path]:
-    """Those of this process's group and of its ancestors, whose limits hold for it too."""
+    """Yields the folders of this process's cgroup and its ancestors, whose limits apply too."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, path = line.split(":", 2)

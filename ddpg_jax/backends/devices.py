@@ -4,24 +4,25 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import jax
 
 from ddpg_jax.backends import cgroups
+from ddpg_jax.backends.types import JaxDevice
 from ddpg_jax.errors import InputError, unknown_name
 
 Device = Literal["cpu", "gpu", "tpu"]
 
 
-def default_device() -> Any:
-    """On which a program runs, unless its arguments are elsewhere."""
+def default_device() -> JaxDevice:
+    """Returns the device on which a program runs, unless its arguments are on another."""
     chosen = jax.default_device.value
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
-def available_devices() -> list[Any]:
-    """Every local device, unless the user has chosen one, or a platform, with `default_device`."""
+def available_devices() -> list[JaxDevice]:
+    """Returns the local devices, narrowed to the device or platform of `jax.default_device`."""
     chosen = jax.default_device.value
     if chosen is not None and not isinstance(chosen, str):
         return [chosen]
@@ -38,7 +39,7 @@ def available_devices() -> list[Any]:
 
 @contextlib.contextmanager
 def using_device(device: str | None) -> Iterator[None]:
-    """Makes the block run on this kind of device, or else refuses at once."""
+    """Runs the block on this kind of device, or raises an `InputError` at once if there is none."""
     if device is not None and device not in get_args(Device):
         raise unknown_name("device", device, get_args(Device))
     with jax.default_device(device) if device else contextlib.nullcontext():
@@ -47,7 +48,7 @@ def using_device(device: str | None) -> Iterator[None]:
 
 
 def cores() -> int:
-    """How many this process may run on, and has the quota to keep busy."""
+    """Returns the number of CPU cores that this process may use, by its affinity and quotas."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([allowed or 1, *_cpu_quotas()])
 

@@ -1,7 +1,8 @@
-"""Telling whether a user's code still computes what it did when a sweep began.
+"""Checking that a user's code still computes what it did when a sweep began.
 
-Its behaviour on a fixed input can be compared anywhere. A digest of its traced computation also
-covers the branches that this input does not reach, but holds only for the same libraries.
+Two things are recorded. The code's behaviour on a fixed input can be compared anywhere. A digest of
+its lowered program also covers the branches that this input does not reach, but can be compared
+only under the same versions of the libraries.
 """
 
 import functools
@@ -15,53 +16,66 @@ import jax
 
 from ddpg_jax.backends import programs
 from ddpg_jax.backends.behaviour import Behaviour
+from ddpg_jax.backends.types import Jitted, PyTree
 
-# As JSON: digests under "programs", "behaviour", and whether it computes in "half_precision".
+# A JSON object, with the digests under "programs", the "behaviour", and whether the code computes
+# in "half_precision".
 Record = dict[str, Any]
 
 
-def of(function: Callable[..., Any], *args: Any) -> dict[str, str]:
-    """The digest, under a name for everything but the user's code that could change it."""
+def of(function: Callable[..., PyTree], *args: PyTree) -> dict[str, str]:
+    """Returns the digest of a lowered function, keyed by the library versions and the platform."""
     return _of_text(jax.jit(function).lower(*args).as_text())
 
 
 def recorded(
-    function: Callable[[Any, Any], Any],
+    function: Callable[..., PyTree],
     static: Hashable,
-    arrays: Any,
-    summarise: Callable[[Any], Behaviour],
+    arrays: PyTree,
+    summarise: Callable[[PyTree], Behaviour],
     stored: Record | None,
 ) -> Record:
-    """Of `function(static, arrays)`, which is not compiled if it is just as it was in `stored`."""
-    program, args = _run_once(function, static, programs.structure(arrays)), (static, arrays)
+    """Records the digest and the behaviour of `function(static, arrays)`.
+
+    Args:
+        function: Runs the user's code on fixed inputs.
+        static: Its static argument.
+        arrays: Its traced argument.
+        summarise: Turns its result into named series.
+        stored: An earlier record. If the digest is the same, its behaviour is reused and nothing
+            is compiled.
+    """
+    program, args = _jit_unoptimised(function, static, programs.structure(arrays)), (static, arrays)
     # A GPU's default of TF32 would be told apart from a CPU. NaN is behaviour like any other.
     with jax.default_matmul_precision("highest"), jax.debug_nans(False):
         digest = _of_text(text := program.lower(*args).as_text())
         if stored and stored.get("behaviour") and digest.items() <= stored["programs"].items():
-            found = stored["behaviour"]
+            behaviour = stored["behaviour"]
         else:
-            found = summarise(jax.device_get(program(*args)))
-    return {"programs": digest, "behaviour": found, "half_precision": "f16>" in text}
+            behaviour = summarise(jax.device_get(program(*args)))
+    return {"programs": digest, "behaviour": behaviour, "half_precision": "f16>" in text}
 
 
-def merged(stored: Record, now: Record) -> Record:
-    """The first behaviour stays, so that small changes cannot add up."""
-    both = {key: now.get(key, {}) | stored.get(key, {}) for key in ("programs", "behaviour")}
-    return now | stored | {key: entries for key, entries in both.items() if key in now}
+def merged(stored: Record, current: Record) -> Record:
+    """Merges two records. The stored values win, so that small changes cannot add up unnoticed."""
+    both = {key: current.get(key, {}) | stored.get(key, {}) for key in ("programs", "behaviour")}
+    return current | stored | {key: entries for key, entries in both.items() if key in current}
 
 
-def differ(stored: Mapping[str, str], now: Mapping[str, str]) -> bool:
-    return any(stored.get(name, digest) != digest for name, digest in now.items())
+def differ(stored: Mapping[str, str], current: Mapping[str, str]) -> bool:
+    """Whether any digest has changed, among those made under the same libraries and platform."""
+    return any(stored.get(name, digest) != digest for name, digest in current.items())
 
 
 def of_source(folder: Path) -> str:
+    """Returns a short hash of all the Python files under a folder."""
     sources = b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))
     return hashlib.sha256(sources).hexdigest()[:12]
 
 
 @programs.few_programs
-def _run_once(function: Callable[..., Any], *_program: Hashable) -> Any:
-    """`jit`, for a program that is not worth optimising."""
+def _jit_unoptimised(function: Callable[..., PyTree], *_cache_key: Hashable) -> Jitted:
+    """Like `jit`, for a program that runs once and so is not worth optimising."""
     options: Any = {"xla_backend_optimization_level": 0}
     return jax.jit(functools.partial(function), static_argnums=0, compiler_options=options)
 

@@ -1,4 +1,4 @@
-"""What a user's code traces to now, as a key for the programs that are compiled from it.
+"""Fingerprints: hashes of what a user's code traces to, as cache keys for compiled programs.
 
 `jit` alone would go on running the old program after a global, an attribute or a file had changed.
 """
@@ -8,17 +8,19 @@ import hashlib
 import re
 import uuid
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Self
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+
+from ddpg_jax.backends.types import PyTree
 
 # Part of every `jit`'s cache key, so that one inside the user's code is traced anew too.
 tracing = jax.make_user_context(default_value=None)
 
-# These keep no trace of a user's function under one of their own, so theirs are never stale.
+# Code in these places never caches a trace of a user's function, so its traces are never stale.
 _SELF_CONTAINED = re.compile(
     r"[/\\](jax[/\\]_src|(site|dist)-packages[/\\](optax|mujoco|mujoco_playground|brax)"
     r"|ddpg_jax[/\\](algorithm|envs|agent|backends))[/\\]"
@@ -28,12 +30,13 @@ _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 @dataclasses.dataclass(frozen=True)
 class Fingerprint:
-    """Equal for two traces that have the same operations and constants.
+    """A hash that is equal for two traces with the same operations and constants.
 
     Attributes:
-        identities: The hash of what only identity tells apart: callbacks and pytrees' classes.
-        has_inner_traces: JAX keeps a trace of some part, such as a `jit` of the user's own.
-        has_tracers: The code closes over values of a `jit` or `vmap` around it.
+        digest: The hash of the operations and constants.
+        identities: The hash of what can be compared only by identity: callbacks and pytree classes.
+        has_inner_traces: Whether JAX caches a trace of some part, such as the user's own `jit`.
+        has_tracers: Whether the code closes over values of an enclosing `jit` or `vmap`.
     """
 
     digest: bytes = dataclasses.field(repr=False)
@@ -43,51 +46,54 @@ class Fingerprint:
     # Held so that no other object can take over one of those identities.
     objects: tuple[Hashable, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
-    @classmethod
-    def of(cls, trace: Callable[[], Any]) -> Self:
-        """Of what `trace` returns: jaxprs, arrays and plain values, in any containers."""
-        found = cls._of_value(trace())
-        if not found.has_inner_traces:
-            return found
+    @staticmethod
+    def of(trace: Callable[[], object]) -> "Fingerprint":
+        """Fingerprints what `trace` returns: jaxprs, arrays and plain values, in any containers."""
+        fingerprint = _hash_value(trace())
+        if not fingerprint.has_inner_traces:
+            return fingerprint
         # Only where it is needed, since this retraces JAX's own functions too and fills its caches.
         with tracing(uuid.uuid4()):
-            return cls._of_value(trace())
+            return _hash_value(trace())
 
     @classmethod
     def unique(cls) -> Self:
+        """Returns a fingerprint that equals no other, for code that could not be traced."""
         return cls(uuid.uuid4().bytes, has_inner_traces=True)
 
-    @classmethod
-    def _of_value(cls, value: Any) -> Self:
-        (reader := _Reader()).read(value)
-        digest, objects, has_inner_traces, has_tracers = reader.found()
-        return cls(digest, hash(objects), has_inner_traces, has_tracers, objects)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A result holds one, and must pickle."""
+    def __reduce__(self) -> tuple[object, ...]:
+        """Leaves out `objects`, since a training result holds a fingerprint and must pickle."""
         return type(self), (self.digest, self.identities, self.has_inner_traces, self.has_tracers)
 
 
-def traced(function: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, Any]:
-    """The jaxpr and the shapes of the results. A new function, of which JAX has no trace."""
+def traced(function: Callable[..., PyTree], *args: PyTree) -> tuple[ClosedJaxpr, PyTree]:
+    """Returns a function's jaxpr and output shapes. The lambda bypasses JAX's cache of traces."""
     return jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*args)
 
 
-_Found = tuple[bytes, tuple[Hashable, ...], bool, bool]
+def _hash_value(value: object) -> Fingerprint:
+    (hasher := _Hasher()).read(value)
+    return hasher.fingerprint()
+
+
 # A physics engine's step has tens of thousands of equations, and is traced only once.
-_inner: weakref.WeakKeyDictionary[Jaxpr, _Found] = weakref.WeakKeyDictionary()
+_inner_cache: weakref.WeakKeyDictionary[Jaxpr, Fingerprint] = weakref.WeakKeyDictionary()
 
 
-class _Reader:
+class _Hasher:
+    """Accumulates the fingerprint of the values that it reads."""
+
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
         self._objects: dict[Hashable, None] = {}
         self._has_inner_traces = self._has_tracers = False
 
-    def found(self) -> _Found:
-        return self._hash.digest(), (*self._objects,), self._has_inner_traces, self._has_tracers
+    def fingerprint(self) -> Fingerprint:
+        objects, flags = tuple(self._objects), (self._has_inner_traces, self._has_tracers)
+        return Fingerprint(self._hash.digest(), hash(objects), *flags, objects)
 
-    def read(self, value: Any, is_inner: bool = False) -> None:
+    def read(self, value: object, is_inner: bool = False) -> None:
+        """Hashes a value. `is_inner` says that it is a parameter of an equation in a jaxpr."""
         match value:
             case str() | bytes() | int() | float() | None:
                 self._write(repr(value))
@@ -119,20 +125,20 @@ class _Reader:
                 self._write(_ADDRESS.sub("", repr(value)))
 
     def _read_inner(self, jaxpr: Jaxpr) -> None:
-        if jaxpr not in _inner:
-            (reader := _Reader())._read_jaxpr(jaxpr)
-            _inner[jaxpr] = reader.found()
-        digest, objects, has_inner_traces, has_tracers = _inner[jaxpr]
-        self._hash.update(digest)
-        self._objects |= dict.fromkeys(objects)
+        if jaxpr not in _inner_cache:
+            (hasher := _Hasher())._read_jaxpr(jaxpr)
+            _inner_cache[jaxpr] = hasher.fingerprint()
+        inner = _inner_cache[jaxpr]
+        self._hash.update(inner.digest)
+        self._objects |= dict.fromkeys(inner.objects)
         is_foreign = not _SELF_CONTAINED.search(jaxpr.debug_info.func_src_info or "")
-        self._has_inner_traces |= has_inner_traces or is_foreign
-        self._has_tracers |= has_tracers
+        self._has_inner_traces |= inner.has_inner_traces or is_foreign
+        self._has_tracers |= inner.has_tracers
 
     def _read_jaxpr(self, jaxpr: Jaxpr) -> None:
-        numbers: dict[Any, int] = {}
+        numbers: dict[Var, int] = {}
 
-        def read_variables(variables: Any) -> None:
+        def read_variables(variables: Iterable[Var | Literal]) -> None:
             for variable in variables:
                 if isinstance(variable, Literal):
                     self.read((str(variable.aval), variable.val))

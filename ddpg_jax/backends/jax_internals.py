@@ -12,9 +12,11 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr
 
+from ddpg_jax.backends.types import PyTree
+
 
 def without_dead_code(jaxpr: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
-    """The part of a jaxpr that the `wanted` outputs need, and which of its inputs that reads."""
+    """Returns the part of a jaxpr that the `wanted` outputs need, and which inputs it reads."""
     from jax.interpreters.partial_eval import dce_jaxpr
 
     return dce_jaxpr(jaxpr, list(wanted))
@@ -24,9 +26,9 @@ def is_under_transformation() -> bool:
     """Whether this runs under any of `jit`, `vmap` and `grad`."""
     from jax.extend.core import get_opaque_trace_state
 
-    now = get_opaque_trace_state()
+    current = get_opaque_trace_state()
     with jax.core.eval_context():
-        return now != get_opaque_trace_state()
+        return current != get_opaque_trace_state()
 
 
 def tagged_as_one_cpu_kernel(output: jax.Array) -> jax.Array:
@@ -37,7 +39,7 @@ def tagged_as_one_cpu_kernel(output: jax.Array) -> jax.Array:
 
 
 def detected_cluster() -> Any:
-    """JAX's description of the Slurm step or TPU pod that this process is in, or None."""
+    """Returns JAX's description of the Slurm step or TPU pod that this process is in, or None."""
     from jax._src import clusters
 
     kinds = clusters.SlurmCluster, clusters.GkeTpuCluster, clusters.GceTpuCluster
@@ -45,14 +47,17 @@ def detected_cluster() -> Any:
 
 
 def distributed_state() -> Any:
-    """Its `process_id`, `num_processes`, `coordinator_address` and key-value `client`."""
+    """Returns JAX's distributed state.
+
+    It has `process_id`, `num_processes`, `coordinator_address` and the key-value store's `client`.
+    """
     from jax._src import distributed
 
     return distributed.global_state
 
 
 class PerThread(threading.local):
-    """A compiled program, of which each thread calls its own handle, with its own cache of calls.
+    """A compiled program that gives each thread its own copy, with its own dispatch cache.
 
     jaxlib compares static fields in Python while it searches that cache, and crashes if another
     thread adds to it meanwhile.
@@ -61,5 +66,5 @@ class PerThread(threading.local):
     def __init__(self, never_called: jax.stages.Compiled) -> None:
         self.compiled = copy.copy(never_called)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> PyTree:
         return self.compiled(*args)

@@ -1,12 +1,12 @@
-"""Putting off Ctrl-C and SIGTERM until work is saved."""
+"""Deferring Ctrl-C and SIGTERM until work is saved."""
 
 import contextlib
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
+# A second signal that comes this long after the first ends the process.
 PATIENCE_SECONDS = 10.0
 # No wait is longer than this, since a signal that reaches another thread does not end it.
 WAKE_SECONDS = 0.25
@@ -14,7 +14,7 @@ WAKE_SECONDS = 0.25
 
 @contextlib.contextmanager
 def deferred(on_signal: Callable[[], None]) -> Iterator[None]:
-    """A signal calls `on_signal`, and has its usual effect once the block has ended.
+    """Defers SIGINT and SIGTERM to the end of the block, and calls `on_signal` when one arrives.
 
     A quick repeat is ignored, since launchers often forward a signal that their child has had. A
     later one ends the process, as nothing else can end a thread whose simulator hangs.
@@ -22,7 +22,7 @@ def deferred(on_signal: Callable[[], None]) -> Iterator[None]:
     received: list[int] = []
     times: list[float] = []
 
-    def handle(number: int, _: Any) -> None:
+    def handle(number: int, _: object) -> None:
         received.append(number)
         times.append(time.monotonic())
         if times[-1] - times[0] > PATIENCE_SECONDS:
@@ -40,7 +40,7 @@ def deferred(on_signal: Callable[[], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C has its usual effect only after the block, which must be brief."""
+    """Defers Ctrl-C to the end of the block, which must be brief."""
     received: list[int] = []
     try:
         with handling(lambda number, _: received.append(number), signal.SIGINT):
@@ -51,18 +51,24 @@ def uninterrupted() -> Iterator[None]:
 
 
 class Terminated(BaseException):
-    """Is to SIGTERM what `KeyboardInterrupt` is to Ctrl-C."""
+    """Raised on SIGTERM, as `KeyboardInterrupt` is on Ctrl-C."""
 
 
 def terminating_by_exception() -> contextlib.AbstractContextManager[None]:
-    def handle(*_: Any) -> None:
+    """Returns a context in which SIGTERM raises `Terminated`."""
+
+    def handle(*_: object) -> None:
         raise Terminated
 
     return handling(handle, signal.SIGTERM)
 
 
 @contextlib.contextmanager
-def handling(handler: Any, *numbers: int) -> Iterator[None]:
+def handling(handler: Callable[..., object] | signal.Handlers, *numbers: int) -> Iterator[None]:
+    """Installs a handler for these signals during the block, if this is the main thread.
+
+    A signal that is being ignored stays ignored.
+    """
     on_main_thread = threading.current_thread() is threading.main_thread()
     previous = {
         number: signal.signal(number, handler)

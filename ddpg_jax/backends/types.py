@@ -15,6 +15,8 @@ PyTree: TypeAlias = Any
 Params: TypeAlias = PyTree
 # A key from `jax.random.key`.
 PRNGKey: TypeAlias = jax.Array
+# An array of JAX's or of NumPy's, in code that works on both. Type checkers cannot follow that.
+AnyArray: TypeAlias = Any
 # One number, which may be traced.
 Scalar: TypeAlias = float | np.number | np.ndarray | jax.Array
 # A Python bool if it is known while tracing, and otherwise a traced one.

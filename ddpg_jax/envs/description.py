@@ -1,7 +1,6 @@
-"""What a run folder records of an environment, to tell later whether another is the same."""
+"""What a run folder records about an environment, to check later that it has not changed."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,16 +8,22 @@ import numpy as np
 from ddpg_jax.backends import behaviour, digests
 from ddpg_jax.backends.digests import Record
 from ddpg_jax.config.settings import as_plain, identity
-from ddpg_jax.envs import StaticEnv, class_name, is_registered, seeded_steps
+from ddpg_jax.envs import EnvLike, StaticEnv, class_name, is_registered, seeded_steps
 from ddpg_jax.envs.host import provenance
 from ddpg_jax.envs.host.environment import HostEnvironment
-from ddpg_jax.envs.params import Variation, flattened
-from ddpg_jax.envs.varied import varied
+from ddpg_jax.envs.params import Variation, flatten_params
+from ddpg_jax.envs.task import with_variation
 
 
-def describe(given: Any, env: StaticEnv, observed: Record | None) -> Record:
-    """As JSON. `given` is what the user passed, and `env` what that resolved to."""
-    defaults = flattened(env.env.default_params)
+def describe(argument: EnvLike, env: StaticEnv, observed: Record | None) -> Record:
+    """Returns the description of an environment, as JSON.
+
+    Args:
+        argument: What the user passed as `env`.
+        env: What that resolved to.
+        observed: The result of `observe`, if the environment has been run.
+    """
+    defaults = flatten_params(env.env.default_params)
     scalars = {
         name: as_plain(value)
         for name, value in defaults.items()
@@ -28,7 +33,7 @@ def describe(given: Any, env: StaticEnv, observed: Record | None) -> Record:
     }
     arguments = {"arguments": env.env.arguments} if isinstance(env.env, HostEnvironment) else {}
     return {
-        "registered_as": given if is_registered(given) else None,
+        "registered_as": argument if is_registered(argument) else None,
         "class": class_name(env),
         "default_params": scalars,
         **(observed or {}),
@@ -37,32 +42,34 @@ def describe(given: Any, env: StaticEnv, observed: Record | None) -> Record:
 
 
 def observe(env: StaticEnv, variation: Variation, stored: Record | None = None) -> Record:
-    """The part of a description for which the environment has to run."""
+    """Runs the environment on fixed seeds, for the part of its description that needs that."""
     if isinstance(env.env, HostEnvironment):
         return seeded_steps.on_host(env, variation)
-    return seeded_steps.on_device(varied(env, variation), variation, stored)
+    return seeded_steps.on_device(with_variation(env, variation), variation, stored)
 
 
-def differences(name: str, stored: Record, now: Record) -> Iterator[str]:
-    was, has = stored["default_params"], now["default_params"]
-    changed = [key for key in was if key in has and identity(was[key]) != identity(has[key])]
-    found = _in_behaviour(stored, now)
-    if stored["class"] != now["class"]:
-        yield f"environment {name} was a {stored['class']} and is now a {now['class']}"
+def differences(name: str, stored: Record, current: Record) -> Iterator[str]:
+    """Yields a phrase for each way in which the environment differs from its stored description."""
+    old, new = stored["default_params"], current["default_params"]
+    changed = [key for key in old if key in new and identity(old[key]) != identity(new[key])]
+    changes = _behaviour_changes(stored, current)
+    if stored["class"] != current["class"]:
+        yield f"environment {name} was a {stored['class']} and is now a {current['class']}"
     elif changed:
         for key in changed:
-            yield f"{name}'s default {key} was {was[key]} and is now {has[key]}"
-    elif found or digests.differ(stored["programs"], now["programs"]):
-        details = f": {', '.join(found)}" if found else ""
+            yield f"{name}'s default {key} was {old[key]} and is now {new[key]}"
+    elif changes or digests.differ(stored["programs"], current["programs"]):
+        details = f": {', '.join(changes)}" if changes else ""
         yield f"the code or attributes of environment {name} have changed{details}"
 
 
-def _in_behaviour(stored: Record, now: Record) -> list[str]:
-    if "behaviour" not in stored or "behaviour" not in now:
+def _behaviour_changes(stored: Record, current: Record) -> list[str]:
+    if "behaviour" not in stored or "behaviour" not in current:
         return []
-    series = behaviour.differences(stored["behaviour"], now["behaviour"])
+    series = behaviour.differences(stored["behaviour"], current["behaviour"])
+    # Series are named like "rewards: episode 2". Only the first of each kind is reported.
     first = {name.partition(":")[0]: values for name, values in reversed(series.items())}
-    found = [f"its {name} differ ({values})" for name, values in reversed(first.items())]
-    repeats = stored.get("repeats", True) and now.get("repeats", True)
-    made = stored.get("provenance", {}), now.get("provenance", {})
-    return found + provenance.changes(*made, repeats)
+    changes = [f"its {name} differ ({values})" for name, values in reversed(first.items())]
+    repeats = stored.get("repeats", True) and current.get("repeats", True)
+    provenances = stored.get("provenance", {}), current.get("provenance", {})
+    return changes + provenance.changes(*provenances, repeats)

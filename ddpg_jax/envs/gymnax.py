@@ -1,4 +1,4 @@
-"""gymnax environments, translated to our protocol. Importing this starts JAX's backend."""
+"""The adapter for gymnax's environments. Importing this module starts JAX's backend."""
 
 import functools
 import itertools
@@ -9,73 +9,77 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnax.environments import spaces
-from gymnax.environments.environment import Environment as BaseEnvironment
+from gymnax.environments.environment import Environment as GymnaxEnv
 
 from ddpg_jax.backends.programs import as_libraries_expect, is_traced
-from ddpg_jax.envs.protocol import Environment, Step
+from ddpg_jax.backends.types import PRNGKey, PyTree
+from ddpg_jax.envs.protocol import Environment, EnvParams, EnvState, Observation, Step
 from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.errors import InputError
-from ddpg_jax.spaces.specs import BoundedArraySpec
+from ddpg_jax.spaces.specs import BoundedArraySpec, SpecTree
 
 
 class GymnaxEnvironment(Environment):
-    """A gymnax environment, bare or wrapped."""
+    """A gymnax environment, bare or wrapped, behind the `Environment` protocol."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: GymnaxEnv) -> None:
         # A wrapper forwards `step_env` to the environment inside, which would bypass the wrapper.
         self.is_bare = all(
-            getattr(type(env), method, None) is getattr(BaseEnvironment, method)
+            getattr(type(env), method, None) is getattr(GymnaxEnv, method)
             for method in ("reset", "step")
         )
         self.env, self.adapted_class = env, type(env).__name__
         with jax.ensure_compile_time_eval():
             self.default_params = env.default_params
 
-    def observation_spec(self, params: Any) -> Any:
+    def observation_spec(self, params: EnvParams) -> SpecTree:
         return _spec(self.env.observation_space(params), "observation")
 
-    def action_spec(self, params: Any) -> BoundedArraySpec:
+    def action_spec(self, params: EnvParams) -> BoundedArraySpec:
         return _spec(self.env.action_space(params), "action")
 
     @as_libraries_expect()
-    def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
+    def reset(self, key: PRNGKey, params: EnvParams) -> tuple[Observation, EnvState]:
         return (self.env.reset_env if self.is_bare else self.env.reset)(key, params)
 
     @as_libraries_expect()
-    def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> Step:
+    def step(self, key: PRNGKey, state: EnvState, action: jax.Array, params: EnvParams) -> Step:
         if self.is_bare:
             obs, state, reward, terminated, _ = self.env.step_env(key, state, action, params)
             return Step(obs, state, reward, terminated, self.env.is_truncated(state, params))
         _, state, reward, terminated, truncated, info = _step(self.env, key, state, action, params)
         return Step(info["final_observation"], state, reward, terminated, truncated)
 
-    def time_limit(self, params: Any) -> Any:
+    def time_limit(self, params: EnvParams) -> jax.Array:
         # gymnax reports truncation itself, so this is a backstop that must not come first.
         return jnp.maximum(super().time_limit(params), getattr(params, "max_steps_in_episode", 0))
 
-    def render(self, state: Any, params: Any) -> np.ndarray | None:
+    def render(self, state: EnvState, params: EnvParams) -> np.ndarray | None:
         if not hasattr(self.env, "render"):
             return None
         from matplotlib import pyplot  # Slow to import.
 
         figure, _ = self.env.render(state, params)
         figure.canvas.draw()
-        picture = np.array(figure.canvas.buffer_rgba())
+        image = np.array(figure.canvas.buffer_rgba())
         pyplot.close(figure)
-        return picture
+        return image
 
 
 def names() -> list[str]:
+    """Returns the names of gymnax's environments."""
     return list(gymnax.registered_envs)
 
 
 def named(name: str) -> StaticEnv:
+    """Makes the gymnax environment of this name."""
     with jax.ensure_compile_time_eval():
         env, _ = gymnax.make(name)
     return adapt(env)
 
 
-def adapt(env: Any) -> StaticEnv:
+def adapt(env: GymnaxEnv) -> StaticEnv:
+    """Adapts a gymnax environment, and checks that any wrapper keeps the final observation."""
     static = StaticEnv.of(adapted := GymnaxEnvironment(env))
     if not adapted.is_bare:
         _check_final_observation(static)
@@ -85,7 +89,7 @@ def adapt(env: Any) -> StaticEnv:
 @functools.lru_cache(maxsize=64)
 @as_libraries_expect()
 def _check_final_observation(static: Any) -> None:
-    """Under a wrapper that changes `obs` alone, replay would mix two kinds of observation."""
+    """Refuses a wrapper that changes only `obs`: replay would mix two kinds of observation."""
     env, params = static.env.env, static.env.default_params
     with jax.ensure_compile_time_eval():
         key = jax.random.key(0)
@@ -95,15 +99,18 @@ def _check_final_observation(static: Any) -> None:
         if is_traced(obs, ends):
             return
         pairs = itertools.zip_longest(jax.tree.leaves(obs), jax.tree.leaves(final))
-        if final is None or not (any(ends) or all(_same(*pair) for pair in pairs)):
+        if final is None or not (any(ends) or all(_are_close(*pair) for pair in pairs)):
             raise InputError(
                 f"{type(env).__name__}.step must treat info['final_observation'] as it treats the "
                 f"observation, since an episode's last one is found only there."
             )
 
 
-def _step(env: Any, *args: Any) -> tuple[Any, ...]:
-    """Six values, also from `LegacyStepAPIWrapper`, which moves the two ends into `info`."""
+def _step(env: GymnaxEnv, *args: PyTree) -> tuple[PyTree, ...]:
+    """Returns `(obs, state, reward, terminated, truncated, info)`.
+
+    It also handles `LegacyStepAPIWrapper`, which returns `done` and moves the two flags to `info`.
+    """
     if len(result := env.step(*args)) != 5:
         return result
     *first, done, info = result
@@ -116,13 +123,11 @@ def _step(env: Any, *args: Any) -> tuple[Any, ...]:
     return *first, jnp.logical_and(done, ~is_time_limit), info["truncated"], info
 
 
-def _same(first: Any, second: Any) -> bool:
-    return jnp.shape(first) == jnp.shape(second) and bool(
-        jnp.allclose(first, second, equal_nan=True)
-    )
+def _are_close(a: jax.Array, b: jax.Array) -> bool:
+    return jnp.shape(a) == jnp.shape(b) and bool(jnp.allclose(a, b, equal_nan=True))
 
 
-def _spec(space: Any, name: str) -> Any:
+def _spec(space: spaces.Space, name: str) -> SpecTree:
     match space:
         case spaces.Box():
             return BoundedArraySpec(space.shape, space.dtype, space.low, space.high, name)

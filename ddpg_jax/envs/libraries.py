@@ -1,18 +1,24 @@
-"""The libraries whose environments have names. Each is imported only when it is asked for."""
+"""The libraries whose environments can be given by name. Each is imported only when needed."""
 
 import importlib
 import importlib.util
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ddpg_jax.errors import missing_extra
 
 
 class Library(NamedTuple):
-    """Its adapter module has `names()` and `named(name)`, and with a `base` also `adapt(env)`.
+    """A library of environments, and how to find its adapter module.
+
+    An adapter has the functions `names()` and `named(name)`. That of a pure JAX library also has
+    `adapt(env)`.
 
     Attributes:
-        base: If its environments are pure JAX, the class that they descend from.
+        name: The prefix of its environments' names, and the name of its adapter module.
+        package: The package that it is imported as.
+        extra: The extra of ddpg_jax that installs it.
+        base: The full name of its environments' base class, if they are pure JAX.
     """
 
     name: str
@@ -25,6 +31,7 @@ class Library(NamedTuple):
         return importlib.util.find_spec(self.package) is not None
 
     def adapter(self) -> ModuleType:
+        """Imports the adapter module, or raises an error that says how to install the library."""
         if not self.is_installed:
             raise missing_extra(f"A {self.name} environment", self.extra)
         package = "ddpg_jax.envs" if self.base else "ddpg_jax.envs.host"
@@ -32,22 +39,17 @@ class Library(NamedTuple):
 
 
 GYMNAX = Library("gymnax", "gymnax", "", base="gymnax.environments.environment.Environment")
+# By the prefix that their environments' names take. gymnax's need none.
 LIBRARIES = {
-    library.name: library
-    for library in [
-        Library(
-            "playground",
-            "mujoco_playground",
-            "playground",
-            base="mujoco_playground._src.mjx_env.MjxEnv",
-        ),
-        Library("brax", "brax", "brax", base="brax.envs.base.PipelineEnv"),
-        Library("gymnasium", "gymnasium", "gymnasium"),
-        Library("dm_control", "dm_control", "dm-control"),
-    ]
+    "playground": Library(
+        "playground", "mujoco_playground", "playground", "mujoco_playground._src.mjx_env.MjxEnv"
+    ),
+    "brax": Library("brax", "brax", "brax", base="brax.envs.base.PipelineEnv"),
+    "gymnasium": Library("gymnasium", "gymnasium", "gymnasium"),
+    "dm_control": Library("dm_control", "dm_control", "dm-control"),
 }
 
 
-def descends_from(value: Any, *bases: str) -> bool:
-    """As `isinstance`, for classes by their full names, so that no library has to be imported."""
-    return any(f"{each.__module__}.{each.__qualname__}" in bases for each in type(value).__mro__)
+def descends_from(value: object, *bases: str) -> bool:
+    """Like `isinstance`, but takes classes by their full names, so that nothing is imported."""
+    return any(f"{cls.__module__}.{cls.__qualname__}" in bases for cls in type(value).__mro__)

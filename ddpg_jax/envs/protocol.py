@@ -1,63 +1,92 @@
-"""The one interface that training needs of an environment."""
+"""The interface between an environment and the trainer."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
+from jax.typing import ArrayLike
 
-from ddpg_jax.spaces.specs import BoundedArraySpec
+from ddpg_jax.backends.types import PRNGKey, PyTree
+from ddpg_jax.spaces.specs import BoundedArraySpec, SpecTree
+
+# An array or a pytree of arrays, as `observation_spec` declares it.
+Observation: TypeAlias = PyTree
+# Everything about an episode that changes from step to step.
+EnvState: TypeAlias = PyTree
+# An environment's parameters: a dict, a dataclass, a named tuple or None.
+EnvParams: TypeAlias = PyTree
 
 
 class Step(NamedTuple):
-    """What one action led to. `obs` is the true next observation, even at an episode's end."""
+    """The result of taking one action.
 
-    obs: Any
-    state: Any
-    reward: Any
-    terminated: Any
-    truncated: Any = False
+    Attributes:
+        obs: The true next observation, even at the end of an episode.
+        state: The environment's next state.
+        reward: One number, of shape `()` or `(1,)`.
+        terminated: Whether the episode reached a terminal state, whose value is zero.
+        truncated: Whether the episode was cut short, so that its value is still bootstrapped.
+    """
+
+    obs: Observation
+    state: EnvState
+    reward: ArrayLike
+    terminated: ArrayLike
+    truncated: ArrayLike = False
 
 
 class Environment(abc.ABC):
-    """One environment, as pure JAX functions. The trainer batches it and restarts its episodes."""
+    """A single environment, written as pure JAX functions.
 
-    default_params: Any = None
+    The trainer vectorises it and resets its episodes, so it does neither itself.
+    """
+
+    default_params: EnvParams = None
     """A dict, dataclass or named tuple, whose entries `Config.env_params` can override."""
 
     costly_reset: bool = False
-    """Reset only as episodes end. Otherwise each step computes one, which is faster if cheap."""
+    """Whether to reset only when an episode ends.
+
+    By default every step computes a reset, which is faster as long as resetting is cheap.
+    """
 
     step_seconds: float = 1 / 30
     """How long a step lasts in a video."""
 
     @abc.abstractmethod
-    def observation_spec(self, params: Any) -> Any:
-        """A `BoundedArraySpec`, or a pytree of them."""
+    def observation_spec(self, params: EnvParams) -> SpecTree:
+        """Returns a `BoundedArraySpec` for the observation, or a pytree of them."""
 
     @abc.abstractmethod
-    def action_spec(self, params: Any) -> BoundedArraySpec:
-        """One array with finite bounds: of floats, or of integers for a discrete action."""
+    def action_spec(self, params: EnvParams) -> BoundedArraySpec:
+        """Returns the action's spec: one array with finite bounds, of integers if discrete."""
 
     @abc.abstractmethod
-    def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
-        """The first observation and state of an episode."""
+    def reset(self, key: PRNGKey, params: EnvParams) -> tuple[Observation, EnvState]:
+        """Starts an episode, and returns its first observation and state."""
 
     @abc.abstractmethod
-    def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> Step:
-        """Takes one action, and does not reset."""
+    def step(self, key: PRNGKey, state: EnvState, action: jax.Array, params: EnvParams) -> Step:
+        """Takes one action, shaped as `action_spec` declares. It must not reset the episode."""
 
-    def time_limit(self, params: Any) -> Any:
-        """Steps after which an episode is truncated. There is one, so that evaluation ends."""
+    def time_limit(self, params: EnvParams) -> int | jax.Array:
+        """Returns the number of steps after which an episode is truncated.
+
+        The default is large but finite, so that evaluation always ends.
+        """
         return 100_000
 
-    def render(self, state: Any, params: Any) -> Any:
-        """A picture of one state, as `[height, width, 3]` bytes. Only a video needs it."""
+    def render(self, state: EnvState, params: EnvParams) -> ArrayLike | None:
+        """Returns a uint8 image of shape `(height, width, 3)`. Only videos need it."""
         return None
 
 
 class Hosted(Environment):
-    """One that is stepped in Python. Its `reset` and `step` only give programs their shapes."""
+    """An environment that is stepped in Python on the host.
+
+    Its `reset` and `step` are stand-ins, which only give the compiled programs their shapes.
+    """
 
     @abc.abstractmethod
-    def fault(self, params: Any) -> str | None:
-        """What is wrong with the values that it gives under these parameters, if anything."""
+    def diagnose(self, params: EnvParams) -> str | None:
+        """Returns why its observations or rewards are unusable under `params`, or None."""

@@ -1,111 +1,121 @@
-"""What an environment gives for fixed seeds and actions.
+"""Recording an environment's behaviour: its observations and rewards for fixed seeds and actions.
 
-Each episode is played twice, once with errors the size of rounding. It is kept for as long as the
-two agree, so chaotic physics is not mistaken for a change on another device.
+Each episode is played twice, and its twin is perturbed by errors the size of rounding. An episode
+is recorded only for as long as the two agree, so that chaotic physics on another device is not
+mistaken for a change in the environment.
 """
 
 import contextlib
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
 
 from ddpg_jax.backends import behaviour, digests, keys
 from ddpg_jax.backends.behaviour import Behaviour, fixed
 from ddpg_jax.backends.digests import Record
+from ddpg_jax.backends.keys import KeyData
+from ddpg_jax.backends.types import AnyArray
 from ddpg_jax.envs.host import provenance
 from ddpg_jax.envs.host.pool import Owner, Pool
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.static_env import StaticEnv, up_to_date
+from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.envs.task import Episode, Task
 from ddpg_jax.errors import SimulatorError
 
-# One is long enough to reach most time limits. The others show how episodes begin.
+# The first episode is long enough to reach most time limits. The others show how episodes begin.
 _LENGTHS = (256, 2, 2, 2)
-_SHORT = 16
-_NUDGE = 2e-6
-# For a slow simulator's long episode, beyond its first two steps.
+_SHORT_LENGTH = 16
+_PERTURBATION = 2e-6
+# The time that a slow simulator gets for the long episode, beyond its first two steps.
 _SECONDS = 0.1
-# A row of an episode. The first has only the observation, and an end is 1, 2 or both.
+# An episode has a row for each step, after one that holds only the first observation. The last
+# column is 1 for termination, 2 for truncation and 3 for both.
 _COLUMNS = ("observations", "rewards", "episode ends")
+_Rows: TypeAlias = Float[np.ndarray, "_ 3"]
 
 
 def on_device(env: StaticEnv, variation: Variation, stored: Record | None) -> Record:
-    def summarise(played: np.ndarray) -> Behaviour:
-        rows = [[_until_end(x[: n + 1]) for x, n in zip(y, _LENGTHS, strict=True)] for y in played]
-        return _behaviour(Task(env.env, variation), *rows)
+    """Records a JAX environment. The `stored` behaviour is reused if the program is unchanged."""
 
-    return digests.recorded(_played, env, variation, summarise, stored)
+    def summarise(played: Float[np.ndarray, "2 episodes steps 3"]) -> Behaviour:
+        episodes, twins = (list(map(_until_end, rows, _LENGTHS)) for rows in played)
+        return _behaviour(Task(env.env, variation), episodes, twins)
+
+    return digests.recorded(_play_on_device, env, variation, summarise, stored)
 
 
 def on_host(env: StaticEnv, variation: Variation) -> Record:
-    """With how it was made, and whether it `repeats` its steps for the same seeds."""
+    """Records a host environment, with its provenance and whether a seed `repeats` its steps."""
     task = Task(env.env, variation)
-    # A discrete action cannot be nudged, so chaos would go unnoticed in a long episode.
-    choices = _choices(task, _SHORT if task.actions.choices else _LENGTHS[0])
-    both = np.concatenate([choices, choices + np.float32(_NUDGE)])
-    actions, nudged = np.split(np.asarray(jax.jit(task.executable)(both)), 2)
-    (first, made), (twin, made_again) = _simulated(task, actions), _simulated(task, nudged)
-    # If they part, that is either chaos or a source of randomness that has no seed.
-    repeats = _are_alike(first, twin) or _are_alike(first, _simulated(task, actions)[0])
+    # A discrete action cannot be perturbed, so chaos would go unnoticed in a long episode.
+    unit_actions = _unit_actions(task, _SHORT_LENGTH if task.actions.choices else _LENGTHS[0])
+    both = np.concatenate([unit_actions, unit_actions + np.float32(_PERTURBATION)])
+    actions, perturbed = np.split(np.asarray(jax.jit(task.to_env_action)(both)), 2)
+    episodes, facts = _play_on_host(task, actions)
+    twins, twin_facts = _play_on_host(task, perturbed)
+    # If they diverge, that is either chaos or a source of randomness that has no seed.
+    repeats = _are_alike(episodes, twins) or _are_alike(episodes, _play_on_host(task, actions)[0])
     return {
-        "behaviour": _behaviour(task, first, twin) if repeats else _behaviour(task, [], []),
+        "behaviour": _behaviour(task, episodes, twins) if repeats else _behaviour(task, [], []),
         "repeats": repeats,
-        "provenance": dict(sorted(made.items() & made_again.items())),
+        "provenance": dict(sorted(facts.items() & twin_facts.items())),
     }
 
 
-def _choices(task: Task, length: int) -> np.ndarray:
-    """For each step, in [-1, 1]. Each is held for a while, so that the state moves far."""
+def _unit_actions(task: Task, length: int) -> Float[np.ndarray, "steps action"]:
+    """Returns fixed actions in [-1, 1], which change slowly so that the state moves far."""
     shape = length, task.actions.size
-    return 0.7 * fixed(shape, 1)[np.arange(length) // _SHORT] + 0.25 * fixed(shape, 2)
+    return 0.7 * fixed(shape, 1)[np.arange(length) // _SHORT_LENGTH] + 0.25 * fixed(shape, 2)
 
 
-def _row(obs: Any, reward: Any = 0, terminated: Any = False, truncated: Any = False) -> Any:
+def _row(obs: Float[AnyArray, " obs"], outcome: Sequence[ArrayLike] = (0, 0, 0)) -> AnyArray:
+    """Summarises a step as `_COLUMNS`. Its `outcome` is `(reward, terminated, truncated)`."""
     xp = obs.__array_namespace__()
     # On a logarithmic scale, so that a large entry does not hide the others.
-    seen = xp.sum(xp.arcsinh(obs) * (1.5 + fixed(obs.shape)))
-    reward, terminated, truncated = map(xp.float32, (reward, terminated, truncated))
-    return xp.stack([seen, reward, terminated + 2 * truncated])
+    summary = xp.sum(xp.arcsinh(obs) * (1.5 + fixed(obs.shape)))
+    reward, terminated, truncated = map(xp.float32, outcome)
+    return xp.stack([summary, reward, terminated + 2 * truncated])
 
 
-@up_to_date
-def _played(env: StaticEnv, variation: Variation) -> jax.Array:
-    """`[2, episodes, steps, columns]`, with the nudged twins second."""
+@retrace_if_changed
+def _play_on_device(env: StaticEnv, variation: Variation) -> Float[Array, "2 episodes steps 3"]:
+    """Plays the episodes, and then their perturbed twins."""
     task, count = Task(env.env, variation), len(_LENGTHS)
-    length = _SHORT if env.env.costly_reset else _LENGTHS[0]
+    length = _SHORT_LENGTH if env.env.costly_reset else _LENGTHS[0]
 
-    def play(words: Any, nudge: Any) -> jax.Array:
-        def nudged(x: jax.Array) -> jax.Array:
+    def play(words: KeyData, error: Float[Array, ""]) -> Float[Array, "steps 3"]:
+        def perturb(x: jax.Array) -> jax.Array:
             if not jnp.issubdtype(x.dtype, jnp.floating):
                 return x
             # A whole number may be a counter or a flag, which no device rounds.
-            return jnp.where(x == jnp.round(x), x, x + x * nudge.astype(x.dtype))
+            return jnp.where(x == jnp.round(x), x, x + x * error.astype(x.dtype))
 
-        def step(episode: Episode, inputs: Any) -> tuple[Episode, jax.Array]:
-            episode = episode.replace(state=jax.tree.map(nudged, episode.state))
-            action = task.executable(inputs[1] + nudge)
+        def step(episode: Episode, inputs: tuple[KeyData, Array]) -> tuple[Episode, Array]:
+            episode = episode.replace(state=jax.tree.map(perturb, episode.state))
+            action = task.to_env_action(inputs[1] + error)
             episode, *outcome = task.step(keys.wrap(inputs[0]), episode, action)
-            return episode, _row(episode.obs, *outcome)
+            return episode, _row(episode.obs, outcome)
 
         start = task.reset(keys.wrap(words[0]))
-        _, rows = jax.lax.scan(step, start, (words[1:], _choices(task, length)))
+        _, rows = jax.lax.scan(step, start, (words[1:], _unit_actions(task, length)))
         return jnp.concatenate([_row(start.obs)[None], rows])
 
     words = np.arange(count * (length + 1) * 2, dtype=np.uint32).reshape(count, -1, 2)
-    rows = jax.vmap(play)(
-        np.tile(words, (2, 1, 1)), np.array([0, _NUDGE], np.float32).repeat(count)
-    )
+    errors = np.array([0, _PERTURBATION], np.float32).repeat(count)
+    rows = jax.vmap(play)(np.tile(words, (2, 1, 1)), errors)
     return rows.reshape(2, count, *rows.shape[1:])
 
 
-def _simulated(task: Task, actions: np.ndarray) -> tuple[list[np.ndarray], dict[str, str]]:
-    """The episodes of a new simulator, and how that was made."""
+def _play_on_host(task: Task, actions: np.ndarray) -> tuple[list[_Rows], dict[str, str]]:
+    """Plays the episodes in a new simulator, and returns them with its provenance."""
     pool = Pool(task, [Owner(keys.root(0), task.variation)], 1)
-    episodes, made = list[list[Any]](), dict[str, str]()
+    episodes, facts = list[list[np.ndarray]](), dict[str, str]()
 
     def play(index: int) -> None:
         episodes.append(rows := [_row(pool.obs()[0])])
@@ -114,42 +124,42 @@ def _simulated(task: Task, actions: np.ndarray) -> tuple[list[np.ndarray], dict[
             if rows[-1][2] or (step >= _LENGTHS[-1] and time.perf_counter() > deadline):
                 break
             pool.step([0], actions[step : step + 1])
-            rows.append(_row(pool.obs()[0], pool.reward[0], pool.terminated[0], pool.truncated[0]))
+            outcome = pool.reward[0], pool.terminated[0], pool.truncated[0]
+            rows.append(_row(pool.obs()[0], outcome))
 
     # Training will meet the same error, and report it with the member that it stops.
     with contextlib.closing(pool), contextlib.suppress(SimulatorError):
         for index in range(len(_LENGTHS)):
             pool.reset(0, keys.Purpose.REEVALUATE, 1, index)
-            made = made or pool.opened[0].home.call(provenance.of, pool.opened[0].envs[-1])
-            pool.home.call(play, index)
-    return [np.array(rows) for rows in episodes], made
+            open_envs = pool.open_envs[0]
+            facts = facts or open_envs.thread.call(provenance.of, open_envs.envs[-1])
+            pool.thread.call(play, index)
+    return [np.array(rows) for rows in episodes], facts
 
 
-def _until_end(rows: np.ndarray) -> np.ndarray:
-    return rows[: min([*np.flatnonzero(rows[:, 2]), len(rows)]) + 1]
+def _until_end(rows: _Rows, max_steps: int) -> _Rows:
+    return rows[: min([*np.flatnonzero(rows[:, 2]), max_steps]) + 1]
 
 
-def _agreeing(rows: np.ndarray, twin: np.ndarray) -> int:
-    """For how many rows."""
+def _agreeing_length(rows: _Rows, twin: _Rows) -> int:
+    """Counts the leading rows in which an episode and its twin agree."""
     pairs = zip(rows[: len(twin)].T, twin[: len(rows)].T, strict=True)
     agree = np.all([behaviour.agree(*pair, behaviour.TOLERANCE / 4) for pair in pairs], 0)
     return int(np.cumprod(agree).sum())
 
 
-def _are_alike(episodes: Sequence[np.ndarray], twins: Sequence[np.ndarray]) -> bool:
+def _are_alike(episodes: Sequence[_Rows], twins: Sequence[_Rows]) -> bool:
     pairs = zip(episodes, twins, strict=False)
-    return all(_agreeing(*pair) == min(map(len, pair)) for pair in pairs)
+    return all(_agreeing_length(*pair) == min(map(len, pair)) for pair in pairs)
 
 
-def _behaviour(
-    task: Task, episodes: Sequence[np.ndarray], twins: Sequence[np.ndarray]
-) -> Behaviour:
+def _behaviour(task: Task, episodes: Sequence[_Rows], twins: Sequence[_Rows]) -> Behaviour:
     series = {
         "sizes": [task.observations.size, task.actions.size],
         "action bounds": [task.bounds.low, task.bounds.high],
         "time limits": task.env.time_limit(task.params),
     }
     for index, (rows, twin) in enumerate(zip(episodes, twins, strict=False)):
-        columns = zip(_COLUMNS, rows[: _agreeing(rows, twin)].T, strict=True)
+        columns = zip(_COLUMNS, rows[: _agreeing_length(rows, twin)].T, strict=True)
         series |= {f"{name}: episode {index}": column for name, column in columns}
     return behaviour.of(series)

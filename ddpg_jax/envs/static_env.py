@@ -1,4 +1,7 @@
-"""Comparing environments by what they trace to, so that an equal one reuses a compiled program."""
+"""Environments as static arguments of `jit`, compared by what they trace to.
+
+An equal environment then reuses a compiled program, and an edited one is compiled again.
+"""
 
 import copy
 import dataclasses
@@ -8,53 +11,64 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from ddpg_jax.backends import fingerprints, keys
-from ddpg_jax.backends.fingerprints import Fingerprint, traced
-from ddpg_jax.envs.protocol import Environment, Step
+from ddpg_jax.backends import keys
+from ddpg_jax.backends.fingerprints import Fingerprint, traced, tracing
+from ddpg_jax.backends.keys import KeyData
+from ddpg_jax.backends.types import PyTree
+from ddpg_jax.envs.protocol import Environment, EnvState, Step
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(frozen=True)
 class StaticEnv:
-    """An environment, hashed by what it traces to now: fit to be a static argument of `jit`.
+    """An environment that is hashed by what it traces to, for use as a static argument of `jit`.
 
     Attributes:
-        versions: Its own, and that of any custom parts that are traced with it.
+        env: The environment itself, which takes no part in comparisons.
+        fingerprints: The environment's own, then those of any custom parts traced with it.
     """
 
     env: Environment = dataclasses.field(compare=False)
-    versions: tuple[Fingerprint, ...]
+    fingerprints: tuple[Fingerprint, ...]
 
     @classmethod
     def of(cls, env: Environment) -> "StaticEnv":
+        """Wraps an environment, as it is at this moment."""
         try:
-            version = _fingerprint(env)
-        except Exception:  # `Task` meets the same fault, and can say what is wrong.
-            version = Fingerprint.unique()
+            fingerprint = _fingerprint(env)
+        except Exception:  # `Task` meets the same error, and can say what is wrong.
+            fingerprint = Fingerprint.unique()
         # A copy, so that later changes to its attributes do not reach a run that has begun.
-        return cls(copy.copy(env), (version,))
+        return cls(copy.copy(env), (fingerprint,))
 
     @property
     def has_tracers(self) -> bool:
-        return any(version.has_tracers for version in self.versions)
+        """Whether its code closes over values of an enclosing `jit` or `vmap`."""
+        return any(fingerprint.has_tracers for fingerprint in self.fingerprints)
 
-    def with_version(self, version: Fingerprint) -> "StaticEnv":
-        return dataclasses.replace(self, versions=(*self.versions, version))
+    def with_fingerprint(self, fingerprint: Fingerprint) -> "StaticEnv":
+        """Returns a copy whose compiled programs are also keyed on `fingerprint`."""
+        return dataclasses.replace(self, fingerprints=(*self.fingerprints, fingerprint))
 
 
-def up_to_date(function: Function) -> Function:
-    """For one that traces a `StaticEnv`, its first argument: no `jit` in there is out of date."""
+def retrace_if_changed(function: Function) -> Function:
+    """Decorates a function whose first argument is a `StaticEnv` that it traces.
+
+    A `jit` inside the user's code caches its own trace. Under this decorator that cache is keyed
+    on the fingerprints too, so that it is never stale.
+    """
 
     @functools.wraps(function)
-    def with_versions(env: StaticEnv, *args: Any) -> Any:
-        with fingerprints.tracing(tuple(x for x in env.versions if x.has_inner_traces) or None):
+    def wrapper(env: StaticEnv, *args: object) -> PyTree:
+        with tracing(tuple(x for x in env.fingerprints if x.has_inner_traces) or None):
             return function(env, *args)
 
-    return cast(Function, with_versions)
+    return cast(Function, wrapper)
 
 
 def _fingerprint(env: Environment) -> Fingerprint:
+    """Fingerprints an environment's specs, `reset` and `step` under its default parameters."""
     with jax.ensure_compile_time_eval():
         params = env.default_params
         specs = env.observation_spec(params), env.action_spec(params)
@@ -62,14 +76,15 @@ def _fingerprint(env: Environment) -> Fingerprint:
     leaves, structure = jax.tree.flatten(specs)
     declared = structure, [(type(spec), vars(spec)) for spec in leaves], env.costly_reset
 
-    def trace() -> Any:
-        own = copy.copy(env)  # Whatever it caches while it is traced is thrown away.
+    def trace() -> object:
+        clone = copy.copy(env)  # Whatever it caches while it is traced is thrown away.
 
-        def step(root: jax.Array, state: Any, action: jax.Array) -> Any:
-            return Step(*own.step(keys.wrap(root), state, action, params)), own.time_limit(params)
+        def step(root: KeyData, state: EnvState, action: jax.Array) -> PyTree:
+            result = Step(*clone.step(keys.wrap(root), state, action, params))
+            return result, clone.time_limit(params)
 
-        reset, start = traced(lambda root: own.reset(keys.wrap(root), params), keys.root(0))
-        stepped, end = traced(step, keys.root(0), start[1], action)
-        return declared, reset, stepped, jax.tree.structure((start, end))
+        reset_jaxpr, start = traced(lambda root: clone.reset(keys.wrap(root), params), keys.root(0))
+        step_jaxpr, end = traced(step, keys.root(0), start[1], action)
+        return declared, reset_jaxpr, step_jaxpr, jax.tree.structure((start, end))
 
     return Fingerprint.of(trace)

@@ -1,18 +1,23 @@
-"""An environment bound to its parameters, with flat arrays and a time limit."""
-
-from typing import Any
+"""An environment bound to its parameters, with flat observations and actions and a time limit."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.tree_util import KeyPath
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from ddpg_jax.backends import keys
+from ddpg_jax.backends.fingerprints import Fingerprint, traced
+from ddpg_jax.backends.keys import KeyData
 from ddpg_jax.backends.programs import is_traced, is_under_jit, is_under_shard_map
+from ddpg_jax.backends.types import PRNGKey, PyTree
+from ddpg_jax.config.config import Config
 from ddpg_jax.envs import validity
-from ddpg_jax.envs.params import Variation, flattened, overridden
-from ddpg_jax.envs.protocol import Environment, Hosted, Step
-from ddpg_jax.envs.static_env import StaticEnv, up_to_date
+from ddpg_jax.envs.params import Overrides, Variation, flatten_params, override
+from ddpg_jax.envs.protocol import Environment, EnvParams, EnvState, Hosted, Observation, Step
+from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.packing import Packing
@@ -20,21 +25,34 @@ from ddpg_jax.spaces.specs import flat_bounds
 
 
 class Episode(struct.PyTreeNode):
-    """An episode under way. `obs` is flat, and `drawn` holds its values from `env_ranges`."""
+    """An episode in progress.
 
-    state: Any
-    obs: jax.Array
-    length: jax.Array
-    drawn: dict[str, Any]
+    Attributes:
+        state: The environment's own state.
+        obs: The latest observation, flattened.
+        length: The number of steps taken so far.
+        drawn: The parameters that were sampled from `env_ranges` for this episode.
+    """
+
+    state: EnvState
+    obs: Float[Array, " obs"]
+    length: Int[Array, ""]
+    drawn: Overrides
 
 
 class Task:
-    """Everything the trainer asks of an environment, checked against the environment's specs."""
+    """An environment as the trainer sees it, with every result checked against the specs.
+
+    Attributes:
+        params: The environment's default parameters, with `env_params` applied.
+        observations: Converts between the environment's observations and flat vectors.
+        actions: Converts between the environment's actions and flat vectors.
+    """
 
     def __init__(self, env: Environment, variation: Variation) -> None:
         self.env, self.variation = env, variation
         with jax.ensure_compile_time_eval():  # Bounds that can be known now get checked now.
-            self.params = overridden(env.default_params, variation.env_params)
+            self.params = override(env.default_params, variation.env_params)
             self.action_spec = env.action_spec(self.params)
             self.observation_spec = env.observation_spec(self.params)
         self.observations = Packing.of_observation(self.observation_spec)
@@ -43,23 +61,23 @@ class Task:
             raise InputError("The observation and the action each need at least one number.")
 
     @classmethod
-    def of(cls, env: StaticEnv, config: Any) -> "Task":
-        """For a prepared configuration."""
+    def of(cls, env: StaticEnv, config: Config) -> "Task":
+        """Builds the task for a prepared config, whose parameters have already been validated."""
         return cls(env.env, Variation.of(config))
 
     @classmethod
-    def checked(cls, env: StaticEnv, given: Variation) -> "Task":
-        """For training, with parameters as the user gave them: its first steps are tried too."""
-        task = cls.given(env, given)
-        if fault := _fault(env, task):
-            raise InputError(fault)
+    def checked(cls, env: StaticEnv, variation: Variation) -> "Task":
+        """Like `from_input`, but also refuses an environment whose first steps are unusable."""
+        task = cls.from_input(env, variation)
+        if problem := _diagnose_before_training(env, task):
+            raise InputError(problem)
         return task
 
     @classmethod
-    def given(cls, env: StaticEnv, given: Variation) -> "Task":
-        """For parameters as the user gave them."""
+    def from_input(cls, env: StaticEnv, variation: Variation) -> "Task":
+        """Builds the task from parameters as the user gave them, and validates those."""
         with jax.ensure_compile_time_eval():
-            variation = given.checked(env.env.default_params, isinstance(env.env, Hosted))
+            variation = variation.validated(env.env.default_params, isinstance(env.env, Hosted))
         task = cls(env.env, variation)
         for name, ends in variation.env_ranges.items():
             for end in ends if isinstance(ends, np.ndarray) else ():
@@ -73,125 +91,151 @@ class Task:
 
     @property
     def bounds(self) -> AffineBijector:
-        """The map from [-1, 1] onto the flat action's bounds."""
+        """The affine map from [-1, 1] onto the bounds of the flat action."""
         return AffineBijector(*flat_bounds(self.action_spec, self.actions.size))
 
     @property
     def param_names(self) -> list[str]:
-        return list(flattened(self.params))
+        return list(flatten_params(self.params))
 
-    def executable(self, choice: jax.Array) -> jax.Array:
-        """A valid flat action from about [-1, 1], even if the actor has diverged."""
-        choice = jnp.where(jnp.isnan(choice), 0, choice)
+    def to_env_action(self, action: Float[Array, "*batch action"]) -> Float[Array, "*batch action"]:
+        """Maps an action in about [-1, 1] to a valid flat action, even if the actor has diverged.
+
+        A continuous action is clipped and rescaled to its bounds. A discrete one becomes one-hot.
+        """
+        action = jnp.where(jnp.isnan(action), 0, action)
         if self.actions.choices:
-            return self.actions.choices.best(choice)
-        return self.bounds.forward(jnp.clip(choice, -1, 1))
+            return self.actions.choices.one_hot_argmax(action)
+        return self.bounds.forward(jnp.clip(action, -1, 1))
 
-    def params_of(self, episode: Episode) -> Any:
-        return overridden(self.params, episode.drawn)
+    def params_of(self, episode: Episode) -> EnvParams:
+        """Returns the parameters of an episode, including those that were sampled for it."""
+        return override(self.params, episode.drawn)
 
-    def reset(self, key: jax.Array) -> Episode:
+    def reset(self, key: PRNGKey) -> Episode:
+        """Starts an episode, with new samples from `env_ranges`."""
         drawn = {}
         if ranges := self.variation.env_ranges:
-            key, *own = jax.random.split(key, 1 + len(ranges))
-            drawn = self.variation.drawn(lambda shape: jax.random.uniform(own.pop(), shape))
-        obs, state = self.env.reset(key, overridden(self.params, drawn))
+            key, *subkeys = jax.random.split(key, 1 + len(ranges))
+            drawn = self.variation.sample(lambda shape: jax.random.uniform(subkeys.pop(), shape))
+        obs, state = self.env.reset(key, override(self.params, drawn))
         episode = Episode(state, self.observations.pack(obs), jnp.int32(0), drawn)
         # A loop's carry needs one type, and `reset` often gives 0 where `step` gives a float.
         stepped = jax.eval_shape(self.step, key, episode, self.bounds.low)[0].state
-        structures: list[Any] = [jax.tree.structure(state), jax.tree.structure(stepped)]
-        if structures[0] != structures[1]:
+        before: object = jax.tree.structure(state)
+        if before != (after := jax.tree.structure(stepped)):
             raise InputError(
-                f"The environment's state is {structures[0]} after reset, "
-                f"but {structures[1]} after a step."
+                f"The environment's state is {before} after reset, but {after} after a step."
             )
         return episode.replace(state=jax.tree.map_with_path(_as_stepped, state, stepped))
 
     def step(
-        self, key: jax.Array, episode: Episode, action: jax.Array
-    ) -> tuple[Episode, jax.Array, jax.Array, jax.Array]:
-        """Returns the episode, the reward, and whether it terminated and was truncated."""
+        self, key: PRNGKey, episode: Episode, action: Float[Array, " action"]
+    ) -> tuple[Episode, Float[Array, ""], Bool[Array, ""], Bool[Array, ""]]:
+        """Takes a flat action, and returns `(episode, reward, terminated, truncated)`."""
         params = self.params_of(episode)
         step = Step(*self.env.step(key, episode.state, self.actions.unpack(action), params))
         length = episode.length + 1
-        late = length >= self.env.time_limit(params)
+        is_out_of_time = length >= self.env.time_limit(params)
         state = jax.tree.map(_strongly_typed, step.state)
         return (
             Episode(state, self.observations.pack(step.obs), length, episode.drawn),
             _scalar("reward", step.reward, jnp.float32),
             _scalar("terminated", step.terminated, jnp.bool_),
-            _scalar("truncated", step.truncated, jnp.bool_) | late,
+            _scalar("truncated", step.truncated, jnp.bool_) | is_out_of_time,
         )
 
 
-def _fault(env: StaticEnv, task: Task) -> str | None:
-    """Of the environment's first steps, where they can be had at once."""
+def with_variation(env: StaticEnv, variation: Variation) -> StaticEnv:
+    """Keys the environment's compiled programs on what it traces to with these parameters traced.
+
+    Its own fingerprint uses the defaults, and a default of 0 can hide a term from that trace.
+    """
+
+    def first_step(root: KeyData, variation: Variation) -> PyTree:
+        task, key = Task(env.env, variation), keys.wrap(root)
+        return task.bounds, task.step(key, episode := task.reset(key), task.bounds.low), episode
+
+    if isinstance(env.env, Hosted) or not any(variation):
+        return env
+    fingerprint = Fingerprint.of(lambda: traced(first_step, keys.root(0), variation)[0])
+    return env.with_fingerprint(fingerprint)
+
+
+def _diagnose_before_training(env: StaticEnv, task: Task) -> str | None:
+    """Diagnoses the environment's first steps, if they can be computed now and cheaply."""
     if is_traced(task.variation):
         return None
     if isinstance(env.env, Hosted):
-        return env.env.fault(overridden(env.env.default_params, task.variation.typical()))
+        return env.env.diagnose(override(env.env.default_params, task.variation.midpoint()))
     # Physics takes many seconds to compile, so it is tried only once training drops every step.
     # Nothing runs on one device under `shard_map`.
     if env.env.costly_reset or is_under_shard_map():
         return None
-    return fault_of_first_steps(env, task)
+    return diagnose_first_steps(env, task)
 
 
-def fault_of_first_steps(env: StaticEnv, task: Task) -> str | None:
-    """What makes training on a JAX environment pointless, if anything does."""
-    given = task.variation.typical()
+def diagnose_first_steps(env: StaticEnv, task: Task) -> str | None:
+    """Returns why a JAX environment's first steps are unusable for training, or None."""
+    overrides = task.variation.midpoint()
     generator = np.random.default_rng(0)
     words = generator.integers(2**32, size=(validity.STEPS, 2, 2), dtype=np.uint32)
-    choices = np.float32(generator.uniform(-1, 1, (validity.STEPS, task.actions.size)))
+    actions = np.float32(generator.uniform(-1, 1, (validity.STEPS, task.actions.size)))
     if is_under_jit():
         with jax.ensure_compile_time_eval():
-            steps = _nested(env, given, words, choices)
+            steps = _nested_jit(env, overrides, words, actions)
     else:
-        steps = _outermost(env, given, words, choices)
+        steps = _outermost_jit(env, overrides, words, actions)
     if is_traced(steps):  # The environment holds a tracer of the user's.
         return None
     *observations, reward = jax.device_get(steps)
     obs, next_obs = map(task.observations.entries, observations)
-    return validity.fault(task.observations, validity.Steps(obs, next_obs, reward))
+    return validity.diagnose(task.observations, validity.Steps(obs, next_obs, reward))
 
 
-@up_to_date
-def _first_steps(env: StaticEnv, given: Any, words: jax.Array, choices: jax.Array) -> Any:
-    """The observations before and after one step of each episode, unrounded, and the rewards."""
-    task = Task(env.env, Variation(given, {}))
+@retrace_if_changed
+def _first_steps(
+    env: StaticEnv, overrides: Overrides, words: KeyData, actions: Float[Array, "steps action"]
+) -> PyTree:
+    """Takes one step in each of several episodes, and returns `(obs, next_obs, reward)`.
 
-    def arrays(obs: Any) -> list[jax.Array]:
+    The observations keep their own dtypes, so that a loss of precision in float32 can be seen.
+    """
+    task = Task(env.env, Variation(overrides, {}))
+
+    def arrays(obs: Observation) -> list[jax.Array]:
         task.observations.pack(obs)  # Checks the shapes.
         return list(map(jnp.asarray, task.observations.leaves(obs)))
 
-    def first_step(words: jax.Array, choice: jax.Array) -> Any:
+    def first_step(words: KeyData, unit_action: Float[Array, " action"]) -> PyTree:
         obs, state = task.env.reset(keys.wrap(words[0]), task.params)
-        before, action = arrays(obs), task.actions.unpack(task.executable(choice))
+        before, action = arrays(obs), task.actions.unpack(task.to_env_action(unit_action))
         step = Step(*task.env.step(keys.wrap(words[1]), state, action, task.params))
         return before, arrays(step.obs), _scalar("reward", step.reward, jnp.float32)
 
-    return jax.lax.map(lambda each: first_step(*each), (words, choices))
+    return jax.lax.map(lambda inputs: first_step(*inputs), (words, actions))
 
 
 # It runs once, so only the time to compile it counts. Only an outermost `jit` takes options.
-_nested = jax.jit(_first_steps, static_argnums=0)
-_outermost = jax.jit(
+_nested_jit = jax.jit(_first_steps, static_argnums=0)
+_outermost_jit = jax.jit(
     _first_steps, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
 )
 
 
-def _scalar(name: str, value: Any, dtype: Any) -> jax.Array:
+def _scalar(name: str, value: ArrayLike, dtype: DTypeLike) -> Shaped[Array, ""]:
     if jnp.size(value) != 1:
         raise InputError(f"{name} must have shape () or (1,), but has shape {jnp.shape(value)}.")
     return jnp.asarray(value).astype(dtype).reshape(())
 
 
-def _strongly_typed(leaf: Any) -> jax.Array:
+def _strongly_typed(leaf: ArrayLike) -> jax.Array:
     leaf = jnp.asarray(leaf)
     return leaf.astype(leaf.dtype) if leaf.weak_type else leaf
 
 
-def _as_stepped(path: Any, leaf: Any, stepped: jax.ShapeDtypeStruct) -> jax.Array:
+def _as_stepped(path: KeyPath, leaf: ArrayLike, stepped: jax.ShapeDtypeStruct) -> jax.Array:
+    """Casts a leaf of the initial state to the dtype that it has after a step."""
     leaf = _strongly_typed(leaf)
     if leaf.shape != stepped.shape:
         raise InputError(

@@ -1,1 +1,1 @@
-"""What can be done with a trained policy: play it, film it and export it."""
+"""Using a trained policy: evaluating it, recording a video of it and exporting it."""

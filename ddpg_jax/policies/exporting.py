@@ -1,9 +1,11 @@
-"""A policy as one file, with its normaliser and bounds inside."""
+"""Exporting a policy as one file that includes its observation normaliser and action bounds."""
 
 import importlib.util
 import os
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
+
+from flax import linen as nn
 
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.errors import InputError, missing_extra, unknown_name
@@ -13,22 +15,26 @@ Format = Literal["onnx", "safetensors"]
 
 
 def export(policy: Policy, file: str | os.PathLike[str], format: Format | None = None) -> None:
-    """Writes a policy to `file`, in the format that its suffix names unless `format` does.
+    """Writes a policy to a file.
 
-    ONNX runs without JAX or Python. `load_policy` opens safetensors.
+    Args:
+        policy: The policy of one agent.
+        file: Where to write it.
+        format: "onnx" runs without JAX or Python, and "safetensors" opens with `load_policy`. By
+            default the file's suffix decides.
     """
     if not isinstance(policy, Policy):
         raise InputError(f"Export `result.policy` or `runs.policy(member)`, not {policy!r:.80}.")
     policy.check_one_agent()
     path, formats = files.destination(file), get_args(Format)
-    named = path.suffix[1:].lower()
-    if format is None and named not in formats:
+    suffix = path.suffix[1:].lower()
+    if format is None and suffix not in formats:
         raise InputError(f"Give a format, or end {path.name} in .onnx or .safetensors.")
     if format is not None and format not in formats:
         raise unknown_name("format", format, formats)
-    if named in formats and format not in (None, named):
+    if suffix in formats and format not in (None, suffix):
         raise InputError(f"The format is {format}, but the file is named {path.name}.")
-    if (format or named) == "safetensors":
+    if (format or suffix) == "safetensors":
         return files.write(path, policies.serialized(policy))
     if not importlib.util.find_spec("onnx"):
         raise missing_extra("Exporting to ONNX", "onnx")
@@ -37,6 +43,11 @@ def export(policy: Policy, file: str | os.PathLike[str], format: Format | None =
     return files.write(path, model_of(policy).SerializeToString())
 
 
-def load_policy(file: str | os.PathLike[str], actor: Any = None) -> Policy:
-    """Opens a policy that was exported as safetensors, given its `actor` if that was your own."""
+def load_policy(file: str | os.PathLike[str], actor: nn.Module | None = None) -> Policy:
+    """Opens a policy that was exported as safetensors.
+
+    Args:
+        file: The exported file.
+        actor: The actor network, if the policy was trained with a custom one.
+    """
     return policies.read_one(Path(file).expanduser(), actor)

@@ -1,21 +1,26 @@
-"""Translating a policy's traced computation to ONNX, so that none of it is written twice."""
+"""Translating a policy's jaxpr to ONNX, so that no part of the policy is written twice."""
 
 import string
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 import onnx
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.backends.programs import shaped_for
+from ddpg_jax.backends.types import AnyArray, PyTree
 from ddpg_jax.errors import InputError
 from ddpg_jax.runs.storage.files import VERSION
 from ddpg_jax.spaces.packing import Part
 from ddpg_jax.spaces.specs import is_float
+
+# The name of a tensor in the graph if it depends on the input, and otherwise a constant array.
+_Value: TypeAlias = str | AnyArray
 
 # Old enough for the runtimes of recent years.
 _OPSET = 18
@@ -30,6 +35,7 @@ _ELEMENTWISE = {
     **{"copy": "Identity", "stop_gradient": "Identity", "logistic": "Sigmoid"},
 }
 _ONE = np.float32(1)
+# Primitives that take several ONNX operators, or take their inputs in another order.
 _COMPOSED: dict[str, Callable[..., str]] = {
     "erfc": lambda node, x: node("Sub", _ONE, node("Erf", x)),
     "expm1": lambda node, x: node("Sub", node("Exp", x), _ONE),
@@ -42,7 +48,7 @@ _COMPOSED: dict[str, Callable[..., str]] = {
 
 
 def model_of(policy: Policy) -> onnx.ModelProto:
-    """It has an input for each part of the observation, and the output `action`."""
+    """Returns an ONNX model with an input for each part of the observation, and output `action`."""
     parts = policy.observations.parts
 
     def act(*arrays: jax.Array) -> jax.Array:
@@ -54,11 +60,10 @@ def model_of(policy: Policy) -> onnx.ModelProto:
     graph, (action,) = _Graph(parts[0].path), policy.actions.parts
     inputs = [graph.cast(part.path, part.read_as) for part in parts]
     (output,) = graph.translate(traced.jaxpr, [*traced.consts, *inputs])
-    graph.nodes.append(
-        helper.make_node("Identity", [graph.cast(output, _dtype(action))], ["action"])
-    )
+    output = graph.cast(output, _onnx_dtype(action))
+    graph.nodes.append(helper.make_node("Identity", [output], ["action"]))
 
-    declared = [_declared(part) for part in parts], [_declared(action)]
+    declared = [_value_info(part) for part in parts], [_value_info(action)]
     model = helper.make_model_gen_version(
         helper.make_graph(graph.nodes, "policy", *declared, graph.constants),
         opset_imports=[helper.make_opsetid("", _OPSET)],
@@ -69,36 +74,37 @@ def model_of(policy: Policy) -> onnx.ModelProto:
 
 
 class _Graph:
-    """A value is the name of a tensor that depends on the input, or else a constant array."""
+    """An ONNX graph under construction. Whatever does not depend on the input is folded."""
 
     def __init__(self, first_input: str) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self._batch_size = self.node("Shape", first_input, end=1)
 
-    def node(self, operator: str, *values: Any, **attributes: Any) -> str:
-        name = f"{operator}_{len(self.nodes)}"
-        self.nodes.append(
-            helper.make_node(operator, [*map(self._name, values)], [name], **attributes)
-        )
+    def node(self, operator: str, *values: _Value, **attributes: Any) -> str:
+        """Adds a node, and returns the name of its output."""
+        name, inputs = f"{operator}_{len(self.nodes)}", list(map(self._name, values))
+        self.nodes.append(helper.make_node(operator, inputs, [name], **attributes))
         return name
 
-    def cast(self, value: Any, dtype: Any) -> str:
+    def cast(self, value: _Value, dtype: DTypeLike) -> str:
         return self.node("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
-    def translate(self, jaxpr: Any, values: Sequence[Any]) -> list[Any]:
+    def translate(self, jaxpr: Jaxpr, values: Sequence[_Value]) -> list[_Value]:
+        """Adds a jaxpr's equations, given its constants and inputs, and returns its outputs."""
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
 
-        def read(variable: Any) -> Any:
-            is_literal = isinstance(variable, Literal)
-            return np.asarray(variable.val, variable.aval.dtype) if is_literal else known[variable]
+        def read(variable: Var | Literal) -> _Value:
+            if isinstance(variable, Literal):
+                return np.asarray(variable.val, variable.aval.dtype)
+            return known[variable]
 
         for equation in jaxpr.eqns:
-            results = self._results(equation, list(map(read, equation.invars)))
+            results = self._translate_equation(equation, list(map(read, equation.invars)))
             known.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _results(self, equation: Any, inputs: list[Any]) -> list[Any]:
+    def _translate_equation(self, equation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
         primitive, params = equation.primitive, equation.params
         if primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
             inner = params.get("jaxpr", params.get("call_jaxpr"))
@@ -111,92 +117,100 @@ class _Graph:
             ends, axis = np.cumsum(params["sizes"]), _ints([params["axis"]])
             pairs = zip(ends - params["sizes"], ends, strict=True)
             return [self.node("Slice", inputs[0], _ints([a]), _ints([b]), axis) for a, b in pairs]
-        before = [variable.aval for variable in equation.invars]
-        return [self._result(primitive.name, params, inputs, before, equation.outvars[0].aval)]
+        return [self._translate_primitive(equation, inputs)]
 
-    def _result(self, name: str, params: Any, inputs: list[Any], before: Any, after: Any) -> str:
+    def _translate_primitive(self, equation: JaxprEqn, inputs: list[_Value]) -> str:
+        """Adds the nodes for an equation that has one output."""
+        name, params, out = equation.primitive.name, equation.params, equation.outvars[0].aval
+        shapes = [variable.aval.shape for variable in equation.invars]
         match name:
             case _ if name in _ELEMENTWISE:
                 return self.node(_ELEMENTWISE[name], *inputs)
             case _ if name in _COMPOSED:
                 return _COMPOSED[name](self.node, *inputs)
             case "integer_pow":
-                return self.node("Pow", *inputs, np.array(params["y"], after.dtype))
+                return self.node("Pow", *inputs, np.array(params["y"], out.dtype))
             case "convert_element_type":
-                return self.cast(inputs[0], after.dtype)
+                return self.cast(inputs[0], out.dtype)
             case "reshape" | "squeeze" if params.get("dimensions") is None or name == "squeeze":
-                return self._reshaped(inputs[0], after.shape)
+                return self._reshaped(inputs[0], out.shape)
             case "broadcast_in_dim":
-                sizes = dict(zip(params["broadcast_dimensions"], before[0].shape, strict=True))
-                aligned = self._reshaped(inputs[0], [sizes.get(i, 1) for i in range(after.ndim)])
-                return self.node("Expand", aligned, self._shape(after.shape))
+                sizes = dict(zip(params["broadcast_dimensions"], shapes[0], strict=True))
+                aligned = self._reshaped(inputs[0], [sizes.get(i, 1) for i in range(out.ndim)])
+                return self.node("Expand", aligned, self._shape(out.shape))
             case "transpose":
                 return self.node("Transpose", *inputs, perm=params["permutation"])
             case "concatenate":
                 return self.node("Concat", *inputs, axis=params["dimension"])
             case "slice":
                 ends = (self._shape(params[end]) for end in ("start_indices", "limit_indices"))
-                steps = _ints(params["strides"] or [1] * after.ndim)
-                return self.node("Slice", *inputs, *ends, _ints(range(after.ndim)), steps)
+                steps = _ints(params["strides"] or [1] * out.ndim)
+                return self.node("Slice", *inputs, *ends, _ints(range(out.ndim)), steps)
             case "reduce_sum" | "reduce_max" | "reduce_min":
                 if not params["axes"]:  # ONNX takes no axes to mean all of them.
                     return self.node("Identity", *inputs)
                 operator = name.title().replace("_", "")
                 return self.node(operator, *inputs, _ints(params["axes"]), keepdims=0)
             case "argmax":
-                places = self.node("ArgMax", *inputs, axis=params["axes"][0], keepdims=0)
-                return self.cast(places, after.dtype)
+                indices = self.node("ArgMax", *inputs, axis=params["axes"][0], keepdims=0)
+                return self.cast(indices, out.dtype)
             case "dot_general":
-                return self._product(inputs, before[0].ndim, before[1].ndim, params)
+                return self._dot_general(
+                    inputs, list(map(len, shapes)), params["dimension_numbers"]
+                )
         raise InputError(
             f"This actor uses JAX's `{name}`, which has no translation to ONNX here. "
             f"Export it as safetensors."
         )
 
-    def _product(self, inputs: list[Any], left_rank: int, right_rank: int, params: Any) -> str:
-        summed, shared = params["dimension_numbers"]
-        is_last_with_first = tuple(map(tuple, summed)) == ((left_rank - 1,), (0,))
-        if is_last_with_first and not shared[0] and right_rank < 3:
+    def _dot_general(self, inputs: list[_Value], ranks: list[int], dimensions: PyTree) -> str:
+        (left_rank, right_rank), (contracting, batch) = ranks, dimensions
+        is_last_with_first = tuple(map(tuple, contracting)) == ((left_rank - 1,), (0,))
+        if is_last_with_first and not batch[0] and right_rank < 3:
             return self.node("MatMul", *inputs)
         left = string.ascii_lowercase[:left_rank]
-        paired = {j: left[i] for pair in (summed, shared) for i, j in zip(*pair, strict=True)}
+        paired = {j: left[i] for pair in (contracting, batch) for i, j in zip(*pair, strict=True)}
         right = "".join(paired.get(j, string.ascii_lowercase[-1 - j]) for j in range(right_rank))
         free = (letter for letter in left + right if letter not in paired.values())
-        result = "".join([*(left[i] for i in shared[0]), *free])
+        result = "".join([*(left[i] for i in batch[0]), *free])
         return self.node("Einsum", *inputs, equation=f"{left},{right}->{result}")
 
-    def _reshaped(self, value: Any, shape: Sequence[Any]) -> Any:
+    def _reshaped(self, value: _Value, shape: Sequence[int]) -> _Value:
         if not isinstance(value, str):
             return np.reshape(value, shape)
         return self.node("Reshape", value, _ints([-1 if _has_batch(n) else n for n in shape]))
 
-    def _shape(self, sizes: Sequence[Any]) -> str:
-        def size(n: Any) -> Any:
+    def _shape(self, sizes: Sequence[int]) -> str:
+        """Adds a tensor that holds a shape, with the real batch size in place of `_BATCH`."""
+
+        def size(n: int) -> _Value:
             if not _has_batch(n):
                 return _ints([n])
             return self.node("Mul", self._batch_size, _ints([n // _BATCH]))
 
         return self.node("Concat", *map(size, sizes), axis=0)
 
-    def _name(self, value: Any) -> str:
-        if not isinstance(value, str):
-            name = f"constant_{len(self.constants)}"
-            self.constants.append(numpy_helper.from_array(np.asarray(value), value := name))
-        return value
+    def _name(self, value: _Value) -> str:
+        """Returns a value's name in the graph, after adding it if it is a constant."""
+        if isinstance(value, str):
+            return value
+        name = f"constant_{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
 
 
 def _has_batch(size: int) -> bool:
     return size >= _BATCH and size % _BATCH == 0
 
 
-def _ints(values: Any) -> np.ndarray:
+def _ints(values: Iterable[int]) -> np.ndarray:
     return np.array(list(values), np.int64)
 
 
-def _dtype(part: Part) -> np.dtype:
+def _onnx_dtype(part: Part) -> np.dtype:
     return np.dtype(np.float32) if is_float(part.dtype) else part.dtype
 
 
-def _declared(part: Part) -> onnx.ValueInfoProto:
-    dtype = helper.np_dtype_to_tensor_dtype(_dtype(part))
+def _value_info(part: Part) -> onnx.ValueInfoProto:
+    dtype = helper.np_dtype_to_tensor_dtype(_onnx_dtype(part))
     return helper.make_tensor_value_info(part.path, dtype, ["batch", *part.shape])

@@ -1,4 +1,4 @@
-"""Letting a trained policy play episodes that had no part in any run."""
+"""Evaluating a policy on fresh episodes, which no run has trained or been evaluated on."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from ddpg_jax import envs
 from ddpg_jax.agent import host_rollout, rollout
@@ -15,30 +16,41 @@ from ddpg_jax.agent.host_rollout import playing_at_once
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.counter import Counter
-from ddpg_jax.backends.keys import Purpose
+from ddpg_jax.backends.keys import KeyData, Purpose
+from ddpg_jax.backends.types import AnyArray, PRNGKey
 from ddpg_jax.config.fields import whole_number
-from ddpg_jax.envs import StaticEnv
+from ddpg_jax.envs import EnvLike, StaticEnv
 from ddpg_jax.envs.host.pool import Owner, Pool
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.static_env import up_to_date
-from ddpg_jax.envs.task import Task
-from ddpg_jax.envs.varied import varied
+from ddpg_jax.envs.protocol import EnvParams
+from ddpg_jax.envs.static_env import retrace_if_changed
+from ddpg_jax.envs.task import Task, with_variation
 from ddpg_jax.errors import InputError
 from ddpg_jax.policies import scripted
+from ddpg_jax.policies.scripted import Script
 
 
 def evaluate(
-    env: Any,
-    policy: Policy | Callable[[Any], Any],
+    env: EnvLike,
+    policy: Policy | Script,
     episodes: int = 100,
-    seed: Any = 0,
+    seed: int | PRNGKey = 0,
     env_params: Mapping[str, Any] | None = None,
     env_ranges: Mapping[str, Any] | None = None,
-) -> jax.Array:
-    """The return of each of so many fresh episodes, or NaN for one that broke.
+) -> Float[Array, " episodes"]:
+    """Plays fresh episodes with a policy, and returns their undiscounted returns.
 
-    `policy` is a trained one, or any function from one observation to one action. With the same
-    seed, both kinds play the same episodes.
+    Args:
+        env: The environment, in any form that `train` takes.
+        policy: A trained policy, or any function from one observation to one action. With the same
+            seed, both kinds play the same episodes.
+        episodes: The number of episodes.
+        seed: An integer or a PRNG key.
+        env_params: Values for the environment's parameters, as in `Config`.
+        env_ranges: Ranges from which to sample parameters for each episode, as in `Config`.
+
+    Returns:
+        The return of each episode, or NaN for one that invalid rewards or observations cut short.
     """
     env, episodes = envs.resolve(env), whole_number("episodes", episodes, 1, 10**6)
     task, root = task_for(env, policy, env_params, env_ranges), keys.root(seed)
@@ -49,16 +61,16 @@ def evaluate(
             scores = host_rollout.play(pool, act, episodes, Purpose.REEVALUATE, 0, np.ones(1))
         scores = jax.tree.map(lambda x: x[0], scores)
     elif isinstance(policy, Policy):
-        scores = _play(varied(env, task.variation), episodes, task.variation, policy, root)
+        scores = _play(with_variation(env, task.variation), episodes, task.variation, policy, root)
     else:
         scores = scripted.play(task, _key(root), policy, episodes)
     return jnp.where(scores.broken, jnp.nan, scores.returns)
 
 
-def episode(
-    env: StaticEnv, task: Task, policy: Any, seed: Any
-) -> Generator[Callable[[], Any], None, None]:
-    """Plays one, and gives for each of its states a function that renders it."""
+def render_episode(
+    env: StaticEnv, task: Task, policy: Policy | Script, seed: int | PRNGKey
+) -> Generator[Callable[[], object], None, None]:
+    """Plays one episode, and yields for each of its states a function that renders it."""
     act = _acting(env, task, policy)
     if envs.is_hosted(env):
         with contextlib.closing(_pool(task, keys.root(seed), 1, rendering=True)) as pool:
@@ -69,65 +81,69 @@ def episode(
                 yield render
         return
     key, step = _key(keys.root(seed)), jax.jit(task.step)
-    now, ends = jax.jit(task.reset)(key), [False]
+    episode, ends = jax.jit(task.reset)(key), [False]
     while True:
-        yield functools.partial(task.env.render, now.state, task.params_of(now))
+        yield functools.partial(task.env.render, episode.state, task.params_of(episode))
         if any(ends):
             return
-        now, _, *ends = step(jax.random.fold_in(key, now.length), now, act(now.obs))
+        episode, _, *ends = step(jax.random.fold_in(key, episode.length), episode, act(episode.obs))
 
 
-def task_for(env: StaticEnv, policy: Any, env_params: Any, env_ranges: Any) -> Task:
-    """Refuses an environment that the policy does not fit."""
+def task_for(env: StaticEnv, policy: object, env_params: EnvParams, env_ranges: EnvParams) -> Task:
+    """Builds the task to evaluate on, and refuses an environment that the policy does not fit."""
     if not callable(policy):
         raise InputError(
             f"policy must be `result.policy`, `runs.policy(member)` or a function from an "
             f"observation to an action, not {policy!r:.80}."
         )
-    task = Task.given(env, Variation(dict(env_params or {}), dict(env_ranges or {})))
+    task = Task.from_input(env, Variation(dict(env_params or {}), dict(env_ranges or {})))
     if not isinstance(policy, Policy):
         return task
     policy.check_one_agent()
-    for has, needs in [(task.observations, policy.observations), (task.actions, policy.actions)]:
-        if not has.covers(needs):
+    pairs = (task.observations, policy.observations), (task.actions, policy.actions)
+    for actual, trained in pairs:
+        if not actual.covers(trained):
             raise InputError(
-                f"The policy was trained with {needs}, but this environment has {has}."
+                f"The policy was trained with {trained}, but this environment has {actual}."
             )
     return task
 
 
-def _acting(env: StaticEnv, task: Task, policy: Any) -> Callable[[Any], Any]:
-    """From flat observations to flat actions that the task can take."""
+def _acting(env: StaticEnv, task: Task, policy: Policy | Script) -> Callable[[AnyArray], AnyArray]:
+    """Returns a function from flat observations to flat actions that the task can take."""
     if isinstance(policy, Policy):
-        return functools.partial(_action, env, task.variation, jax.device_put(policy))
+        return functools.partial(_env_action, env, task.variation, jax.device_put(policy))
     return scripted.acting(task, policy)
 
 
-def _key(root: Any) -> jax.Array:
+def _key(root: KeyData) -> PRNGKey:
     return keys.derive(root, Purpose.REEVALUATE, Counter.at(0))
 
 
-def _pool(task: Task, root: Any, size: int, rendering: bool = False) -> Pool:
+def _pool(task: Task, root: KeyData, size: int, rendering: bool = False) -> Pool:
     return Pool(task, [Owner(np.asarray(root), task.variation)] * size, size, rendering)
 
 
-def _choice(task: Task, policy: Policy, obs: jax.Array) -> jax.Array:
-    """Within this task's bounds, which need not be those that the policy was trained with."""
+def _unit_action(task: Task, policy: Policy, obs: Float[Array, "*batch obs"]) -> jax.Array:
+    """Returns the policy's action, rescaled so that [-1, 1] spans this task's bounds.
+
+    Those need not be the bounds that the policy was trained with.
+    """
     obs = task.observations.select(obs, policy.observations)
     return task.bounds.inverse(policy.units.bounds.forward(policy.choose(obs)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-@up_to_date
-def _action(env: StaticEnv, variation: Variation, policy: Policy, obs: jax.Array) -> jax.Array:
+@retrace_if_changed
+def _env_action(env: StaticEnv, variation: Variation, policy: Policy, obs: jax.Array) -> jax.Array:
     task = Task(env.env, variation)
-    return task.executable(_choice(task, policy, obs))
+    return task.to_env_action(_unit_action(task, policy, obs))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-@up_to_date
+@retrace_if_changed
 def _play(
-    env: StaticEnv, episodes: int, variation: Variation, policy: Policy, root: jax.Array
+    env: StaticEnv, episodes: int, variation: Variation, policy: Policy, root: KeyData
 ) -> rollout.Scores:
     task, key = Task(env.env, variation), _key(root)
-    return rollout.play(task, key, functools.partial(_choice, task, policy), episodes)
+    return rollout.play(task, key, functools.partial(_unit_action, task, policy), episodes)

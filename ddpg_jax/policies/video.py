@@ -1,4 +1,4 @@
-"""One episode of a policy, as a video."""
+"""Recording one episode of a policy as a video."""
 
 import contextlib
 import importlib.util
@@ -10,79 +10,93 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import UInt8
 
 from ddpg_jax import envs
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.backends.programs import as_libraries_expect
+from ddpg_jax.backends.types import PRNGKey
 from ddpg_jax.errors import InputError, missing_extra
 from ddpg_jax.policies import playing
+from ddpg_jax.policies.scripted import Script
 from ddpg_jax.runs.storage import files
 
 # A GIF can go no faster.
-_MOST_PER_SECOND = 50
+_MAX_FPS = 50
 
 
 def record(
-    env: Any,
-    policy: Policy | Callable[[Any], Any],
+    env: envs.EnvLike,
+    policy: Policy | Script,
     file: str | os.PathLike[str],
-    seed: Any = 0,
+    seed: int | PRNGKey = 0,
     env_params: Mapping[str, Any] | None = None,
     env_ranges: Mapping[str, Any] | None = None,
 ) -> None:
-    """Plays an episode and writes it, at about its true speed, as a `.gif` or an `.mp4`."""
+    """Plays one episode and writes it as a video, at about its true speed.
+
+    Args:
+        env: The environment, in any form that `train` takes. It must be able to render.
+        policy: A trained policy, or any function from one observation to one action.
+        file: Where to write the video. Its name must end in `.gif` or `.mp4`.
+        seed: An integer or a PRNG key.
+        env_params: Values for the environment's parameters, as in `Config`.
+        env_ranges: Ranges from which to sample the episode's parameters, as in `Config`.
+    """
     path, env = files.destination(file), envs.resolve(env)
     write = {".gif": _write_gif, ".mp4": _write_mp4}.get(path.suffix.lower())
     if write is None:
         raise InputError(f"A video's name must end in .gif or .mp4, got {path.name}.")
     if write is _write_mp4 and not importlib.util.find_spec("av"):
         raise missing_extra("An .mp4, unlike a .gif,", "video")
-    task, rate = playing.task_for(env, policy, env_params, env_ranges), 1 / env.env.step_seconds
-    stride = math.ceil(rate / _MOST_PER_SECOND - 1e-6)
-    with contextlib.closing(playing.episode(env, task, policy, seed)) as states:
-        pictures = (_picture(env, render) for render in itertools.islice(states, 0, None, stride))
+    task, fps = playing.task_for(env, policy, env_params, env_ranges), 1 / env.env.step_seconds
+    stride = math.ceil(fps / _MAX_FPS - 1e-6)
+    with contextlib.closing(playing.render_episode(env, task, policy, seed)) as renders:
+        frames = (
+            _render_frame(env, render) for render in itertools.islice(renders, 0, None, stride)
+        )
         with files.replacing(path) as partial:
-            write(partial, pictures, rate / stride)
+            write(partial, frames, fps / stride)
 
 
-def _picture(env: envs.StaticEnv, render: Any) -> np.ndarray:
+def _render_frame(env: envs.StaticEnv, render: Callable[[], object]) -> UInt8[np.ndarray, "h w 3"]:
     name = envs.class_name(env)
     try:
         with as_libraries_expect():
-            picture = render()
+            frame = render()
     except Exception as error:
         raise InputError(
             f"{name} could not render: {type(error).__name__}: {str(error).rstrip('.')}. If it "
             f"uses MuJoCo and there is no screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
         ) from error
-    if picture is None:
+    if frame is None:
         raise InputError(
-            f"{name} cannot render. An environment of your own needs a `render` method, and in "
+            f"{name} cannot render. A custom environment needs a `render` method, and in "
             f"Gymnasium's style also render_mode='rgb_array'."
         )
-    picture = np.asarray(picture)
-    if picture.ndim != 3 or picture.shape[2] not in (3, 4) or picture.dtype != np.uint8:
+    frame = np.asarray(frame)
+    if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
         raise InputError(
             f"{name} must render to uint8 of shape (height, width, 3), "
-            f"but gave {picture.dtype} of shape {picture.shape}."
+            f"but gave {frame.dtype} of shape {frame.shape}."
         )
-    return np.ascontiguousarray(picture[..., :3])
+    return np.ascontiguousarray(frame[..., :3])
 
 
-def _write_gif(path: Path, pictures: Iterator[np.ndarray], rate: float) -> None:
+def _write_gif(path: Path, frames: Iterator[np.ndarray], fps: float) -> None:
     from PIL import Image  # Slow to import.
 
-    first, rest = Image.fromarray(next(pictures)), map(Image.fromarray, pictures)
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / rate, loop=0)
+    first, rest = Image.fromarray(next(frames)), map(Image.fromarray, frames)
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
 
 
-def _write_mp4(path: Path, pictures: Iterator[np.ndarray], rate: float) -> None:
+def _write_mp4(path: Path, frames: Iterator[np.ndarray], fps: float) -> None:
     import av
 
-    first = next(pictures)
-    height, width = (size + size % 2 for size in first.shape[:2])  # H.264's rule.
+    first = next(frames)
+    height, width = (size + size % 2 for size in first.shape[:2])  # H.264 needs even sizes.
     with av.open(path, "w", "mp4") as container:
-        stream = container.add_stream("h264", max(round(rate), 1), width=width, height=height)
-        for picture in itertools.chain([first], pictures):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+        stream = container.add_stream("h264", max(round(fps), 1), width=width, height=height)
+        for frame in itertools.chain([first], frames):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())

@@ -1,1 +1,1 @@
-"""What observations and actions are, and how they become flat arrays."""
+"""Specs of observations and actions, and their conversion to and from flat vectors."""

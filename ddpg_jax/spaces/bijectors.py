@@ -1,22 +1,25 @@
-"""Elementwise monotone maps that carry an actor's output onto the action bounds."""
+"""Bijectors: elementwise monotone maps that take an actor's output to the action's bounds."""
 
 import functools
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float
+
+from ddpg_jax.backends.types import AnyArray
 
 
 class Interval(struct.PyTreeNode):
     """The finite numbers from `low` to `high`, inclusive."""
 
-    low: Any = -math.inf
-    high: Any = math.inf
+    low: ArrayLike = -math.inf
+    high: ArrayLike = math.inf
 
-    def check(self, value: ArrayLike) -> jax.Array:
+    def check(self, value: ArrayLike) -> Bool[Array, "..."]:
         """Whether each element of `value` lies in the interval."""
         value, low, high = _broadcast(value, self.low, self.high)
         return jnp.isfinite(value) & (low <= value) & (value <= high)
@@ -32,64 +35,79 @@ class Bijector(Protocol):
         """1 where the map increases, -1 where it decreases."""
 
     @property
-    def domain(self) -> Interval: ...
+    def domain(self) -> Interval:
+        """The inputs that `forward` accepts."""
 
     @property
-    def codomain(self) -> Interval: ...
+    def codomain(self) -> Interval:
+        """The outputs that `forward` can give."""
 
-    def forward(self, x: ArrayLike) -> jax.Array: ...
+    def forward(self, x: ArrayLike) -> Float[Array, "..."]:
+        """Computes `y = f(x)`."""
 
-    def inverse(self, y: ArrayLike) -> jax.Array: ...
+    def inverse(self, y: ArrayLike) -> Float[Array, "..."]:
+        """Computes the `x` for which `f(x) = y`."""
 
-    def log_abs_det_jacobian(self, x: ArrayLike) -> jax.Array:
-        """`log |d forward / dx|` of each element. Sum over an action's axis for a density."""
+    def log_abs_det_jacobian(self, x: ArrayLike) -> Float[Array, "..."]:
+        """Computes `log |f'(x)|` for each element. For a density, sum it over the action's axis."""
 
 
 class TanhBijector(struct.PyTreeNode):
-    """`y = tanh(x)`. The codomain is closed, as floating-point tanh does reach 1."""
+    """The map `y = tanh(x)`. Its codomain is closed, since floating-point tanh does reach 1."""
 
     sign = 1
     domain = Interval()
     codomain = Interval(-1.0, 1.0)
 
-    def forward(self, x: ArrayLike) -> jax.Array:
+    def forward(self, x: ArrayLike) -> Float[Array, "..."]:
+        """Computes `tanh(x)`."""
         return jnp.tanh(x)
 
-    def inverse(self, y: ArrayLike) -> jax.Array:
-        """Finite on [-1, 1], and NaN outside it."""
+    def inverse(self, y: ArrayLike) -> Float[Array, "..."]:
+        """Computes `arctanh(y)`, which is kept finite on [-1, 1] and is NaN outside it."""
         (y,) = _broadcast(y)
         edge = min(0.99999997, 1 - float(jnp.finfo(y.dtype).epsneg))
         return jnp.arctanh(jnp.where(abs(y) <= 1, jnp.clip(y, -edge, edge), y))
 
-    def log_abs_det_jacobian(self, x: ArrayLike) -> jax.Array:
+    def log_abs_det_jacobian(self, x: ArrayLike) -> Float[Array, "..."]:
+        """Computes `log(1 - tanh(x)^2)` for each element, as `2 (log 2 - x - softplus(-2x))`.
+
+        This is the correction to a squashed Gaussian's log-density in SAC (Haarnoja et al., 2018).
+        """
         # The obvious log(1 - tanh(x)**2) is -inf in float32 from about |x| = 9.
         (x,) = _broadcast(x)
         return 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
 
 
 class AffineBijector(struct.PyTreeNode):
-    """The straight line that takes -1 to `low` and 1 to `high`.
+    """The affine map that takes -1 to `low` and 1 to `high`.
 
-    Rounding never carries a value across those ends, in either direction. Where they are equal,
-    the map is constant and the inverse of that constant is 0.
+    It is `y = (low + high) / 2 + scale * x`. Rounding never carries a value across those ends, in
+    either direction. Where they are equal, the map is constant and the inverse of that is 0.
+
+    Attributes:
+        low: The image of -1, which broadcasts against the input.
+        high: The image of 1, likewise.
     """
 
-    low: Any
-    high: Any
+    low: AnyArray
+    high: AnyArray
 
     domain = Interval()
     codomain = Interval()
 
     @property
-    def scale(self) -> jax.Array:
+    def scale(self) -> Float[Array, "..."]:
+        """The slope, `(high - low) / 2`."""
         low, high = _broadcast(self.low, self.high)
         return high / 2 - low / 2
 
     @property
-    def sign(self) -> jax.Array:
+    def sign(self) -> Float[Array, "..."]:
         return jnp.sign(self.scale)
 
-    def forward(self, x: ArrayLike) -> jax.Array:
+    def forward(self, x: ArrayLike) -> Float[Array, "..."]:
+        """Maps [-1, 1] onto the interval from `low` to `high`, and extrapolates beyond it."""
         x, low, high, scale = _broadcast(x, self.low, self.high, self.scale)
         y = (low / 2 + high / 2) + scale * jnp.where(scale == 0, 0, x)
         inside = jnp.clip(y, jnp.minimum(low, high), jnp.maximum(low, high))
@@ -97,19 +115,21 @@ class AffineBijector(struct.PyTreeNode):
         end = jnp.where(x > 0, high, low)
         return jnp.where(abs(x) == 1, end + scale * (x - jnp.sign(x)), y)
 
-    def inverse(self, y: ArrayLike) -> jax.Array:
+    def inverse(self, y: ArrayLike) -> Float[Array, "..."]:
+        """Maps the interval from `low` to `high` onto [-1, 1], and extrapolates beyond it."""
         y, low, high, scale = _broadcast(y, self.low, self.high, self.scale)
         inside = (jnp.minimum(low, high) <= y) & (y <= jnp.maximum(low, high))
         x = (y - (low / 2 + high / 2)) / jnp.where(inside & (scale == 0), 1, scale)
         return jnp.where(inside & (abs(x) > 1), jnp.sign(x), x)
 
-    def log_abs_det_jacobian(self, x: ArrayLike) -> jax.Array:
+    def log_abs_det_jacobian(self, x: ArrayLike) -> Float[Array, "..."]:
+        """Computes `log |scale|` for each element of `x`."""
         _, scale = _broadcast(x, self.scale)
         return jnp.log(abs(scale))
 
 
 class Chain(struct.PyTreeNode):
-    """Applies `bijectors` from first to last."""
+    """The composition of `bijectors`, which are applied from first to last."""
 
     bijectors: tuple[Bijector, ...]
 
@@ -126,17 +146,20 @@ class Chain(struct.PyTreeNode):
         ends = self.forward(self.domain.low), self.forward(self.domain.high)
         return Interval(jnp.minimum(*ends), jnp.maximum(*ends))
 
-    def forward(self, x: ArrayLike) -> jax.Array:
+    def forward(self, x: ArrayLike) -> Float[Array, "..."]:
+        """Applies each bijector, from first to last."""
         for link in self.bijectors:
             x = link.forward(x)
         return jnp.asarray(x)
 
-    def inverse(self, y: ArrayLike) -> jax.Array:
+    def inverse(self, y: ArrayLike) -> Float[Array, "..."]:
+        """Applies each bijector's inverse, from last to first."""
         for link in reversed(self.bijectors):
             y = link.inverse(y)
         return jnp.asarray(y)
 
-    def log_abs_det_jacobian(self, x: ArrayLike) -> jax.Array:
+    def log_abs_det_jacobian(self, x: ArrayLike) -> Float[Array, "..."]:
+        """Sums the bijectors' log-derivatives for each element, by the chain rule."""
         terms = []
         for link in self.bijectors:
             terms.append(link.log_abs_det_jacobian(x))
@@ -144,8 +167,8 @@ class Chain(struct.PyTreeNode):
         return functools.reduce(jnp.add, _broadcast(*terms))
 
 
-def _broadcast(*values: Any) -> list[jax.Array]:
-    """Floating arrays of one shape and dtype, so that strict promotion has nothing to refuse."""
+def _broadcast(*values: ArrayLike) -> list[jax.Array]:
+    """Converts to float arrays of one shape and dtype, which even strict promotion accepts."""
     arrays = [jnp.asarray(value) for value in values]
     dtype = jnp.result_type(float, *(x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)))
     return list(jnp.broadcast_arrays(*(array.astype(dtype) for array in arrays)))

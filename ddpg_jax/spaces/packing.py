@@ -1,18 +1,28 @@
-"""Between an environment's arrays and the flat float32 vectors that networks see."""
+"""Converting between an environment's arrays and the flat float32 vectors that networks see."""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Real
 
+from ddpg_jax.backends.types import AnyArray, PyTree
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.choices import Choices
-from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec, check_action_spec, is_float
+from ddpg_jax.spaces.specs import (
+    BoundedArraySpec,
+    DiscreteSpec,
+    SpecTree,
+    check_action_spec,
+    is_float,
+)
 
 # MuJoCo Playground's key for what a simulator knows, and a real robot's sensors would not.
 PRIVILEGED = "privileged_state"
@@ -21,7 +31,14 @@ EVERY_KEY = "*"
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """One array. A discrete one has `choices`, and is packed one-hot."""
+    """One array of an observation or an action.
+
+    Attributes:
+        path: Where it is in the pytree, as in `observation['lidar']`.
+        shape: Its declared shape.
+        dtype: Its declared dtype.
+        choices: The values of a discrete array, which is packed one-hot. None for any other.
+    """
 
     path: str
     shape: tuple[int, ...]
@@ -30,43 +47,48 @@ class Part:
 
     @classmethod
     def of(cls, path: str, spec: BoundedArraySpec, is_discrete: bool) -> Self:
+        """Describes the array that a spec declares at `path`."""
         return cls(path, spec.shape, spec.dtype, Choices.of(path, spec) if is_discrete else None)
 
     @property
     def size(self) -> int:
+        """The length of its flat vector."""
         return self.choices.size if self.choices else math.prod(self.shape)
 
     @property
-    def read_as(self) -> Any:
-        """A float32 would round a large minimum."""
+    def read_as(self) -> DTypeLike:
+        """The dtype to convert it to before packing. Float32 would round a large discrete value."""
         return np.int32 if self.choices else np.float32
 
     def check_shape(self, shape: tuple[int, ...], leading: tuple[int, ...] = ()) -> None:
+        """Raises an `InputError` unless `shape` is the declared one, after the `leading` axes."""
         if shape != (*leading, *self.shape):
             axes = f" after the leading axes {leading}" if leading else ""
             raise InputError(
                 f"{self.path} is declared with shape {self.shape}{axes}, but has shape {shape}."
             )
 
-    def flat(self, array: Any, leading: tuple[int, ...]) -> Any:
+    def flat(self, array: AnyArray, leading: tuple[int, ...]) -> Real[AnyArray, "*batch size"]:
+        """Flattens an array whose batch axes have the shape `leading`, one-hot if discrete."""
         self.check_shape(array.shape, leading)
         flat = array.reshape(*leading, math.prod(self.shape))
         return self.choices.one_hot(flat) if self.choices else flat
 
-    def unflat(self, flat: Any) -> Any:
+    def unflat(self, flat: Float[AnyArray, "*batch size"]) -> AnyArray:
+        """Inverts `flat`, restoring the declared shape and dtype."""
         is_numpy = isinstance(flat, np.ndarray)
         dtype = self.dtype if is_numpy else jax.dtypes.canonicalize_dtype(self.dtype)
         values = self.choices.values(flat, dtype) if self.choices else flat.astype(dtype)
         return values.reshape((*flat.shape[:-1], *self.shape))
 
-    def entries(self, array: np.ndarray) -> np.ndarray:
-        """`[..., elements]` in float64, with NaN for a discrete value that is out of bounds."""
+    def entries(self, array: np.ndarray) -> Float[np.ndarray, "*batch elements"]:
+        """Flattens to float64 without one-hot encoding. A discrete value out of bounds is NaN."""
         leading = array.shape[: array.ndim - len(self.shape)]
         flat = array.reshape(*leading, math.prod(self.shape)).astype(np.float64)
         if not self.choices:
             return flat
-        places = flat - self.choices.minimums
-        return np.where((places >= 0) & (places < self.choices.counts), places, np.nan)
+        indices = flat - self.choices.minimums
+        return np.where((indices >= 0) & (indices < self.choices.counts), indices, np.nan)
 
     def __str__(self) -> str:
         values = f" with {self.choices.size} values" if self.choices else ""
@@ -75,14 +97,22 @@ class Part:
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """Finds each array of a pytree by its path, so that a stored one needs no user's class."""
+    """The layout of an observation or an action in a flat vector.
+
+    It finds each array of a pytree by its path, so a stored packing needs none of the user's
+    classes.
+
+    Attributes:
+        name: Either "observation" or "action".
+        parts: The arrays, in the order in which they are concatenated.
+    """
 
     name: str
     parts: tuple[Part, ...]
 
     @classmethod
-    def of_observation(cls, specs: Any) -> Self:
-        """For a spec, or a pytree of specs."""
+    def of_observation(cls, specs: SpecTree) -> Self:
+        """Builds the packing of an observation, in which only a `DiscreteSpec` is one-hot."""
         parts = []
         for path, spec in jax.tree.leaves_with_path(specs):
             if not isinstance(spec, BoundedArraySpec):
@@ -95,37 +125,39 @@ class Packing:
 
     @classmethod
     def of_action(cls, spec: BoundedArraySpec) -> Self:
+        """Builds the packing of an action, which is discrete unless its dtype is a float."""
         check_action_spec(spec)
         return cls("action", (Part.of("action", spec, not is_float(spec.dtype)),))
 
     @property
     def size(self) -> int:
+        """The length of the flat vector."""
         return sum(part.size for part in self.parts)
 
     @property
     def choices(self) -> Choices | None:
-        """Of a lone array, as an action is."""
+        """The choices of a packing that has one part, as an action has, or None if continuous."""
         (part,) = self.parts
         return part.choices
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.parts))
 
-    def fits(self, other: Self) -> bool:
-        """Whether their vectors mean the same."""
+    def matches(self, other: Self) -> bool:
+        """Whether both have the same parts."""
         return self.covers(other) and other.covers(self)
 
     def covers(self, other: Self) -> bool:
-        """Whether each of the other's parts is here, and means the same."""
-        own, theirs = ({(p.path, p.shape, p.choices) for p in x.parts} for x in (self, other))
-        return own >= theirs
+        """Whether each part of `other` is here too, with the same shape and choices."""
+        ours, theirs = ({(p.path, p.shape, p.choices) for p in x.parts} for x in (self, other))
+        return ours >= theirs
 
     def under(self, key: str) -> tuple[Part, ...]:
-        """The parts under one key of a dict."""
+        """Returns the parts under one key of a dict observation."""
         return tuple(part for part in self.parts if part.path.startswith(f"{self.name}[{key!r}]"))
 
     def for_actor(self, keys: Sequence[str] | None) -> Self:
-        """The parts that `Config.actor_observation` selects."""
+        """Returns the packing of what the actor sees, given `Config.actor_observation`."""
         if keys is None:
             chosen = set(self.parts) - set(self.under(PRIVILEGED))
         elif EVERY_KEY in keys:
@@ -138,72 +170,72 @@ class Packing:
             raise InputError(f"The actor would see nothing of {self}. Set actor_observation.")
         return dataclasses.replace(self, parts=tuple(x for x in self.parts if x in chosen))
 
-    def select(self, flat: Any, subset: Self) -> Any:
-        """From vectors `[..., size]` to those of a packing that this one `covers`."""
+    def select(self, flat: Float[Array, "*batch size"], subset: Self) -> Float[Array, "*batch _"]:
+        """Takes from flat vectors the parts of a packing that this one `covers`."""
         paths, wanted = ([part.path for part in x.parts] for x in (self, subset))
         if paths == wanted:
             return flat
         pieces = jnp.split(flat, np.cumsum([part.size for part in self.parts])[:-1], -1)
         return jnp.concatenate([pieces[paths.index(path)] for path in wanted], -1)
 
-    def pack(self, tree: Any, *, batched: bool = False) -> jax.Array:
-        """Returns `[size]`, or `[..., size]` if leading axes are allowed by `batched`."""
-        arrays = self.arrays(tree)
+    def pack(self, tree: PyTree, *, batched: bool = False) -> Float[Array, "*batch size"]:
+        """Flattens a pytree into a vector. It may have leading batch axes only if `batched`."""
+        pairs = zip(self.leaves(tree), self.parts, strict=True)
+        try:
+            arrays = [jnp.asarray(leaf, part.read_as) for leaf, part in pairs]
+        except (TypeError, ValueError) as error:
+            raise self._mismatch(tree, error) from None
         axes = arrays[0].ndim - len(self.parts[0].shape) if batched else 0
         return self.join(arrays, arrays[0].shape[:axes])
 
-    def join(self, arrays: Sequence[Any], leading: tuple[Any, ...]) -> Any:
-        """From an array for each part, JAX's or NumPy's, of the dtype that it is `read_as`."""
+    def join(self, arrays: Sequence[AnyArray], leading: tuple[int, ...]) -> AnyArray:
+        """Flattens and concatenates an array for each part, to the shape `(*leading, size)`.
+
+        Each array must have the dtype that its part is `read_as`.
+        """
         flat = [part.flat(x, leading) for part, x in zip(self.parts, arrays, strict=True)]
         return flat[0].__array_namespace__().concatenate(flat, -1)
 
-    def unpack(self, flat: Any) -> Any:
-        """The inverse of `pack` for a lone array, with its declared dtype and any leading axes.
+    def unpack(self, flat: Float[AnyArray, "*batch size"]) -> AnyArray:
+        """Inverts `pack` for a packing that has one part, restoring its shape and dtype.
 
-        JAX's arrays get that dtype as JAX has it, which by default is 32 bits wide at most.
+        A JAX array gets JAX's version of that dtype, which by default is at most 32 bits wide.
         """
         (part,) = self.parts
         return part.unflat(flat)
 
-    def split(self, flat: np.ndarray) -> list[np.ndarray]:
-        """The inverse of `join`."""
+    def split(self, flat: Float[np.ndarray, "*batch size"]) -> list[np.ndarray]:
+        """Inverts `join`, giving an array for each part."""
         pieces = np.split(flat, np.cumsum([part.size for part in self.parts])[:-1], -1)
         return [part.unflat(x) for part, x in zip(self.parts, pieces, strict=True)]
 
-    def entries(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        """Every element of an array for each part, side by side and unrounded."""
+    def entries(self, arrays: Sequence[np.ndarray]) -> Float[np.ndarray, "*batch entries"]:
+        """Like `join`, but in float64 and without one-hot encoding, for checking the values."""
         pairs = zip(self.parts, arrays, strict=True)
         return np.concatenate([part.entries(x) for part, x in pairs], -1)
 
     def entry_name(self, index: int) -> str:
-        """Of one of `entries`, as in `observation['lidar'][3]`."""
+        """Names a column of `entries`, as in `observation['lidar'][3]`."""
         places = ((part.path, place) for part in self.parts for place in np.ndindex(part.shape))
         path, place = next(itertools.islice(places, index, None))
         return f"{path}{list(place)}" if place else path
 
-    def leaves(self, tree: Any) -> list[Any]:
-        """What `tree` holds for each part. Whatever else it holds is left out."""
+    def leaves(self, tree: PyTree) -> list[AnyArray]:
+        """Returns what `tree` holds for each part, and ignores anything else in it."""
         paths = [part.path for part in self.parts]
 
-        def named(path: Any) -> str:
+        def name_of(path: KeyPath) -> str:
             return self.name + jax.tree_util.keystr(path)
 
         leaves = jax.tree.leaves_with_path(
-            tree, lambda path, _: named(path) in paths, is_leaf_takes_path=True
+            tree, lambda path, _: name_of(path) in paths, is_leaf_takes_path=True
         )
-        found = {named(path): leaf for path, leaf in leaves}
-        if not found.keys() >= set(paths):
+        by_path = {name_of(path): leaf for path, leaf in leaves}
+        if not by_path.keys() >= set(paths):
             raise self._mismatch(tree, "the parts differ")
-        return [found[path] for path in paths]
+        return [by_path[path] for path in paths]
 
-    def arrays(self, tree: Any) -> list[jax.Array]:
-        pairs = zip(self.leaves(tree), self.parts, strict=True)
-        try:
-            return [jnp.asarray(leaf, part.read_as) for leaf, part in pairs]
-        except (TypeError, ValueError) as error:
-            raise self._mismatch(tree, error) from None
-
-    def _mismatch(self, tree: Any, cause: object) -> InputError:
+    def _mismatch(self, tree: PyTree, cause: object) -> InputError:
         paths = ", ".join(part.path for part in self.parts)
         return InputError(
             f"The {self.name} is declared as {paths}, but is {jax.tree.structure(tree)}: {cause}"

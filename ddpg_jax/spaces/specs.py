@@ -1,14 +1,22 @@
-"""What an environment's arrays look like."""
+"""Specs: the shapes, dtypes and bounds of an environment's observations and actions."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float
 
 from ddpg_jax.backends.programs import is_traced
+from ddpg_jax.backends.types import AnyArray, PRNGKey, PyTree
 from ddpg_jax.errors import InputError
+
+# A `BoundedArraySpec`, or a pytree of them.
+SpecTree: TypeAlias = PyTree
+# A number, an array or nested lists of numbers, in which None means that there is no bound.
+Bound: TypeAlias = ArrayLike | Sequence[Any] | None
 
 # Libraries write "unbounded" as float32's largest value, or as a half or so of it.
 _LARGEST_BOUND = 1e30
@@ -17,18 +25,23 @@ _MUJOCO_UNBOUNDED = 1e10
 
 
 class BoundedArraySpec:
-    """An array of one shape and dtype whose elements lie within inclusive bounds.
+    """Describes an array of one shape and dtype, whose elements lie within inclusive bounds.
 
-    A bound is a scalar, an array that broadcasts to `shape`, or `None` for no bound on that
-    side. Bounds may be traced, as they are when they follow a swept environment parameter.
+    Args:
+        shape: The array's shape.
+        dtype: The array's dtype. An action of integers is discrete.
+        minimum: A scalar, an array that broadcasts to `shape`, or `None` for no lower bound. It may
+            be traced, as it is when it depends on a swept environment parameter.
+        maximum: The upper bound, in the same form.
+        name: What error messages call the array.
     """
 
     def __init__(
         self,
         shape: tuple[int, ...],
         dtype: DTypeLike,
-        minimum: Any = None,
-        maximum: Any = None,
+        minimum: Bound = None,
+        maximum: Bound = None,
         name: str | None = None,
     ) -> None:
         self.dtype = np.dtype(dtype)
@@ -49,8 +62,12 @@ class BoundedArraySpec:
         """Whether a bound is known only when the program runs."""
         return is_traced(self.minimum, self.maximum)
 
-    def validate(self, value: Any) -> Any:
-        """Returns `value` if it has this shape and dtype and is within bounds, else raises."""
+    def validate(self, value: AnyArray) -> AnyArray:
+        """Returns `value` if it has this shape and dtype and lies within the bounds.
+
+        Raises:
+            InputError: If it does not.
+        """
         array = np.asarray(value)
         if array.shape != self.shape:
             raise InputError(f"{self._label} must have shape {self.shape}, got {array.shape}.")
@@ -70,8 +87,11 @@ class BoundedArraySpec:
             )
         return value
 
-    def sample(self, key: jax.Array, batch_shape: tuple[int, ...] = ()) -> jax.Array:
-        """Draws valid values: uniform between two bounds, normal where one or both are missing."""
+    def sample(self, key: PRNGKey, batch_shape: tuple[int, ...] = ()) -> jax.Array:
+        """Samples valid values, in an array of shape `(*batch_shape, *shape)`.
+
+        An element is uniform between two bounds, half-normal beyond one, and normal without any.
+        """
         shape = (*batch_shape, *self.shape)
         dtype = jax.dtypes.canonicalize_dtype(self.dtype)
         low, high = (
@@ -84,12 +104,12 @@ class BoundedArraySpec:
             span = high.astype(unsigned) - low.astype(unsigned) + 1
             bits = jax.random.bits(key, shape, unsigned)
             return (low.astype(unsigned) + jnp.where(span == 0, bits, bits % span)).astype(dtype)
-        share, normal = jax.random.uniform(key, shape, dtype), jax.random.normal(key, shape, dtype)
+        t, normal = jax.random.uniform(key, shape, dtype), jax.random.normal(key, shape, dtype)
         has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
         start, end = jnp.where(has_low, low, 0), jnp.where(has_high, high, 0)
         value = jnp.select(
             [has_low & has_high, has_low, has_high],
-            [start * (1 - share) + end * share, start + abs(normal), end - abs(normal)],
+            [start * (1 - t) + end * t, start + abs(normal), end - abs(normal)],
             normal,
         )
         return jnp.clip(value, low, high)
@@ -115,7 +135,8 @@ class BoundedArraySpec:
     def _label(self) -> str:
         return self.name or "The array"
 
-    def _bound(self, side: str, value: Any, limit: Any) -> Any:
+    def _bound(self, side: str, value: Bound, limit: float) -> AnyArray:
+        """Checks one bound and casts it to the spec's dtype, with `limit` in place of None."""
         filled = jax.tree.map(
             lambda x: limit if x is None else x, value, is_leaf=lambda x: x is None
         )
@@ -139,14 +160,17 @@ class BoundedArraySpec:
 
 
 class DiscreteSpec(BoundedArraySpec):
-    """Integers that name things, such as rooms, and have no order. Networks see them one-hot."""
+    """Describes categorical integers, such as room numbers, which the networks see one-hot.
+
+    It takes the arguments of `BoundedArraySpec`, and both bounds are required.
+    """
 
     def __init__(
         self,
         shape: tuple[int, ...],
         dtype: DTypeLike,
-        minimum: Any,
-        maximum: Any,
+        minimum: Bound,
+        maximum: Bound,
         name: str | None = None,
     ) -> None:
         super().__init__(shape, dtype, minimum, maximum, name)
@@ -154,7 +178,8 @@ class DiscreteSpec(BoundedArraySpec):
             raise InputError(f"{self._label} is discrete, so it cannot have dtype {self.dtype}.")
 
 
-def check_action_spec(spec: Any) -> None:
+def check_action_spec(spec: object) -> None:
+    """Raises an `InputError` unless the action is one array with finite bounds."""
     if not isinstance(spec, BoundedArraySpec):
         raise InputError(
             f"The action must be one array, of floats or of integers, but is {spec}. "
@@ -162,7 +187,7 @@ def check_action_spec(spec: Any) -> None:
         )
     if spec.is_traced or not is_float(spec.dtype):
         return
-    low, high = (np.broadcast_to(end, spec.shape).ravel() for end in (spec.minimum, spec.maximum))
+    low, high = raveled_bounds(spec)
     reach = np.maximum(abs(low), abs(high)).astype(np.float64)
     for dimension in np.flatnonzero((reach > _LARGEST_BOUND) | (reach == _MUJOCO_UNBOUNDED)):
         raise InputError(
@@ -172,8 +197,15 @@ def check_action_spec(spec: Any) -> None:
         )
 
 
-def flat_bounds(spec: BoundedArraySpec, size: int) -> tuple[jax.Array, jax.Array]:
-    """A packed action's lowest and highest values, as float32 vectors of that size."""
+def raveled_bounds(spec: BoundedArraySpec) -> list[np.ndarray]:
+    """Returns the minimum and the maximum of each element, as two vectors of the spec's dtype."""
+    return [np.broadcast_to(end, spec.shape).ravel() for end in (spec.minimum, spec.maximum)]
+
+
+def flat_bounds(
+    spec: BoundedArraySpec, size: int
+) -> tuple[Float[Array, " action"], Float[Array, " action"]]:
+    """Returns the float32 bounds of a flat action of this size. A one-hot action's are 0 and 1."""
     if not is_float(spec.dtype):
         return jnp.zeros(size, jnp.float32), jnp.ones(size, jnp.float32)
     ends = spec.minimum, spec.maximum
@@ -184,22 +216,23 @@ def flat_bounds(spec: BoundedArraySpec, size: int) -> tuple[jax.Array, jax.Array
 
 
 def _inwards_to_float32(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Bounds within these, or the nearest where no float32 lies between them."""
+    """Rounds bounds inwards to float32, or to the nearest where no float32 lies between them."""
     near_low, near_high = low.astype(np.float32), high.astype(np.float32)
     inner_low = np.where(near_low < low, np.nextafter(near_low, near_high), near_low)
     return inner_low, np.where(near_high > high, np.nextafter(near_high, inner_low), near_high)
 
 
-def as_array(value: Any) -> Any:
-    """A NumPy array, which can be inspected even under `jit`, unless `value` holds a tracer."""
+def as_array(value: PyTree) -> AnyArray:
+    """Converts to a NumPy array, which can be inspected even under `jit`, unless it is traced."""
     return jnp.asarray(value) if is_traced(value) else np.asarray(value)
 
 
 def is_float(dtype: np.dtype) -> bool:
+    """Whether a dtype is floating-point, including JAX's own such as bfloat16."""
     return jnp.issubdtype(dtype, jnp.floating)
 
 
-def _limits(dtype: np.dtype) -> tuple[Any, Any]:
+def _limits(dtype: np.dtype) -> tuple[float, float]:
     if is_float(dtype):
         return -np.inf, np.inf
     return (False, True) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -198,7 +198,7 @@ def test_every_host_environment_that_is_listed_is_trusted(library):
     for name in LIBRARIES[library].adapter().names():
         if "/" not in name:  # Those compile JAX programs of their own.
             task = Task.checked(envs.resolve(f"{library}:{name}"), Variation({}, {}))
-            assert task.env.only_one_because is None, name
+            assert task.env.single_instance_reason is None, name
 
 
 def test_a_folder_never_imports_a_module_by_itself(tmp_path, capsys):

@@ -119,7 +119,7 @@ def behind_one(name):
 
 @pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1", "CliffWalking-v1", "Hopper-v5"])
 def test_handles_on_one_real_simulator_are_found_out(name):
-    assert "share one simulator" in envs.resolve(behind_one(name)).env.only_one_because
+    assert "share one simulator" in envs.resolve(behind_one(name)).env.single_instance_reason
 
 
 @pytest.mark.parametrize("make", [OneWorld, NoisyWorld, OneGoal, OneClock, Rig, Hijacked])
@@ -203,7 +203,7 @@ SOUND = {
 
 @pytest.mark.parametrize("make", SOUND.values(), ids=SOUND)
 def test_a_sound_environment_is_trusted(make):
-    assert tried(make).env.only_one_because is None
+    assert tried(make).env.single_instance_reason is None
 
 
 def test_how_long_the_probe_went_on_leaves_no_trace_in_a_global_generator():

@@ -1,4 +1,4 @@
-"""Closing host environments, of which some raise, hang or leave their own processes running."""
+"""Closing host environments, even those that raise, hang or leave child processes running."""
 
 import contextlib
 import dataclasses
@@ -7,23 +7,29 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Self
 
 import psutil
 
-from ddpg_jax.envs.host.thread import Overdue, SimulatorThread
+from ddpg_jax.envs.host.thread import CallTimeout, SimulatorThread
 
 PATIENCE_SECONDS = 5.0
-# So that no environment is taken for the parent of another's process.
-_watching = threading.RLock()
+# Held while tracking, so that no environment is taken for the parent of another's process.
+_tracking_lock = threading.RLock()
 
 
 @dataclasses.dataclass
-class Opened:
-    """Environments that are to be closed, and the processes that they have started."""
+class OpenEnvs:
+    """Environments that have to be closed. As a context manager, it closes them on exit.
 
-    home: SimulatorThread = dataclasses.field(default_factory=SimulatorThread)
-    envs: list[Any] = dataclasses.field(default_factory=list)
+    Attributes:
+        thread: The thread on which they are made, stepped and closed.
+        envs: The user's environment objects.
+        children: The processes that they have started.
+    """
+
+    thread: SimulatorThread = dataclasses.field(default_factory=SimulatorThread)
+    envs: list[object] = dataclasses.field(default_factory=list)
     children: list[psutil.Process] = dataclasses.field(default_factory=list)
 
     def __enter__(self) -> Self:
@@ -33,9 +39,9 @@ class Opened:
         close(self)
 
     @contextlib.contextmanager
-    def noting_children(self) -> Iterator[None]:
-        """Takes the processes that start inside the block for the environments' own."""
-        with _watching:
+    def tracking_children(self) -> Iterator[None]:
+        """Records the processes that start inside the block as children of these environments."""
+        with _tracking_lock:
             before = set(psutil.Process().children())
             try:
                 yield
@@ -43,26 +49,29 @@ class Opened:
                 self.children += set(psutil.Process().children()) - before
 
 
-def close(*opened: Opened) -> list[str]:
-    """If a `close` raises or hangs, this ends the environments' processes, warns and says why."""
+def close(*groups: OpenEnvs) -> list[str]:
+    """Closes environments, and returns a message for each `close` that raised or hung.
+
+    After any such failure, it kills the environments' child processes and warns.
+    """
     failures, deadline = [], math.inf
-    envs = [(each.home, env) for each in opened for env in each.envs]
-    for each in opened:
-        each.envs.clear()
-    for home, env in envs:
+    envs = [(group.thread, env) for group in groups for env in group.envs]
+    for group in groups:
+        group.envs.clear()
+    for thread, env in envs:
         if (seconds := min(PATIENCE_SECONDS, deadline - time.monotonic())) <= 0:
             break
         try:
             # Even with nothing to close, this waits for a call that Ctrl-C left running.
-            home.call(getattr(env, "close", lambda: None), seconds=seconds)
-        except Overdue:
+            thread.call(getattr(env, "close", lambda: None), seconds=seconds)
+        except CallTimeout:
             failures.append(f"Closing {type(env).__name__} took over {PATIENCE_SECONDS:g} s")
             # The rest share one more wait, as they may all hang.
             deadline = min(deadline, time.monotonic() + PATIENCE_SECONDS)
         except Exception as error:
             failures.append(f"{type(env).__name__}.close raised {error!r}")
     if failures:
-        _kill([child for each in opened for child in each.children])
+        _kill([child for group in groups for child in group.children])
         warnings.warn(f"{failures[0]}. Going on without it.", RuntimeWarning, stacklevel=2)
     return failures
 

@@ -1,13 +1,13 @@
-"""The DeepMind Control Suite's tasks, named `domain-task`."""
+"""The adapter for the DeepMind Control Suite's tasks, which are named `domain-task`."""
 
 import os
 import sys
-from typing import Any
 
 from dm_control import suite
 
-from ddpg_jax.envs.host.closing import Opened
-from ddpg_jax.envs.host.probe import numeric_defaults, probed
+from ddpg_jax.envs.host.closing import OpenEnvs
+from ddpg_jax.envs.host.probe import numeric_defaults, probe
+from ddpg_jax.envs.host.simulators import RawEnv
 from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.errors import InputError, unknown_name
 
@@ -18,10 +18,12 @@ _NEEDS_OPENGL = "quadruped-escape"
 
 
 def names() -> list[str]:
+    """Returns the names of the tasks that can run here."""
     return [name for name in _TASKS if name != _NEEDS_OPENGL or _has_opengl()]
 
 
 def named(name: str) -> StaticEnv:
+    """Makes and probes the task of this name."""
     if name not in _TASKS:
         raise unknown_name("dm_control task", name, _TASKS)
     if name == _NEEDS_OPENGL and not _has_opengl():
@@ -31,16 +33,16 @@ def named(name: str) -> StaticEnv:
         )
     domain, _, task = name.partition("-")
 
-    def make(**keywords: Any) -> Any:
+    def make(**keywords: float) -> RawEnv:
         return suite.load(domain, task, keywords)
 
-    with Opened() as opened:
+    with OpenEnvs() as open_envs:
         defaults = numeric_defaults(getattr(suite, domain).SUITE[task])
-        return probed(make, opened.home.call(make), opened, defaults)
+        return probe(make, open_envs.thread.call(make), open_envs, defaults)
 
 
 def _has_opengl() -> bool:
-    """Judged without making a context, since a failure to make one can abort the process."""
+    """Guesses without making a context, since a failure to make one can abort the process."""
     has_screen = sys.platform != "linux" or bool({"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys())
-    chosen = os.environ.get("MUJOCO_GL", "glfw")
-    return chosen in ("egl", "osmesa") or (chosen == "glfw" and has_screen)
+    backend = os.environ.get("MUJOCO_GL", "glfw")
+    return backend in ("egl", "osmesa") or (backend == "glfw" and has_screen)

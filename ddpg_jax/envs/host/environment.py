@@ -1,91 +1,98 @@
-"""An environment that runs in Python, as the compiled programs know it."""
+"""A host environment behind the `Environment` protocol, as the compiled programs see it."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
 
 from ddpg_jax.backends.programs import is_traced
+from ddpg_jax.backends.types import PRNGKey
 from ddpg_jax.config.settings import as_plain, identity
 from ddpg_jax.envs.host import simulators
-from ddpg_jax.envs.host.closing import Opened
-from ddpg_jax.envs.host.simulators import Simulator
-from ddpg_jax.envs.host.trial import SpacesChanged, Trial, leaving_errors_to_training
-from ddpg_jax.envs.protocol import Hosted, Step
+from ddpg_jax.envs.host.closing import OpenEnvs
+from ddpg_jax.envs.host.simulators import EnvFactory, Simulator, Specs
+from ddpg_jax.envs.host.trial import SpacesChanged, Trial, ignoring_simulator_errors
+from ddpg_jax.envs.params import Overrides
+from ddpg_jax.envs.protocol import EnvParams, EnvState, Hosted, Observation, Step
 from ddpg_jax.errors import InputError
-from ddpg_jax.spaces.specs import BoundedArraySpec
+from ddpg_jax.spaces.specs import BoundedArraySpec, SpecTree
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class HostEnvironment(Hosted):
-    """A simulator in Python, of which a `Pool` makes and steps instances.
+    """What is known about a host environment. A `Pool` makes and steps its instances.
 
     Attributes:
-        make: Takes any of `default_params` as keywords.
-        to_render: Further keywords, for one that is to give pictures.
-        faults: For each set of parameters that has been tried, what is wrong with its values.
-        only_one_because: Why two instances cannot be open at once, if they cannot.
-        starts_processes: False once a trial has started none, since watching for them is slow.
+        make: Makes an instance, and takes any of `default_params` as keyword arguments.
+        specs: The specs of the observation and of the action.
+        arguments: Text that describes how it was made, which a run folder stores.
+        max_episode_steps: Its own time limit, or 0 if it states none.
+        adapted_class: The name of the user's class.
+        render_kwargs: Further keyword arguments for an instance that is to render.
+        diagnoses: The result of `diagnose` for each set of parameters that has been tried.
+        single_instance_reason: Why two instances cannot be open at once, or None if they can.
+        starts_processes: False once probing has seen it start no child process. Tracking those is
+            slow.
     """
 
-    make: Callable[..., Any]
-    default_params: dict[str, Any]
-    specs: tuple[Any, BoundedArraySpec]
+    make: EnvFactory
+    default_params: Overrides
+    specs: Specs
     arguments: str
-    own_limit: int
+    max_episode_steps: int
     step_seconds: float
     adapted_class: str
-    to_render: dict[str, Any]
-    faults: dict[Hashable, str | None]
-    only_one_because: str | None
+    render_kwargs: dict[str, str]
+    diagnoses: dict[Hashable, str | None]
+    single_instance_reason: str | None
     starts_processes: bool = True
 
-    def simulator(self, params: Mapping[str, Any], rendering: bool = False) -> Simulator:
-        keywords = self._changed(params) | (self.to_render if rendering else {})
-        return simulators.around(self.make(**keywords))
+    def simulator(self, params: Overrides, rendering: bool = False) -> Simulator:
+        """Makes a new instance with these parameters."""
+        keywords = self._non_default(params) | (self.render_kwargs if rendering else {})
+        return simulators.wrap(self.make(**keywords))
 
-    def observation_spec(self, params: Any) -> Any:
+    def observation_spec(self, params: EnvParams) -> SpecTree:
         return self.specs[0]
 
-    def action_spec(self, params: Any) -> BoundedArraySpec:
-        """Also makes an environment with any new `params`, to see that its specs are the same."""
+    def action_spec(self, params: EnvParams) -> BoundedArraySpec:
+        """Also tries an instance with any new `params`, to check that its specs are the same."""
         if not is_traced(params):
-            self.fault(params)
+            self.diagnose(params)
         return self.specs[1]
 
-    def time_limit(self, params: Any) -> Any:
+    def time_limit(self, params: EnvParams) -> int:
         # The simulator reports truncation itself, so this is a backstop that must not come first.
-        return max(super().time_limit(params), self.own_limit)
+        return max(int(super().time_limit(params)), self.max_episode_steps)
 
-    def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
+    def reset(self, key: PRNGKey, params: EnvParams) -> tuple[Observation, EnvState]:
         return jax.tree.map(lambda spec: jnp.zeros(spec.shape, jnp.float32), self.specs[0]), ()
 
-    def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> Step:
+    def step(self, key: PRNGKey, state: EnvState, action: jax.Array, params: EnvParams) -> Step:
         return Step(self.reset(key, params)[0], state, 0.0, False)
 
-    def fault(self, params: Mapping[str, Any]) -> str | None:
-        if (key := identity(params)) not in self.faults:
-            with Opened() as opened, opened.noting_children():
-                self.faults[key] = opened.home.call(self._try, params, opened)
-        return self.faults[key]
+    def diagnose(self, params: Overrides) -> str | None:
+        if (key := identity(params)) not in self.diagnoses:
+            with OpenEnvs() as open_envs, open_envs.tracking_children():
+                self.diagnoses[key] = open_envs.thread.call(self._run_trial, params, open_envs)
+        return self.diagnoses[key]
 
-    def _changed(self, params: Mapping[str, Any]) -> dict[str, Any]:
+    def _non_default(self, params: Overrides) -> Overrides:
         return {k: as_plain(x) for k, x in params.items() if x is not self.default_params[k]}
 
-    def _try(self, params: Mapping[str, Any], opened: Opened) -> str | None:
-        changed = self._changed(params)
+    def _run_trial(self, params: Overrides, open_envs: OpenEnvs) -> str | None:
+        changed = self._non_default(params)
         try:
-            opened.envs.append((simulator := self.simulator(params)).env)
+            open_envs.envs.append((simulator := self.simulator(params)).env)
         except Exception as error:
             raise InputError(f"Making the environment with {changed} raised {error!r}.") from error
-        with leaving_errors_to_training():
+        with ignoring_simulator_errors():
             if not (trial := Trial(simulator)).has_specs(self.specs):
                 raise SpacesChanged(
                     f"{' or '.join(changed)} changes the shapes or the action's bounds of this "
                     f"host environment, which are fixed for a run. Set it in a function that "
                     f"makes one."
                 )
-            return trial.fault()
+            return trial.diagnose()
         return None

@@ -1,4 +1,4 @@
-"""Host environments side by side, as one batch of NumPy arrays."""
+"""A vector of host environments, which are stepped one by one and read as one batch of arrays."""
 
 import collections
 import contextlib
@@ -7,39 +7,53 @@ import itertools
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from ddpg_jax.backends import keys
+from ddpg_jax.backends.keys import KeyData
 from ddpg_jax.envs.host import closing
-from ddpg_jax.envs.host.closing import Opened
+from ddpg_jax.envs.host.closing import OpenEnvs
 from ddpg_jax.envs.host.environment import HostEnvironment
-from ddpg_jax.envs.host.simulators import ObservationReader, Simulator, described, scalar
+from ddpg_jax.envs.host.simulators import ObservationReader, Simulator, describe_error, scalar
 from ddpg_jax.envs.host.thread import SimulatorThread
 from ddpg_jax.envs.params import Variation
+from ddpg_jax.envs.protocol import Observation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import SimulatorError
 
-# The reward and ends of a step that counts as unsound.
-_BROKEN: tuple[Any, ...] = (np.nan, True, False)
+# The `(reward, terminated, truncated)` of a step that failed. The NaN makes training drop it.
+_FAILED_STEP: tuple[float, ...] = (np.nan, True, False)
 
 
 class Owner(NamedTuple):
-    """The member that a slot plays for."""
+    """The member that a slot of a pool plays for: its root key and its environment's parameters."""
 
-    root: Any
+    root: KeyData
     variation: Variation
 
 
 class Pool:
-    """Has a slot for each of `owners`, and `rows` rows, of which the spare ones stay blank.
+    """A batch of simulators, each in a numbered slot.
 
-    Each episode is seeded on its own, so it depends on nothing that its simulator did before.
+    Each episode has a seed of its own, so it depends on nothing that its simulator did before.
+
+    Args:
+        task: The task of a host environment.
+        owners: The member that each slot plays for.
+        rows: The length of every array. Rows beyond the slots are padding, and stay blank.
+        rendering: Whether to make simulators that can render.
 
     Attributes:
-        home: Makes calls on the simulators' thread, if they share one.
-        is_forgiving: Take an error for an unsound step, and make that simulator anew.
+        thread: Makes calls on the simulators' thread, if they share one.
+        open_envs: For each slot, what has to be closed.
+        tolerates_errors: Whether an exception counts as an invalid step, after which the simulator
+            is made again. Otherwise it raises a `SimulatorError`.
+        reward: The reward of each row's latest step. `terminated`, `truncated` and `discount` are
+            of that step too.
+        length: The number of steps in each row's episode so far.
     """
 
     def __init__(
@@ -48,95 +62,92 @@ class Pool:
         assert isinstance(task.env, HostEnvironment)
         self._task, self._env, self._owners, self._rendering = task, task.env, owners, rendering
         self._simulators: dict[int, Simulator] = {}
-        # Those that are closed after each episode need a thread each, which a hang can then keep.
+        # With `env_ranges`, simulators are closed after each episode. Each then needs a thread of
+        # its own, so that a `close` that hangs holds up no other.
         is_shared = not any(owner.variation.env_ranges for owner in owners)
-        self.home = SimulatorThread(in_place=not is_shared)
-        opening = functools.partial(Opened, self.home) if is_shared else Opened
-        self.opened = collections.defaultdict[int, Opened](opening)
+        self.thread = SimulatorThread(in_place=not is_shared)
+        new_entry = functools.partial(OpenEnvs, self.thread) if is_shared else OpenEnvs
+        self.open_envs = collections.defaultdict[int, OpenEnvs](new_entry)
         self._reader, parts = ObservationReader(task.observation_spec), task.observations.parts
         self._columns = [np.zeros((rows, *part.shape), part.read_as) for part in parts]
         self._limits = [task.env.time_limit(task.params)] * rows
-        self.slots, self.is_forgiving, self._is_closed = range(len(owners)), False, False
+        self.slots, self.tolerates_errors, self._is_closed = range(len(owners)), False, False
         self.reward, self.length = np.zeros(rows, np.float32), np.zeros(rows, np.int32)
         self.terminated, self.truncated = np.zeros((2, rows), bool)
         self.discount = np.ones(rows, np.float32)
 
-    def obs(self) -> np.ndarray:
-        """A flat copy of each row's latest."""
+    def obs(self) -> Float[np.ndarray, "rows obs"]:
+        """Returns a flat copy of each row's latest observation."""
         return self._task.observations.join(self._columns, self.reward.shape)
 
     def reset(self, slot: int, purpose: keys.Purpose, step: int, index: int) -> None:
-        """Begins the episode that these numbers name for the slot's owner."""
+        """Starts an episode in a slot, seeded by the owner's root key and the other arguments."""
         root, variation = self._owners[slot]
-        seed, for_ranges = keys.episode_seeds(root, purpose, step, index)
+        seed, ranges_seed = keys.episode_seeds(root, purpose, step, index)
         self.length[slot] = 0
-        if variation.env_ranges:  # Parameters are arguments to a constructor.
-            self._discard(slot)
-        home = self.opened[slot].home
+        # Parameters are arguments of the constructor, so new ones need a new simulator.
+        if variation.env_ranges and self._simulators.pop(slot, None):
+            closing.close(self.open_envs.pop(slot))
+        thread = self.open_envs[slot].thread
         try:
             if slot in self._simulators:
-                return self._observe(slot, home.call(self._simulators[slot].reset, seed))
-            drawn = variation.drawn(functools.partial(_uniform, np.random.default_rng(for_ranges)))
-            if self._env.only_one_because:  # One that has failed is still open.
-                closing.close(self.opened[slot])
-            watch = self.opened[slot].noting_children
-            with watch() if self._env.starts_processes else contextlib.nullcontext():
-                made = home.call(self._env.simulator, variation.env_params | drawn, self._rendering)
-                self.opened[slot].envs.append(made.env)
-                self._simulators[slot] = made
-                self._limits[slot] = max(self._limits[slot], made.time_limit())
-                self._observe(slot, home.call(made.reset, seed))
+                return self._observe(slot, thread.call(self._simulators[slot].reset, seed))
+            generator = np.random.default_rng(ranges_seed)
+            drawn = variation.sample(lambda size: generator.random(size, np.float32).astype(float))
+            params = variation.env_params | drawn
+            if self._env.single_instance_reason:  # One that has failed is still open.
+                closing.close(self.open_envs[slot])
+            track = self.open_envs[slot].tracking_children
+            with track() if self._env.starts_processes else contextlib.nullcontext():
+                simulator = thread.call(self._env.simulator, params, self._rendering)
+                self.open_envs[slot].envs.append(simulator.env)
+                self._simulators[slot] = simulator
+                self._limits[slot] = max(self._limits[slot], simulator.time_limit())
+                self._observe(slot, thread.call(simulator.reset, seed))
         except Exception as error:
             self._fail(slot, error)
 
-    def step(self, slots: Iterable[int], flat_actions: np.ndarray) -> None:
+    def step(self, slots: Iterable[int], flat_actions: Float[np.ndarray, "rows action"]) -> None:
         """Steps these slots, each with its row of the actions."""
         actions = self._task.actions.unpack(flat_actions)
-        for home, own in itertools.groupby(slots, lambda slot: self.opened[slot].home):
-            home.call(self._step, list(own), actions)
+        for thread, group in itertools.groupby(slots, lambda slot: self.open_envs[slot].thread):
+            thread.call(self._step, list(group), actions)
 
     def _step(self, slots: Iterable[int], actions: np.ndarray) -> None:
         for slot in slots:
             if self._is_closed:  # Ctrl-C has reached the caller, and not this thread.
                 raise futures.CancelledError
             self.length[slot] += 1
-            outcome = _BROKEN
+            outcome = _FAILED_STEP
             if slot in self._simulators:
                 try:
-                    obs, *given = self._simulators[slot].step(actions[slot])
+                    obs, *results = self._simulators[slot].step(actions[slot])
                     self._observe(slot, obs)
                     self.discount[slot] = self._simulators[slot].discount
-                    outcome = tuple(map(scalar, ("reward", "terminated", "truncated"), given))
+                    outcome = tuple(map(scalar, ("reward", "terminated", "truncated"), results))
                 except Exception as error:
                     self._fail(slot, error)
             self.reward[slot], self.terminated[slot], truncated = outcome
             self.truncated[slot] = truncated or self.length[slot] >= self._limits[slot]
 
-    def render(self, slot: int) -> Any:
-        return self.opened[slot].home.call(self._simulators[slot].render)
+    def render(self, slot: int) -> np.ndarray | None:
+        """Returns an image of a slot's current state, or None if it cannot render."""
+        return self.open_envs[slot].thread.call(self._simulators[slot].render)
 
     def close(*pools: "Pool") -> None:
-        """Of any number of pools, which then share one wait for simulators that hang."""
+        """Closes any number of pools, which then share one timeout for simulators that hang."""
         for pool in pools:
             pool._is_closed = True
-        closing.close(*(each for pool in pools for each in pool.opened.values()))
+        closing.close(*(entry for pool in pools for entry in pool.open_envs.values()))
 
     def _fail(self, slot: int, error: Exception) -> None:
-        message = described(error)
-        if not self.is_forgiving:
+        message = describe_error(error)
+        if not self.tolerates_errors:
             raise SimulatorError(message, slot) from error
         warnings.warn(f"{message} That episode is dropped.", RuntimeWarning, stacklevel=1)
         self._simulators.pop(slot, None)  # It is closed with its successor.
 
-    def _discard(self, slot: int) -> None:
-        if self._simulators.pop(slot, None):
-            closing.close(self.opened.pop(slot))
-
-    def _observe(self, slot: int, obs: Any) -> None:
-        """Copies it at once, since a simulator may write its next into the same array."""
+    def _observe(self, slot: int, obs: Observation) -> None:
+        """Copies an observation at once, since the simulator may reuse its arrays."""
         for column, array in zip(self._columns, self._reader.arrays(obs), strict=True):
             column[slot] = array
-
-
-def _uniform(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    return generator.random(shape, np.float32).astype(np.float64)

@@ -1,61 +1,69 @@
-"""Trying a host environment, to learn its specs and to meet its faults before any compile."""
+"""Probing a host environment, to learn its specs and find its problems before anything compiles."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
 
 from ddpg_jax.config.settings import identity
 from ddpg_jax.envs.host import simulators
-from ddpg_jax.envs.host.closing import Opened
+from ddpg_jax.envs.host.closing import OpenEnvs
 from ddpg_jax.envs.host.environment import HostEnvironment
+from ddpg_jax.envs.host.simulators import EnvFactory, RawEnv
 from ddpg_jax.envs.host.trial import SpacesChanged, Trial
+from ddpg_jax.envs.params import Overrides
 from ddpg_jax.envs.protocol import Environment
 from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.errors import InputError, SimulatorError
 
-# To open a second instance, since one failure may be chance.
+# How often to try opening a second instance, since one failure may be chance.
 _ATTEMPTS = 3
 
 
-def probed(
-    make: Callable[..., Any], env: Any, opened: Opened, defaults: dict[str, Any], **to_render: Any
+def probe(
+    make: EnvFactory, env: RawEnv, open_envs: OpenEnvs, defaults: Overrides, **render_kwargs: str
 ) -> StaticEnv:
-    """`env` is one that `make` has made. This tries it alone, and then beside another."""
-    opened.envs.append(env)
+    """Steps an instance alone and then beside a second one, and returns what that shows.
 
-    def probe() -> HostEnvironment:
-        trial = Trial(simulator := simulators.around(env))
+    Args:
+        make: The function that makes the environment.
+        env: An instance that `make` has made, on the thread of `open_envs`.
+        open_envs: Takes every instance, for the caller to close.
+        defaults: The environment's parameters, with their default values.
+        **render_kwargs: Further arguments of `make` for an instance that is to render.
+    """
+    open_envs.envs.append(env)
+
+    def inspect_env() -> HostEnvironment:
+        trial = Trial(simulator := simulators.wrap(env))
         trial.take_step()
         return HostEnvironment(
             make=make,
             default_params=defaults,
             specs=trial.specs,
             arguments=simulator.arguments(),
-            own_limit=simulator.time_limit(),
+            max_episode_steps=simulator.time_limit(),
             step_seconds=simulator.step_seconds() or Environment.step_seconds,
             adapted_class=type(getattr(env, "unwrapped", env)).__name__,
-            to_render=to_render,
-            faults={identity(defaults): trial.fault()},
-            only_one_because=_why_only_one(make, trial, opened),
+            render_kwargs=render_kwargs,
+            diagnoses={identity(defaults): trial.diagnose()},
+            single_instance_reason=_single_instance_reason(make, trial, open_envs),
         )
 
     try:
-        with opened.noting_children():
-            host = opened.home.call(probe)
+        with open_envs.tracking_children():
+            host = open_envs.thread.call(inspect_env)
     except InputError:
         raise
     except Exception as error:
-        raise SimulatorError(simulators.described(error)) from error
-    host.starts_processes = bool(opened.children)
+        raise SimulatorError(simulators.describe_error(error)) from error
+    host.starts_processes = bool(open_envs.children)
     return StaticEnv.of(host)
 
 
-def _why_only_one(make: Callable[..., Any], first: Trial, opened: Opened) -> str | None:
-    """Why no second instance can be used while the first is open, if none can."""
+def _single_instance_reason(make: EnvFactory, first: Trial, open_envs: OpenEnvs) -> str | None:
+    """Returns why a second instance cannot be used while the first is open, or None if it can."""
     for _ in range(_ATTEMPTS):
         try:
-            opened.envs.append(env := make())
-            second = Trial(simulators.around(env))
+            open_envs.envs.append(env := make())
+            second = Trial(simulators.wrap(env))
             first.restart()  # The second may have taken its connection.
             break
         except SpacesChanged:
@@ -66,7 +74,7 @@ def _why_only_one(make: Callable[..., Any], first: Trial, opened: Opened) -> str
         return failure
     if env is first.simulator.env:
         raise InputError("The function must make a new environment each time it is called.")
-    if first.is_moved_by(second):
+    if first.shares_state_with(second):
         return (
             "its instances share one simulator, so using one changes what another sees (a global, "
             "a class attribute, a server, or PyBullet's default client)"
@@ -74,22 +82,23 @@ def _why_only_one(make: Callable[..., Any], first: Trial, opened: Opened) -> str
     return None
 
 
-def numeric_defaults(function: Callable[..., Any], made: Any = None) -> dict[str, Any]:
-    """Its keyword arguments whose defaults are numbers.
+def numeric_defaults(make: EnvFactory, env: object = None) -> Overrides:
+    """Returns the keyword arguments of `make` whose defaults are numbers.
 
-    `**keywords` are taken to go on to the constructor of what it `made`, and so up the bases.
+    If it takes `**kwargs`, those are assumed to reach the constructor of the `env` that it made,
+    and so on up that class's bases.
     """
-    classes = type(getattr(made, "unwrapped", made)).__mro__
-    inits = [vars(each).get("__init__") for each in classes]
-    layers: list[Any] = [function, *filter(inspect.isfunction, inits)]
-    found: dict[str, inspect.Parameter] = {}
-    for each in layers:
-        own = inspect.signature(each).parameters
-        found |= {name: x for name, x in own.items() if name not in found}
-        if not any(x.kind == x.VAR_KEYWORD for x in own.values()):
+    classes = type(getattr(env, "unwrapped", env)).__mro__
+    inits = [vars(cls).get("__init__") for cls in classes]
+    functions: list[EnvFactory] = [make, *filter(inspect.isfunction, inits)]
+    arguments: dict[str, inspect.Parameter] = {}
+    for function in functions:
+        parameters = inspect.signature(function).parameters
+        arguments |= {name: x for name, x in parameters.items() if name not in arguments}
+        if not any(x.kind == x.VAR_KEYWORD for x in parameters.values()):
             break
     return {
-        name: each.default
-        for name, each in found.items()
-        if isinstance(each.default, int | float) and each.kind != each.POSITIONAL_ONLY
+        name: argument.default
+        for name, argument in arguments.items()
+        if isinstance(argument.default, int | float) and argument.kind != argument.POSITIONAL_ONLY
     }

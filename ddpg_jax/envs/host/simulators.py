@@ -1,28 +1,43 @@
-"""One interface to the three styles of host environment: Gymnasium, dm_env and TF-Agents."""
+"""One interface to the three styles of host environment: Gymnasium, dm_env and TF-Agents.
+
+A simulator is one instance of a host environment, wrapped in that interface.
+"""
 
 import contextlib
 import functools
 import inspect
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath
 
+from ddpg_jax.backends.types import AnyArray, PyTree, Scalar
 from ddpg_jax.envs.libraries import descends_from
+from ddpg_jax.envs.protocol import Observation
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.spaces.packing import Packing
-from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec
+from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec, SpecTree
+
+# A user's environment object. It need not have a base class, and is known by its methods.
+RawEnv: TypeAlias = Any
+# Makes one, and takes the environment's parameters as keyword arguments.
+EnvFactory: TypeAlias = Callable[..., RawEnv]
+# The observation's spec and the action's.
+Specs: TypeAlias = tuple[SpecTree, BoundedArraySpec]
 
 # `StepType.LAST`, in both dm_env and TF-Agents.
 _LAST = 2
 
 
 class GymnasiumSimulator:
+    """A Gymnasium environment. `TimeStepSimulator` has the same methods."""
+
     discount = 1.0
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: RawEnv) -> None:
         self.env = env
         if hasattr(self.env, "single_action_space"):
             raise InputError("Make one environment, not a vector of them: num_envs batches it.")
@@ -43,37 +58,37 @@ class GymnasiumSimulator:
                 f"GymV26CompatibilityV0."
             )
 
-    def specs(self) -> tuple[Any, Any]:
-        """Of the observation and of the action."""
-        return (
-            _of_space(self.env.observation_space, "observation"),
-            _of_space(self.env.action_space, "action"),
-        )
+    def specs(self) -> Specs:
+        """Returns the specs of the observation and of the action."""
+        observation_spec = _space_to_spec(self.env.observation_space, "observation")
+        return observation_spec, _space_to_spec(self.env.action_space, "action")
 
     def time_limit(self) -> int:
-        """The environment's own, or 0 if it states none."""
+        """Returns the environment's own time limit, or 0 if it states none."""
         return getattr(getattr(self.env, "spec", None), "max_episode_steps", None) or 0
 
     def arguments(self) -> str:
-        """What is known of how it was made, the same in every process."""
+        """Describes how the environment was made, in text that is the same in every process."""
         spec = getattr(self.env, "spec", None)
-        given = getattr(spec, "kwargs", {}).items()
-        plain = sorted((name, x) for name, x in given if isinstance(x, int | float))
+        kwargs = getattr(spec, "kwargs", {}).items()
+        numbers = sorted((name, x) for name, x in kwargs if isinstance(x, int | float))
         wrappers = [wrapper.name for wrapper in getattr(spec, "additional_wrappers", ())]
-        return repr((getattr(spec, "id", None), self.time_limit(), plain, wrappers))
+        return repr((getattr(spec, "id", None), self.time_limit(), numbers, wrappers))
 
     def step_seconds(self) -> float | None:
+        """Returns the duration of a step, if the environment states one."""
         rate = getattr(self.env, "metadata", {}).get("render_fps")
         return rate and 1 / rate
 
-    def reset(self, seed: int) -> Any:
+    def reset(self, seed: int) -> Observation:
+        """Starts an episode from a seed, and returns its first observation."""
         result = self.env.reset(seed=seed)
         if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
             raise InputError("reset must return (observation, info), as Gymnasium's does.")
         return result[0]
 
-    def step(self, action: Any) -> tuple[Any, ...]:
-        """The observation, the reward, and whether the episode terminated and was truncated."""
+    def step(self, action: np.ndarray) -> tuple[Observation, Scalar, Scalar, Scalar]:
+        """Takes an action, and returns `(obs, reward, terminated, truncated)`."""
         result = self.env.step(action)
         if len(result) != 5:
             raise InputError(
@@ -82,27 +97,28 @@ class GymnasiumSimulator:
             )
         return result[:4]
 
-    def render(self) -> Any:
+    def render(self) -> np.ndarray | None:
+        """Returns an image of the current state, or None if the environment cannot render."""
         return self.env.render() if getattr(self.env, "render_mode", None) == "rgb_array" else None
 
 
 class TimeStepSimulator:
-    """dm_env and TF-Agents differ only in the first time step's reward, which is never read.
+    """A dm_env or TF-Agents environment, with the methods of `GymnasiumSimulator`.
+
+    The two styles differ only in the first time step's reward, which is never read.
 
     Attributes:
-        discount: Of the last step, by which the environment weighs all that comes after it.
+        discount: The discount of the latest step, which weighs all the rewards after it.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: RawEnv) -> None:
         self.env, self.discount = env, 1.0
         if getattr(self.env, "batched", False):
             raise InputError("Make one environment, not a batch of them: num_envs batches it.")
 
-    def specs(self) -> tuple[Any, Any]:
-        return (
-            _of_spec(self.env.observation_spec(), "observation"),
-            _of_spec(self.env.action_spec(), "action"),
-        )
+    def specs(self) -> Specs:
+        observation_spec = _convert_spec(self.env.observation_spec(), "observation")
+        return observation_spec, _convert_spec(self.env.action_spec(), "action")
 
     def time_limit(self) -> int:
         return 0
@@ -113,8 +129,8 @@ class TimeStepSimulator:
     def step_seconds(self) -> float | None:
         return self.env.control_timestep() if hasattr(self.env, "control_timestep") else None
 
-    def reset(self, seed: int) -> Any:
-        """Neither style's `reset` takes a seed, so it goes to wherever the environment has one."""
+    def reset(self, seed: int) -> Observation:
+        """Seeds every generator that it can find, since neither style's `reset` takes a seed."""
         task = getattr(self.env, "task", None)
         sources = self.env, getattr(self.env, "random_state", None), getattr(task, "random", None)
         for source in sources:
@@ -123,7 +139,7 @@ class TimeStepSimulator:
                     source.seed(seed)  # type: ignore[union-attr]
         return self.env.reset().observation
 
-    def step(self, action: Any) -> tuple[Any, ...]:
+    def step(self, action: np.ndarray) -> tuple[Observation, Scalar, Scalar, Scalar]:
         step = self.env.step(action)
         is_last = step.step_type == _LAST
         discount = 1.0 if step.discount is None else scalar("discount", step.discount)
@@ -132,7 +148,7 @@ class TimeStepSimulator:
         self.discount = discount
         return step.observation, step.reward, is_last and discount == 0, is_last
 
-    def render(self) -> Any:
+    def render(self) -> np.ndarray | None:
         if hasattr(self.env, "physics"):
             return self.env.physics.render(camera_id=0 if self.env.physics.model.ncam else -1)
         return self.env.render() if hasattr(self.env, "render") else None
@@ -142,20 +158,21 @@ Simulator = GymnasiumSimulator | TimeStepSimulator
 
 
 class ObservationReader:
-    """Takes the declared arrays out of a simulator's observation, and checks them."""
+    """Extracts the declared arrays from a simulator's observation, and checks them."""
 
-    def __init__(self, spec: Any) -> None:
+    def __init__(self, spec: SpecTree) -> None:
         self.packing = Packing.of_observation(spec)
         self._paths = [_getters(path) for path, _ in jax.tree.leaves_with_path(spec)]
 
-    def leaves(self, obs: Any) -> list[Any]:
-        """They may be the simulator's own, which it overwrites in its next step."""
+    def leaves(self, obs: Observation) -> list[AnyArray]:
+        """Returns each part unchecked and uncopied, so the next step may overwrite it."""
         try:
             return [functools.reduce(lambda x, get: get(x), path, obs) for path in self._paths]
         except (LookupError, TypeError, AttributeError):
             return self.packing.leaves(obs)  # Slower, and says what is wrong.
 
-    def arrays(self, obs: Any) -> list[np.ndarray]:
+    def arrays(self, obs: Observation) -> list[np.ndarray]:
+        """Like `leaves`, but checks that each part is a numeric array of its declared shape."""
         arrays = list(map(np.asarray, self.leaves(obs)))
         for part, array in zip(self.packing.parts, arrays, strict=True):
             if array.dtype.kind not in "biuf":
@@ -165,6 +182,7 @@ class ObservationReader:
 
 
 def scalar(name: str, value: Any) -> Any:
+    """Returns a reward or a flag as one number. `name` says which it is, for the error."""
     if isinstance(value, float | int | np.generic):
         return value
     if value is None or np.size(value) != 1:
@@ -172,11 +190,13 @@ def scalar(name: str, value: Any) -> Any:
     return np.asarray(value).item()
 
 
-def described(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
+    """Returns a sentence for the user about an exception that the environment raised."""
     return f"The environment raised {type(error).__name__}: {str(error).rstrip('.')}."
 
 
-def kind_by_type(env: Any) -> type[Simulator] | None:
+def simulator_class_by_base(env: object) -> type[Simulator] | None:
+    """Returns the simulator class for an environment that has a library's base class, or None."""
     if descends_from(env, "gymnasium.core.Env", "gym.core.Env"):
         return GymnasiumSimulator
     if descends_from(env, "dm_env._environment.Environment"):
@@ -184,9 +204,9 @@ def kind_by_type(env: Any) -> type[Simulator] | None:
     return None
 
 
-def kind_of(env: Any) -> type[Simulator] | None:
-    """A class with none of the libraries' bases is known by its methods."""
-    if kind := kind_by_type(env):
+def simulator_class(env: object) -> type[Simulator] | None:
+    """Returns the simulator class for an environment, by its base class or else its methods."""
+    if kind := simulator_class_by_base(env):
         return kind
     if hasattr(env, "action_space") and hasattr(env, "observation_space"):
         return GymnasiumSimulator
@@ -195,8 +215,9 @@ def kind_of(env: Any) -> type[Simulator] | None:
     return None
 
 
-def around(env: Any) -> Simulator:
-    if (kind := kind_of(env)) is None:
+def wrap(env: RawEnv) -> Simulator:
+    """Wraps a host environment of any style."""
+    if (kind := simulator_class(env)) is None:
         raise InputError(
             f"The function must make an environment with `observation_space` and `action_space` "
             f"(Gymnasium) or with `observation_spec()` and `action_spec()` (dm_env, TF-Agents); "
@@ -205,7 +226,8 @@ def around(env: Any) -> Simulator:
     return kind(env)
 
 
-def made_by(make: Callable[..., Any]) -> Any:
+def call_factory(make: EnvFactory) -> RawEnv:
+    """Calls the user's function without arguments, and explains any error that it raises."""
     try:
         inspect.signature(make).bind()
     except TypeError as error:
@@ -219,7 +241,8 @@ def made_by(make: Callable[..., Any]) -> Any:
         raise SimulatorError(f"Making the environment raised {error!r}.") from error
 
 
-def _getters(path: Any) -> list[Callable[[Any], Any]]:
+def _getters(path: KeyPath) -> list[Callable[[PyTree], PyTree]]:
+    """Returns the look-ups that lead along a pytree path, one for each level."""
     return [
         operator.attrgetter(key.name)
         if isinstance(key, jax.tree_util.GetAttrKey)
@@ -228,7 +251,7 @@ def _getters(path: Any) -> list[Callable[[Any], Any]]:
     ]
 
 
-def _of_space(space: Any, name: str) -> Any:
+def _space_to_spec(space: object, name: str) -> SpecTree:
     from gymnasium import spaces  # Slow to import.
 
     dtype: Any = getattr(space, "dtype", None)
@@ -241,20 +264,21 @@ def _of_space(space: Any, name: str) -> Any:
         case spaces.MultiBinary():
             return BoundedArraySpec(space.shape, dtype, 0, 1, name)
         case spaces.Dict():
-            return {key: _of_space(part, f"{name}[{key!r}]") for key, part in space.items()}
+            return {key: _space_to_spec(part, f"{name}[{key!r}]") for key, part in space.items()}
         case spaces.Tuple():
-            return tuple(_of_space(part, f"{name}[{i}]") for i, part in enumerate(space))
+            return tuple(_space_to_spec(part, f"{name}[{i}]") for i, part in enumerate(space))
     raise InputError(
         f"The {name} space must be a Gymnasium Box, Discrete, MultiDiscrete, MultiBinary, or a "
         f"Dict or Tuple of those; got {space!r}."
     )
 
 
-def _of_spec(spec: Any, name: str) -> Any:
+def _convert_spec(spec: object, name: str) -> SpecTree:
+    """Converts a spec of dm_env or TF-Agents, or a nest of them."""
     if isinstance(spec, BoundedArraySpec):
         return spec
     if isinstance(spec, Mapping):
-        return {key: _of_spec(part, f"{name}[{key!r}]") for key, part in spec.items()}
+        return {key: _convert_spec(part, f"{name}[{key!r}]") for key, part in spec.items()}
     if hasattr(spec, "shape") and hasattr(spec, "dtype"):
         if np.dtype(spec.dtype).kind not in "biuf":
             raise InputError(f"{name} must hold numbers, but has dtype {spec.dtype}.")
@@ -263,6 +287,6 @@ def _of_spec(spec: Any, name: str) -> Any:
         low, high = getattr(spec, "minimum", None), getattr(spec, "maximum", None)
         return kind(tuple(spec.shape), spec.dtype, low, high, name)
     if isinstance(spec, tuple | list):
-        parts = [_of_spec(part, f"{name}[{i}]") for i, part in enumerate(spec)]
+        parts = [_convert_spec(part, f"{name}[{i}]") for i, part in enumerate(spec)]
         return spec._make(parts) if hasattr(spec, "_make") else tuple(parts)
     raise InputError(f"The {name} spec must have a shape and a dtype, got {spec!r}.")

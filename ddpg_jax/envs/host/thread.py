@@ -1,7 +1,8 @@
-"""The one thread on which some simulators are made, stepped and closed.
+"""The thread on which simulators are made, stepped and closed.
 
-OpenGL, SQLite and others belong to the thread that made them, and a `close` that hangs in native
-code never gives its thread back. So that thread is not the caller's.
+OpenGL contexts, SQLite connections and the like belong to the thread that made them, so every call
+is made on one thread. It is not the caller's, because a `close` that hangs in native code never
+gives its thread back.
 """
 
 import asyncio
@@ -12,17 +13,23 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import Any, TypeVar
 
 from ddpg_jax.backends.signals import WAKE_SECONDS
 
+T = TypeVar("T")
 
-class Overdue(Exception):
-    """A call took too long, and still has the thread."""
+
+class CallTimeout(Exception):
+    """A call took too long, and still occupies the thread."""
 
 
 class SimulatorThread:
-    """Where calls are `in_place`, they are made on the caller's thread and have no time limit."""
+    """Runs calls one after another on a thread of its own.
+
+    Args:
+        in_place: Whether to run them on the caller's thread instead, without any timeout.
+    """
 
     def __init__(self, in_place: bool = False) -> None:
         self._calls, self._is_stuck = queue.SimpleQueue[Any](), False
@@ -33,23 +40,25 @@ class SimulatorThread:
         self._thread = threading.Thread(target=_serve, args=[self._calls], daemon=True)
         weakref.finalize(self, self._calls.put, None)
 
-    def call(self, function: Callable[..., Any], *args: Any, seconds: float | None = None) -> Any:
+    def call(self, function: Callable[..., T], *args: object, seconds: float | None = None) -> T:
+        """Returns `function(*args)`, or raises `CallTimeout` if that takes over `seconds`."""
+        # A loop that runs on this thread, such as training's, steps its pool through here too.
         if self._in_place or threading.current_thread() is self._thread:
             return function(*args)
         if self._is_stuck:
-            raise Overdue
+            raise CallTimeout
         if self._thread.ident is None:
             self._thread.start()
-        self._calls.put((answer := Future[Any](), contextvars.copy_context().run, function, *args))
-        while not wait([answer], seconds or WAKE_SECONDS).done:
+        self._calls.put((future := Future[T](), contextvars.copy_context().run, function, *args))
+        while not wait([future], seconds or WAKE_SECONDS).done:
             if seconds:
                 self._is_stuck = True
-                raise Overdue
-        return answer.result()
+                raise CallTimeout
+        return future.result()
 
 
 def _serve(calls: "queue.SimpleQueue[Any]") -> None:
-    def answer(future: Future[Any], function: Callable[..., Any], *args: Any) -> None:
+    def run(future: Future[T], function: Callable[..., T], *args: object) -> None:
         try:
             future.set_result(function(*args))
         except BaseException as error:
@@ -57,5 +66,5 @@ def _serve(calls: "queue.SimpleQueue[Any]") -> None:
 
     with asyncio.Runner():  # Python gives only the main thread an event loop.
         while call := calls.get():
-            answer(*call)
+            run(*call)
             del call  # It would keep its pool, and so this thread, alive.

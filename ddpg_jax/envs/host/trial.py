@@ -1,36 +1,40 @@
-"""Stepping a host simulator by hand, to learn its specs and whether it can be trusted."""
+"""Stepping a host simulator with random actions, to learn its specs and test it before training."""
 
 import contextlib
 import itertools
 import random
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
+from jaxtyping import Float, Shaped
 
 from ddpg_jax.buffers.transitions import is_sound
 from ddpg_jax.envs import validity
-from ddpg_jax.envs.host.simulators import ObservationReader, Simulator, scalar
+from ddpg_jax.envs.host.simulators import ObservationReader, Simulator, Specs, scalar
+from ddpg_jax.envs.protocol import Observation
 from ddpg_jax.envs.validity import Steps
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Packing
-from ddpg_jax.spaces.specs import is_float
+from ddpg_jax.spaces.specs import is_float, raveled_bounds
 
 SEEDS = range(1000, 2000)
-# After this long, a test goes on only while it suspects a fault.
+# After this long, a test goes on only while it suspects a problem.
 _SECONDS = 0.25
-_LEAST_STEPS, _DISTURBING_STEPS, _LEAST_ROUNDS, _MOST_ROUNDS = 8, 4, 6, 300
-# Independent simulators are taken for one in at most one of this many tests.
+_MIN_STEPS, _DISTURBING_STEPS, _MIN_ROUNDS, _MAX_ROUNDS = 8, 4, 6, 300
+# The test for shared state has a false positive rate of at most one in this many.
 _ODDS = 1e6
 
 
 class SpacesChanged(InputError):
-    """Unlike a step that fails now and then, this is no fault that training can go on from."""
+    """The environment's spaces have changed. Unlike a failed step, training cannot survive this."""
 
 
 class Trial:
-    """Resets the simulator at once, since some set their spaces only then."""
+    """A trial run of one simulator.
+
+    It resets the simulator at once, since some set their spaces only then.
+    """
 
     def __init__(self, simulator: Simulator) -> None:
         self.simulator, self._seeds = simulator, itertools.cycle(SEEDS)
@@ -39,15 +43,15 @@ class Trial:
         self.specs = simulator.specs()
         self._reader = ObservationReader(self.specs[0])
         self._actions = Packing.of_action(self.specs[1])
-        self._obs, self._steps = self._entries(first), list[tuple[Any, ...]]()
+        self._obs, self._steps = self._entries(first), list[tuple[object, ...]]()
 
-    def has_specs(self, specs: tuple[Any, Any]) -> bool:
-        """An observation's bounds are never read, so they may differ."""
+    def has_specs(self, specs: Specs) -> bool:
+        """Whether `specs` match the simulator's, apart from the observation's unused bounds."""
         is_same_action = specs[1] == self.specs[1]
-        return is_same_action and Packing.of_observation(specs[0]).fits(self._reader.packing)
+        return is_same_action and Packing.of_observation(specs[0]).matches(self._reader.packing)
 
     def take_step(self) -> None:
-        """With a random action. As in training, an unsound step ends its episode."""
+        """Takes a random action. As in training, an invalid step ends its episode."""
         obs, (next_obs, reward, is_over) = self._obs, self._step(self._random_action())
         self._steps.append((obs, next_obs, reward))
         self._obs = next_obs
@@ -55,62 +59,69 @@ class Trial:
             self.restart()
 
     def restart(self) -> None:
+        """Starts a new episode, from the next seed."""
         self._obs = self._reset(next(self._seeds))
 
-    def fault(self) -> str | None:
-        """Steps until its values look sound, or have been unsound for too long to be chance."""
+    def diagnose(self) -> str | None:
+        """Returns why the simulator's observations or rewards are unusable, or None.
+
+        It steps until they look valid, or have been invalid for too long to be chance.
+        """
         deadline = time.monotonic() + _SECONDS
-        with leaving_errors_to_training(), _keeping_global_generators():
+        with ignoring_simulator_errors(), _preserving_global_rngs():
             while True:
                 self.take_step()
                 steps = Steps(*map(np.array, zip(*self._steps, strict=True)))
-                found, count = validity.fault(self._reader.packing, steps), len(self._steps)
-                has_seen_enough = count >= _LEAST_STEPS or time.monotonic() > deadline
-                if count >= validity.STEPS or (has_seen_enough and not found):
-                    return found
+                problem, count = validity.diagnose(self._reader.packing, steps), len(self._steps)
+                has_seen_enough = count >= _MIN_STEPS or time.monotonic() > deadline
+                if count >= validity.STEPS or (has_seen_enough and not problem):
+                    return problem
         return None
 
-    def is_moved_by(self, other: "Trial") -> bool:
-        """Whether its observation or reward jumps when `other` is used between two of its steps.
+    def shares_state_with(self, other: "Trial") -> bool:
+        """Whether the observation or reward jumps when `other` is used between two of its steps.
 
         Comparing seeded episodes would miss a noisy simulator, and blame one that only shares a
-        random generator. So this is a sequential sign test. Each round plays the same two steps
-        twice, in random order: once with `other` used in between, and once with as long a pause.
-        If they are independent, either jump is as likely to be the larger, so by Ville's inequality
-        a bet on the first grows `_ODDS` times with a probability of at most `1 / _ODDS`.
+        random generator. So this is a sequential sign test, by betting. Each round plays the same
+        two steps twice, in random order: once with `other` used in between, and once with as long a
+        pause. If the simulators are independent, either jump is as likely to be the larger, so the
+        wealth from betting on the first is a supermartingale. By Ville's inequality (Ville, 1939),
+        it grows `_ODDS` times with a probability of at most `1 / _ODDS`.
         """
         deadline, pause, wealth = time.monotonic() + _SECONDS, 0.0, np.ones(1)
 
         def disturb() -> None:
             nonlocal pause
             start = time.monotonic()
-            with _keeping_global_generators():
+            with _preserving_global_rngs():
                 other._run(next(self._seeds), action)
             pause = time.monotonic() - start
 
         def wait() -> None:
             time.sleep(pause)  # A real-time simulator moves by itself.
 
-        with leaving_errors_to_training(), _keeping_global_generators():
-            for index in range(_MOST_ROUNDS):
+        with ignoring_simulator_errors(), _preserving_global_rngs():
+            for index in range(_MAX_ROUNDS):
                 seed, action = next(self._seeds), self._random_action()
-                order = (
-                    (wait, disturb) if index and self._generator.integers(2) else (disturb, wait)
-                )
+                is_swapped = index > 0 and self._generator.integers(2)
+                order = (wait, disturb) if is_swapped else (disturb, wait)
                 jumps = {between: self._jump(seed, action, between) for between in order}
                 # A tie says nothing: a walker on a grid often stays where it is.
                 if not np.array_equal(jumps[disturb], jumps[wait], equal_nan=True):
-                    wealth = wealth * _winnings(jumps[disturb], jumps[wait])
+                    wealth = wealth * _payoff(jumps[disturb], jumps[wait])
                 if wealth.mean() > _ODDS:
                     return True
-                only_ties = len(wealth) == 1 and index + 1 >= _LEAST_ROUNDS
+                only_ties = len(wealth) == 1 and index + 1 >= _MIN_ROUNDS
                 is_overdue = time.monotonic() > deadline and wealth[-1] <= 1
                 if only_ties or is_overdue or wealth.max() < 0.1:
                     break
         return False
 
     def _jump(self, seed: int, action: np.ndarray, between: Callable[[], None]) -> np.ndarray:
-        """How far each entry and the reward move in an episode's second step, or its only one."""
+        """Returns how far each entry and the reward move in an episode's second step.
+
+        `between` is called before that step. An episode of one step is played twice instead.
+        """
         self._reset(seed)
         obs, reward, is_over = self._step(action)
         if is_over:
@@ -126,7 +137,7 @@ class Trial:
             if self._step(action)[2]:
                 break
 
-    def _reset(self, seed: int) -> np.ndarray:
+    def _reset(self, seed: int) -> Float[np.ndarray, " entries"]:
         obs = self.simulator.reset(seed)
         if not self.has_specs(specs := self.simulator.specs()):
             raise SpacesChanged(
@@ -135,27 +146,24 @@ class Trial:
             )
         return self._entries(obs)
 
-    def _step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool]:
+    def _step(self, action: np.ndarray) -> tuple[Float[np.ndarray, " entries"], float, bool]:
         obs, reward, terminated, truncated = self.simulator.step(action.copy()[0])
         ends = scalar("terminated", terminated), scalar("truncated", truncated)
         return self._entries(obs), float(scalar("reward", reward)), any(ends)
 
-    def _entries(self, obs: Any) -> np.ndarray:
+    def _entries(self, obs: Observation) -> Float[np.ndarray, " entries"]:
         return self._reader.packing.entries(self._reader.arrays(obs))
 
-    def _random_action(self) -> np.ndarray:
-        """With a leading axis of one."""
-        spec, shares = self.specs[1], self._generator.random((1, self._actions.size))
+    def _random_action(self) -> Shaped[np.ndarray, "1 ..."]:
+        spec, flat = self.specs[1], self._generator.random((1, self._actions.size))
         if is_float(spec.dtype):
-            low, high = (
-                np.broadcast_to(x, spec.shape).ravel() for x in (spec.minimum, spec.maximum)
-            )
-            shares = (low * (1 - shares) + high * shares).clip(low, high)
-        return self._actions.unpack(shares)
+            low, high = raveled_bounds(spec)
+            flat = (low * (1 - flat) + high * flat).clip(low, high)
+        return self._actions.unpack(flat)
 
 
-def _winnings(disturbed: np.ndarray, undisturbed: np.ndarray) -> np.ndarray:
-    """The factor on a bet for each entry, and last on one for all of them together."""
+def _payoff(disturbed: np.ndarray, undisturbed: np.ndarray) -> np.ndarray:
+    """Returns the factor by which each bet's wealth grows: one for each entry, then a joint bet."""
     with np.errstate(invalid="ignore"):
         lead = np.nan_to_num((disturbed - undisturbed) / (disturbed + undisturbed))
     lead = np.append(lead, lead.sum())
@@ -163,8 +171,11 @@ def _winnings(disturbed: np.ndarray, undisturbed: np.ndarray) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def leaving_errors_to_training() -> Iterator[None]:
-    """Training keeps its work when a simulator raises, and the error may well be a rare one."""
+def ignoring_simulator_errors() -> Iterator[None]:
+    """Ends the block quietly if the simulator raises anything but `SpacesChanged`.
+
+    The error may well be a rare one, and training keeps its work if it meets it.
+    """
     try:
         yield
     except SpacesChanged:
@@ -174,8 +185,11 @@ def leaving_errors_to_training() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _keeping_global_generators() -> Iterator[None]:
-    """Some simulators draw from these, and how long a test went on must not change a run."""
+def _preserving_global_rngs() -> Iterator[None]:
+    """Restores Python's and NumPy's global generators after the block.
+
+    Some simulators draw from those, and the length of a timed test must not change a run.
+    """
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
         yield
