@@ -20,7 +20,7 @@ from mujoco import MjModel, mjx
 
 from ddpg_jax.backends.jax_internals import without_dead_code
 from ddpg_jax.backends.programs import as_libraries_expect
-from ddpg_jax.backends.types import AnyArray, Jitted, PRNGKey, PyTree, Scalar
+from ddpg_jax.backends.types import AnyArray, PRNGKey, PyTree, Scalar
 from ddpg_jax.envs.protocol import Environment, EnvParams, EnvState, Observation, Step
 from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.errors import InputError
@@ -146,7 +146,7 @@ class PhysicsEnvironment(Environment):
         """Rebuilds the library's state, with zeros for the leaves that were not kept."""
         (shapes, structure), kept = jax.tree.flatten(self._shapes), iter(state)
         pairs = zip(shapes, self._is_kept, strict=True)
-        return structure.unflatten([next(kept) if is_kept else _zeros(x) for x, is_kept in pairs])
+        return jax.tree.unflatten(structure, [next(kept) if k else _zeros(x) for x, k in pairs])
 
 
 def adapt(
@@ -177,7 +177,7 @@ def _is_muscle_shape(model: mjx.Model, field: str) -> Bool[AnyArray, "actuators 
     return is_muscle[:, None] & ~np.isin(columns, _MUSCLE_FORCES)[None]
 
 
-def _jit_physics(function: Callable[..., PyTree]) -> Jitted:
+def _jit_physics(function: Callable[..., PyTree]) -> Any:
     """Like `jit`, with full-precision matmuls and the threefry generator.
 
     Playground's authors found that physics in TF32, a GPU's default, can harm training. Both

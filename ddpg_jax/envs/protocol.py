@@ -15,6 +15,8 @@ Observation: TypeAlias = PyTree
 EnvState: TypeAlias = PyTree
 # An environment's parameters: a dict, a dataclass, a named tuple or None.
 EnvParams: TypeAlias = PyTree
+# The observation's spec and the action's.
+Specs: TypeAlias = tuple[SpecTree, BoundedArraySpec]
 
 
 class Step(NamedTuple):

@@ -19,7 +19,6 @@ from jaxtyping import Array, Float
 from ddpg_jax.backends import behaviour, digests, keys
 from ddpg_jax.backends.behaviour import Behaviour, fixed
 from ddpg_jax.backends.digests import Record
-from ddpg_jax.backends.keys import KeyData
 from ddpg_jax.backends.types import AnyArray
 from ddpg_jax.envs.host import provenance
 from ddpg_jax.envs.host.pool import Owner, Pool
@@ -89,14 +88,14 @@ def _play_on_device(env: StaticEnv, variation: Variation) -> Float[Array, "2 epi
     task, count = Task(env.env, variation), len(_LENGTHS)
     length = _SHORT_LENGTH if env.env.costly_reset else _LENGTHS[0]
 
-    def play(words: KeyData, error: Float[Array, ""]) -> Float[Array, "steps 3"]:
+    def play(words: keys.KeyData, error: Float[AnyArray, ""]) -> Float[Array, "steps 3"]:
         def perturb(x: jax.Array) -> jax.Array:
             if not jnp.issubdtype(x.dtype, jnp.floating):
                 return x
             # A whole number may be a counter or a flag, which no device rounds.
             return jnp.where(x == jnp.round(x), x, x + x * error.astype(x.dtype))
 
-        def step(episode: Episode, inputs: tuple[KeyData, Array]) -> tuple[Episode, Array]:
+        def step(episode: Episode, inputs: tuple[keys.KeyData, AnyArray]) -> tuple[Episode, Array]:
             episode = episode.replace(state=jax.tree.map(perturb, episode.state))
             action = task.to_env_action(inputs[1] + error)
             episode, *outcome = task.step(keys.wrap(inputs[0]), episode, action)

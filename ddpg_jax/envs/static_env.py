@@ -13,9 +13,9 @@ import jax
 
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.fingerprints import Fingerprint, traced, tracing
-from ddpg_jax.backends.keys import KeyData
 from ddpg_jax.backends.types import PyTree
-from ddpg_jax.envs.protocol import Environment, EnvState, Step
+from ddpg_jax.envs.params import Overrides, override
+from ddpg_jax.envs.protocol import Environment, EnvParams, EnvState, Specs, Step
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -67,11 +67,17 @@ def retrace_if_changed(function: Function) -> Function:
     return cast(Function, wrapper)
 
 
+def read_specs(env: Environment, overrides: Overrides) -> tuple[EnvParams, Specs]:
+    """Returns an environment's parameters with `overrides` applied, and its specs under those."""
+    with jax.ensure_compile_time_eval():  # So that bounds can be checked, even under `jit`.
+        params = override(env.default_params, overrides)
+        action_spec = env.action_spec(params)
+        return params, (env.observation_spec(params), action_spec)
+
+
 def _fingerprint(env: Environment) -> Fingerprint:
     """Fingerprints an environment's specs, `reset` and `step` under its default parameters."""
-    with jax.ensure_compile_time_eval():
-        params = env.default_params
-        specs = env.observation_spec(params), env.action_spec(params)
+    params, specs = read_specs(env, {})
     action = jax.ShapeDtypeStruct(specs[1].shape, jax.dtypes.canonicalize_dtype(specs[1].dtype))
     leaves, structure = jax.tree.flatten(specs)
     declared = structure, [(type(spec), vars(spec)) for spec in leaves], env.costly_reset
@@ -79,7 +85,7 @@ def _fingerprint(env: Environment) -> Fingerprint:
     def trace() -> object:
         clone = copy.copy(env)  # Whatever it caches while it is traced is thrown away.
 
-        def step(root: KeyData, state: EnvState, action: jax.Array) -> PyTree:
+        def step(root: keys.KeyData, state: EnvState, action: jax.Array) -> PyTree:
             result = Step(*clone.step(keys.wrap(root), state, action, params))
             return result, clone.time_limit(params)
 

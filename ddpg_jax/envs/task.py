@@ -10,14 +10,13 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.fingerprints import Fingerprint, traced
-from ddpg_jax.backends.keys import KeyData
 from ddpg_jax.backends.programs import is_traced, is_under_jit, is_under_shard_map
 from ddpg_jax.backends.types import PRNGKey, PyTree
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import validity
 from ddpg_jax.envs.params import Overrides, Variation, flatten_params, override
 from ddpg_jax.envs.protocol import Environment, EnvParams, EnvState, Hosted, Observation, Step
-from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
+from ddpg_jax.envs.static_env import StaticEnv, read_specs, retrace_if_changed
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.packing import Packing
@@ -51,10 +50,8 @@ class Task:
 
     def __init__(self, env: Environment, variation: Variation) -> None:
         self.env, self.variation = env, variation
-        with jax.ensure_compile_time_eval():  # Bounds that can be known now get checked now.
-            self.params = override(env.default_params, variation.env_params)
-            self.action_spec = env.action_spec(self.params)
-            self.observation_spec = env.observation_spec(self.params)
+        self.params, specs = read_specs(env, variation.env_params)
+        self.observation_spec, self.action_spec = specs
         self.observations = Packing.of_observation(self.observation_spec)
         self.actions = Packing.of_action(self.action_spec)
         if not self.observations.size or not self.actions.size:
@@ -147,12 +144,12 @@ class Task:
 
 
 def with_variation(env: StaticEnv, variation: Variation) -> StaticEnv:
-    """Keys the environment's compiled programs on what it traces to with these parameters traced.
+    """Also keys the environment's compiled programs on its trace with these parameters as tracers.
 
     Its own fingerprint uses the defaults, and a default of 0 can hide a term from that trace.
     """
 
-    def first_step(root: KeyData, variation: Variation) -> PyTree:
+    def first_step(root: keys.KeyData, variation: Variation) -> PyTree:
         task, key = Task(env.env, variation), keys.wrap(root)
         return task.bounds, task.step(key, episode := task.reset(key), task.bounds.low), episode
 
@@ -195,7 +192,7 @@ def diagnose_first_steps(env: StaticEnv, task: Task) -> str | None:
 
 @retrace_if_changed
 def _first_steps(
-    env: StaticEnv, overrides: Overrides, words: KeyData, actions: Float[Array, "steps action"]
+    env: StaticEnv, overrides: Overrides, words: keys.KeyData, actions: Float[Array, "steps action"]
 ) -> PyTree:
     """Takes one step in each of several episodes, and returns `(obs, next_obs, reward)`.
 
@@ -207,7 +204,7 @@ def _first_steps(
         task.observations.pack(obs)  # Checks the shapes.
         return list(map(jnp.asarray, task.observations.leaves(obs)))
 
-    def first_step(words: KeyData, unit_action: Float[Array, " action"]) -> PyTree:
+    def first_step(words: keys.KeyData, unit_action: Float[Array, " action"]) -> PyTree:
         obs, state = task.env.reset(keys.wrap(words[0]), task.params)
         before, action = arrays(obs), task.actions.unpack(task.to_env_action(unit_action))
         step = Step(*task.env.step(keys.wrap(words[1]), state, action, task.params))

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 import onnx
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.typing import DTypeLike
 from onnx import helper, numpy_helper
 
@@ -94,10 +94,9 @@ class _Graph:
         """Adds a jaxpr's equations, given its constants and inputs, and returns its outputs."""
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
 
-        def read(variable: Var | Literal) -> _Value:
-            if isinstance(variable, Literal):
-                return np.asarray(variable.val, variable.aval.dtype)
-            return known[variable]
+        def read(variable: Any) -> _Value:
+            is_literal = isinstance(variable, Literal)
+            return np.asarray(variable.val, variable.aval.dtype) if is_literal else known[variable]
 
         for equation in jaxpr.eqns:
             results = self._translate_equation(equation, list(map(read, equation.invars)))
@@ -107,9 +106,10 @@ class _Graph:
     def _translate_equation(self, equation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
         primitive, params = equation.primitive, equation.params
         if primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
-            inner = params.get("jaxpr", params.get("call_jaxpr"))
+            inner = params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
             return self.translate(inner.jaxpr, [*inner.consts, *inputs])
-        sizes = [size for variable in equation.outvars for size in variable.aval.shape]
+        outs: list[Any] = [variable.aval for variable in equation.outvars]
+        sizes = [size for out in outs for size in out.shape]
         if not any(isinstance(x, str) for x in inputs) and not any(map(_has_batch, sizes)):
             results = primitive.bind(*inputs, **params)
             return results if primitive.multiple_results else [results]
@@ -117,12 +117,12 @@ class _Graph:
             ends, axis = np.cumsum(params["sizes"]), _ints([params["axis"]])
             pairs = zip(ends - params["sizes"], ends, strict=True)
             return [self.node("Slice", inputs[0], _ints([a]), _ints([b]), axis) for a, b in pairs]
-        return [self._translate_primitive(equation, inputs)]
+        return [self._translate_primitive(equation, inputs, outs[0])]
 
-    def _translate_primitive(self, equation: JaxprEqn, inputs: list[_Value]) -> str:
-        """Adds the nodes for an equation that has one output."""
-        name, params, out = equation.primitive.name, equation.params, equation.outvars[0].aval
-        shapes = [variable.aval.shape for variable in equation.invars]
+    def _translate_primitive(self, equation: JaxprEqn, inputs: list[_Value], out: Any) -> str:
+        """Adds the nodes for an equation that has one output, of the abstract value `out`."""
+        name, params = equation.primitive.name, equation.params
+        avals: list[Any] = [variable.aval for variable in equation.invars]
         match name:
             case _ if name in _ELEMENTWISE:
                 return self.node(_ELEMENTWISE[name], *inputs)
@@ -135,7 +135,7 @@ class _Graph:
             case "reshape" | "squeeze" if params.get("dimensions") is None or name == "squeeze":
                 return self._reshaped(inputs[0], out.shape)
             case "broadcast_in_dim":
-                sizes = dict(zip(params["broadcast_dimensions"], shapes[0], strict=True))
+                sizes = dict(zip(params["broadcast_dimensions"], avals[0].shape, strict=True))
                 aligned = self._reshaped(inputs[0], [sizes.get(i, 1) for i in range(out.ndim)])
                 return self.node("Expand", aligned, self._shape(out.shape))
             case "transpose":
@@ -156,7 +156,7 @@ class _Graph:
                 return self.cast(indices, out.dtype)
             case "dot_general":
                 return self._dot_general(
-                    inputs, list(map(len, shapes)), params["dimension_numbers"]
+                    inputs, [x.ndim for x in avals], params["dimension_numbers"]
                 )
         raise InputError(
             f"This actor uses JAX's `{name}`, which has no translation to ONNX here. "

@@ -11,10 +11,10 @@ from ddpg_jax.backends.types import PRNGKey
 from ddpg_jax.config.settings import as_plain, identity
 from ddpg_jax.envs.host import simulators
 from ddpg_jax.envs.host.closing import OpenEnvs
-from ddpg_jax.envs.host.simulators import EnvFactory, Simulator, Specs
+from ddpg_jax.envs.host.simulators import EnvFactory, Simulator
 from ddpg_jax.envs.host.trial import SpacesChanged, Trial, ignoring_simulator_errors
 from ddpg_jax.envs.params import Overrides
-from ddpg_jax.envs.protocol import EnvParams, EnvState, Hosted, Observation, Step
+from ddpg_jax.envs.protocol import EnvParams, EnvState, Hosted, Observation, Specs, Step
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.specs import BoundedArraySpec, SpecTree
 

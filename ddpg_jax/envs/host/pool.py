@@ -13,7 +13,6 @@ import numpy as np
 from jaxtyping import Float
 
 from ddpg_jax.backends import keys
-from ddpg_jax.backends.keys import KeyData
 from ddpg_jax.envs.host import closing
 from ddpg_jax.envs.host.closing import OpenEnvs
 from ddpg_jax.envs.host.environment import HostEnvironment
@@ -31,7 +30,7 @@ _FAILED_STEP: tuple[float, ...] = (np.nan, True, False)
 class Owner(NamedTuple):
     """The member that a slot of a pool plays for: its root key and its environment's parameters."""
 
-    root: KeyData
+    root: keys.KeyData
     variation: Variation
 
 
@@ -86,7 +85,8 @@ class Pool:
         seed, ranges_seed = keys.episode_seeds(root, purpose, step, index)
         self.length[slot] = 0
         # Parameters are arguments of the constructor, so new ones need a new simulator.
-        if variation.env_ranges and self._simulators.pop(slot, None):
+        if variation.env_ranges and slot in self._simulators:
+            del self._simulators[slot]
             closing.close(self.open_envs.pop(slot))
         thread = self.open_envs[slot].thread
         try:

@@ -16,7 +16,7 @@ from jax.tree_util import KeyPath
 
 from ddpg_jax.backends.types import AnyArray, PyTree, Scalar
 from ddpg_jax.envs.libraries import descends_from
-from ddpg_jax.envs.protocol import Observation
+from ddpg_jax.envs.protocol import Observation, Specs
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec, SpecTree
@@ -25,8 +25,6 @@ from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec, SpecTree
 RawEnv: TypeAlias = Any
 # Makes one, and takes the environment's parameters as keyword arguments.
 EnvFactory: TypeAlias = Callable[..., RawEnv]
-# The observation's spec and the action's.
-Specs: TypeAlias = tuple[SpecTree, BoundedArraySpec]
 
 # `StepType.LAST`, in both dm_env and TF-Agents.
 _LAST = 2
@@ -260,7 +258,8 @@ def _space_to_spec(space: object, name: str) -> SpecTree:
             return BoundedArraySpec(space.shape, dtype, space.low, space.high, name)
         case spaces.Discrete() | spaces.MultiDiscrete():
             count: Any = space.n if isinstance(space, spaces.Discrete) else space.nvec
-            return DiscreteSpec(np.shape(count), dtype, space.start, count - 1 + space.start, name)
+            start: Any = space.start
+            return DiscreteSpec(np.shape(count), dtype, start, count - 1 + start, name)
         case spaces.MultiBinary():
             return BoundedArraySpec(space.shape, dtype, 0, 1, name)
         case spaces.Dict():

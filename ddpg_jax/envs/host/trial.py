@@ -11,8 +11,8 @@ from jaxtyping import Float, Shaped
 
 from ddpg_jax.buffers.transitions import is_sound
 from ddpg_jax.envs import validity
-from ddpg_jax.envs.host.simulators import ObservationReader, Simulator, Specs, scalar
-from ddpg_jax.envs.protocol import Observation
+from ddpg_jax.envs.host.simulators import ObservationReader, Simulator, scalar
+from ddpg_jax.envs.protocol import Observation, Specs
 from ddpg_jax.envs.validity import Steps
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Packing
