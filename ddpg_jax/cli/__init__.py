@@ -1,4 +1,4 @@
-"""The `ddpg-jax` command: reading its words, and turning errors into messages and exit codes."""
+"""The `ddpg-jax` command: parsing its arguments, and turning errors into exit codes."""
 
 import argparse
 import contextlib
@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tyro
@@ -25,7 +25,7 @@ _PIPE_CLOSED = 141
 
 
 def main(args: Sequence[str] | None = None) -> int:
-    """Returns the exit code, which docs/sweeps.md explains."""
+    """Runs the command, and returns the exit code that docs/sweeps.md explains."""
     try:
         try:
             return _run(args)
@@ -66,16 +66,16 @@ def _run(args: Sequence[str] | None) -> int:
     return code
 
 
-def _parse(args: Sequence[str] | None) -> Any:
+def _parse(args: Sequence[str] | None) -> Callable[[], int]:
     parser = argparse.ArgumentParser(prog="ddpg-jax", description="DDPG, compiled end to end.")
     commands = parser.add_subparsers(required=True, dest="command")
     for name, command in COMMANDS.items():
-        own = commands.add_parser(name, help=command.__doc__, add_help=False, allow_abbrev=False)
+        sub = commands.add_parser(name, help=command.__doc__, add_help=False, allow_abbrev=False)
         if command is Train:  # The preset sets the defaults of the other flags, so it comes first.
-            own.add_argument("--preset", default="default")
+            sub.add_argument("--preset", default="default")
     known, rest = parser.parse_known_args(args)
     flags.check_points(rest)
-    settings: Any = {"prog": f"ddpg-jax {known.command}", "args": rest, "registry": flags.registry}
+    settings: dict[str, Any] = {"prog": f"ddpg-jax {known.command}", "registry": flags.registry}
     if known.command == "train":
         settings["default"] = Train(tyro.MISSING, Config.preset(known.preset), known.preset)
-    return tyro.cli(COMMANDS[known.command], **settings)
+    return tyro.cli(COMMANDS[known.command], args=rest, **settings)

@@ -36,6 +36,8 @@ _MOST_CACHED_BYTES = 2**30
 
 @dataclasses.dataclass(kw_only=True)
 class Training:
+    """The flags and steps that `train` and `sweep` share."""
+
     out: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
     """A run folder for results and checkpoints. The same command again goes on from it.
     By default a new one under runs/."""
@@ -48,15 +50,15 @@ class Training:
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     """How long members train between checkpoints."""
     memory_gb: float | None = None
-    """Members may use this much of the host or of each accelerator, at most."""
+    """The most memory that members may use, on the host or on each accelerator."""
     device: Device | None = None
-    """The kind to train on, whose absence is an error. By default the best that JAX finds."""
+    """The kind of device to train on, which must exist. By default the best that JAX finds."""
     coordinator: Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT")] = None
     """Where process 0 of several is to listen. Not needed under Slurm or on a TPU pod."""
     processes: int | None = None
-    """How many run this same command. 1 keeps this one alone, whatever job it is in."""
+    """How many processes run this same command. 1 keeps this one alone, even inside a job."""
     process_id: int | None = None
-    """Which of them this is, from 0."""
+    """This process's number, from 0."""
     profile: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
     """Before training, trace a few steps and an evaluation, with each part named."""
     dry_run: _Switch = False
@@ -68,28 +70,30 @@ class Training:
         self._how_to_go_on = "run the same command"
 
     def set_up(self, name: str) -> None:
-        """`name` is for a run folder, if none was given."""
-        _remember_compiles()
+        """Joins any other processes, and makes up a run folder from `name` if none was given."""
+        _enable_compilation_cache()
         cluster.connect(self.coordinator, self.processes, self.process_id)
-        if self.out is None and not self.dry_run and cluster.team().size == 1:
+        if self.out is None and not self.dry_run and cluster.process_group().size == 1:
             # The random part keeps apart the commands that a script starts at once.
             stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
             self.out = Path("runs", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{stamp}")
             self._how_to_go_on += f" with --out {self.out}"
 
     def what_remains(self) -> str:
-        """After an interruption or an error."""
+        """Says how to continue after an interruption or an error."""
         return f"Work remains: {self._how_to_go_on} to go on from what was saved."
 
     def train(self, **arguments: Any) -> Runs:
+        """Calls `sweep` with these arguments and the shared flags."""
         names = {field.name for field in dataclasses.fields(Training)}
         names -= {"coordinator", "processes", "process_id"}
         return sweep(**arguments, **{name: getattr(self, name) for name in names})
 
     def conclude(self, runs: Runs, describe: Callable[[Runs], str]) -> int:
+        """Prints the results, and returns the exit code: 1 if every member failed."""
         if self.dry_run:
             return 0
-        if not cluster.team().rank:
+        if not cluster.process_group().rank:
             assert self.out
             print(f"{describe(runs)}\n\nReport: {self.out / report.NAME}")
         return int(np.isneginf(runs.scores).all())
@@ -123,7 +127,7 @@ class Sweep(Training):
     """Run the sweep in a YAML file, or go on with it, and write its report."""
 
     file: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="FILE")]
-    """With the keys env, preset, config, space, seeds and search."""
+    """A YAML file with the keys env, preset, config, space, seeds and search."""
     seeds: int | None = None
     """A count of seeds, in place of the file's."""
     steps: int | None = None
@@ -139,10 +143,10 @@ class Sweep(Training):
         self.set_up(self.file.stem)
         try:
             runs = self.train(**arguments)
+        except FolderError:  # It names the folder, which is not the file's fault.
+            raise
         except InputError as error:
-            raise (
-                error if isinstance(error, FolderError) else InputError(f"{self.file}: {error}")
-            ) from None
+            raise InputError(f"{self.file}: {error}") from None
         return self.conclude(runs, printing.ranking)
 
 
@@ -167,11 +171,11 @@ class Eval:
     folder: _Folder
     """A run folder."""
     member: tuple[int, ...] = ()
-    """By default, those of the best configuration that did not fail."""
+    """The members to score. By default, those of the best configuration that did not fail."""
     episodes: int = 100
-    """For each member."""
+    """The number of episodes for each member."""
     seed: int = 0
-    """Another gives other episodes."""
+    """The seed of the episodes."""
     env: Annotated[str | None, tyro.conf.arg(metavar="ENV")] = None
     """Another environment of the same shapes, or again your own MODULE:ATTRIBUTE."""
     video: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
@@ -197,17 +201,16 @@ class Export:
     out: Annotated[Path, tyro.conf.arg(metavar="FILE")]
     """The file to write."""
     format: Format | None = None
-    """By default, the one that the file's suffix names."""
+    """The file's format. By default, the one that its suffix names."""
     member: int | None = None
-    """By default, the best of the best configuration."""
+    """The member to export. By default, the best of the best configuration."""
 
     def __call__(self) -> int:
         runs = load(self.folder)
         member = runs.best_member if self.member is None else self.member
         export(policy := runs.policy(member), self.out, self.format)
-        print(
-            f"Wrote member {member} to {self.out}: from {policy.observations} to {policy.actions}."
-        )
+        signature = f"from {policy.observations} to {policy.actions}"
+        print(f"Wrote member {member} to {self.out}: {signature}.")
         return 0
 
 
@@ -238,8 +241,8 @@ COMMANDS: dict[str, type[Any]] = {
 }
 
 
-def _remember_compiles() -> None:
-    """In the user's cache folder, unless they have set JAX's own or that cannot be written."""
+def _enable_compilation_cache() -> None:
+    """Keeps compiled programs in the user's cache folder, unless JAX has one set."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError):
             folder = platformdirs.user_cache_path("ddpg-jax", ensure_exists=True)

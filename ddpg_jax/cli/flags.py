@@ -1,5 +1,6 @@
 """Reading numbers in flags and files as people type them."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -24,16 +25,8 @@ _WORDS = {
     **dict.fromkeys(["null", "none", "~"]),
     **{f"{sign}.inf": float(f"{sign}inf") for sign in ("", "+", "-")},
 }
-_COUNTS = {
-    *(
-        name
-        for name, x in Config.__dataclass_fields__.items()
-        if {"count", "widths"} & {*x.metadata}
-    ),
-    *Search.__dataclass_fields__,
-    "seeds",
-    "episodes",
-}
+_COUNTS = {x.name for x in dataclasses.fields(Config) if {"count", "widths"} & {*x.metadata}}
+_COUNTS |= {*Search.__dataclass_fields__, "seeds", "episodes"}
 
 
 def check_point(name: str, text: str) -> None:
@@ -46,7 +39,7 @@ def check_point(name: str, text: str) -> None:
 
 
 def check_points(words: Sequence[str]) -> None:
-    """The same for a command's flags, and for `NAME=VALUE` after one."""
+    """Applies `check_point` to a command's flags, and to each `NAME=VALUE` after one."""
     flag = ""
     for word in words:
         name, _, text = word.rpartition("=")
@@ -64,8 +57,8 @@ def number(text: str) -> int | float:
         return int(value) if value.is_integer() and abs(value) < 2**63 else value
 
 
-def scalar(text: str) -> Any:
-    """A number, a truth value or None if the text spells one, and otherwise the text."""
+def scalar(text: str) -> int | float | str | None:
+    """Returns the number, boolean or None that the text spells, or else the text."""
     try:
         return number(text)
     except ValueError:
@@ -91,6 +84,7 @@ def assignments(words: list[str]) -> dict[str, Any]:
 def _rule(
     info: PrimitiveTypeInfo,
 ) -> PrimitiveConstructorSpec[Any] | UnsupportedTypeAnnotationError | None:
+    """Tells tyro how to parse custom parts (not at all), noise, integers and dicts."""
     if Part in get_args(info.type):
         return UnsupportedTypeAnnotationError(())
     if NoiseProcess in get_args(info.type):

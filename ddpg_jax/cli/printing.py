@@ -1,6 +1,5 @@
 """Results as text, for the command's standard output."""
 
-import functools
 import math
 import textwrap
 from collections.abc import Sequence
@@ -13,15 +12,7 @@ from ddpg_jax.envs import BUILT_IN
 from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES
 from ddpg_jax.errors import InputError, counted
 from ddpg_jax.results import stats
-from ddpg_jax.results.report.findings import (
-    edges,
-    estimate,
-    failures,
-    good_values,
-    importance,
-    rerun,
-    verdict,
-)
+from ddpg_jax.results.report import findings
 from ddpg_jax.results.runs import Runs
 
 if TYPE_CHECKING:
@@ -31,30 +22,30 @@ _MOST_RANKED = 10
 
 
 def learning(runs: Runs) -> str:
-    """Of one configuration: its curve over seeds, its final score and what that cost."""
+    """Formats one configuration's learning curve over seeds, its final score and its cost."""
     by_step = runs.curves.assign(score=runs.curve_scores).groupby("step").score
     rows = [(f"{step:,}", np.median(x), x.min(), x.max()) for step, x in by_step]
-    score = f"Final return {estimate(runs.summary.iloc[0])}."
+    score = f"Final return {findings.estimate(runs.summary.iloc[0])}."
     table = _table(["step", "median", "worst", "best"], rows)
-    return "\n".join(
-        [table, "", score, *failures(runs.members, "members"), *_troubles_and_cost(runs)]
-    )
+    failures = findings.failures(runs.members, "members")
+    return "\n".join([table, "", score, *failures, *_drops_and_cost(runs)])
 
 
 def ranking(runs: Runs) -> str:
-    """Of a sweep: its leaders, what the best is worth and how to train that again."""
+    """Formats a sweep's best configurations, its verdict and how to train the winner again."""
     lines = [_ranked(runs, runs.summary.head(_MOST_RANKED))]
     if len(runs.summary) > _MOST_RANKED:
         lines.append(f"... and {len(runs.summary) - _MOST_RANKED:,} more.")
     if len(runs.finalists):
         lines += ["", "The finalists, on fresh seeds:", _ranked(runs, runs.finalists)]
     if runs.plan.search and runs.effects:
-        rows = [(each.field, importance(each), good_values(each)) for each in runs.effects]
-        lines += ["", _table(["field", "importance", "good values"], rows), *edges(runs)]
-    lines += ["", *verdict(runs), *_troubles_and_cost(runs)]
+        rows = [(x.field, findings.importance(x), findings.good_values(x)) for x in runs.effects]
+        table = _table(["hyperparameter", "importance", "good values"], rows)
+        lines += ["", table, *findings.edges(runs)]
+    lines += ["", *findings.verdict(runs), *_drops_and_cost(runs)]
     if runs.remaining:
         lines.append(f"Still to come: {counted(runs.remaining, 'member')}.")
-    if command := rerun(runs):
+    if command := findings.rerun(runs):
         lines += ["", "To train the same members again:", command]
     return "\n".join(lines)
 
@@ -73,6 +64,7 @@ def _ranked(runs: Runs, table: "pd.DataFrame") -> str:
 
 
 def evaluation(table: "pd.DataFrame") -> str:
+    """Formats the table from `Runs.evaluate`."""
     lines = [_table(list(table.columns), list(table.itertuples(index=False)))]
     if len(table) > 1 and "env" not in table:
         mean = stats.interquartile_mean(table["return"].fillna(-np.inf).to_numpy())
@@ -81,7 +73,7 @@ def evaluation(table: "pd.DataFrame") -> str:
 
 
 def environments() -> str:
-    """The names that `env` takes, a library at a time."""
+    """Lists the names that `env` takes, by library."""
     sections = [("Built in", list(BUILT_IN)), ("gymnax", GYMNAX.adapter().names())]
     missing = []
     for library in LIBRARIES.values():
@@ -90,18 +82,12 @@ def environments() -> str:
             sections.append((library.name, names))
         except InputError as error:
             missing.append(str(error))
-    wrapped = functools.partial(
-        textwrap.fill,
-        width=100,
-        initial_indent="  ",
-        subsequent_indent="  ",
-        break_on_hyphens=False,
-    )
-    lists = [f"{title}:\n{wrapped('  '.join(names))}" for title, names in sections]
+    wrapper = textwrap.TextWrapper(100, "  ", "  ", break_on_hyphens=False)
+    lists = [f"{title}:\n{wrapper.fill('  '.join(names))}" for title, names in sections]
     return "\n\n".join([*lists, "\n".join([*missing, "Name your own as MODULE:ATTRIBUTE."])])
 
 
-def _troubles_and_cost(runs: Runs) -> list[str]:
+def _drops_and_cost(runs: Runs) -> list[str]:
     lines, cost = [], runs.total_cost
     if runs.members.empty:
         return []

@@ -16,6 +16,7 @@ from ddpg_jax.cli import flags
 from ddpg_jax.config.config import Config
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.runs import axes
+from ddpg_jax.runs.axes import Setting
 from ddpg_jax.runs.ranges import KINDS, Range
 from ddpg_jax.runs.search_spec import Search
 
@@ -28,13 +29,15 @@ _MERGE = "<<"
 _Entries = dict[str, tuple[yaml.Node, yaml.Node]]
 
 
-class _Mistake(InputError):
+class _LineError(InputError):
+    """An error at one line of the file. `where` is a YAML node or event."""
+
     def __init__(self, where: Any, message: object) -> None:
         super().__init__(f"line {where.start_mark.line + 1}: {message}")
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Returns `env`, `config`, `space`, `seeds` and `search`."""
+    """Returns `sweep`'s arguments `env`, `config`, `space`, `seeds` and `search` from a file."""
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
@@ -49,7 +52,9 @@ def read(path: Path) -> dict[str, Any]:
     except yaml.reader.ReaderError as error:
         raise InputError(f"{path} is not UTF-8 text (byte {error.position}).") from None
     except InputError as error:
-        raise InputError(f"{path}{', ' if isinstance(error, _Mistake) else ': '}{error}") from None
+        raise InputError(
+            f"{path}{', ' if isinstance(error, _LineError) else ': '}{error}"
+        ) from None
 
 
 def _syntax(error: yaml.MarkedYAMLError, content: bytes) -> str:
@@ -61,12 +66,12 @@ def _syntax(error: yaml.MarkedYAMLError, content: bytes) -> str:
     # Quoted, so that a tab or a no-break space shows.
     lines = content.decode(errors="replace").split("\n")
     quoted = repr("\n".join(lines[max(mark.line - 1, 0) : mark.line + 1])[-160:])
-    hint = " Indent with spaces, not tabs." * ("\\t" in quoted)
+    hint = " Indent with spaces, not tabs." if "\\t" in quoted else ""
     return f"{message}, near {quoted}.{hint}"
 
 
 def _check_size(content: bytes) -> None:
-    """Counts an alias as all that it stands for, without expanding it."""
+    """Refuses a huge or deep file. An alias counts in full, without being expanded."""
     values, open_nodes, anchors = 0, [], dict[Any, tuple[int, int]]()
     deepest = [0]  # In each open node, the greatest depth reached so far.
     for event in yaml.parse(content, yaml.CBaseLoader):
@@ -80,26 +85,26 @@ def _check_size(content: bytes) -> None:
             deepest[-1] = max(deepest[-1], depth)
         elif isinstance(event, yaml.AliasEvent):
             if any(event.anchor == anchor for anchor, _ in open_nodes):
-                raise _Mistake(event, f"*{event.anchor} is inside the value that it stands for.")
+                raise _LineError(event, f"*{event.anchor} is inside the value that it stands for.")
             size, height = anchors.get(event.anchor, (1, 0))
             values, deepest[-1] = values + size, max(deepest[-1], len(open_nodes) + height)
         else:
             values += 1
         if deepest[-1] > MOST_DEPTH:
-            raise _Mistake(event, f"A sweep file nests at most {MOST_DEPTH} deep.")
+            raise _LineError(event, f"A sweep file nests at most {MOST_DEPTH} deep.")
         if values > MOST_VALUES:
-            raise _Mistake(event, f"A sweep file has at most {MOST_VALUES:,} values.")
+            raise _LineError(event, f"A sweep file has at most {MOST_VALUES:,} values.")
 
 
 def _arguments(root: yaml.Node | None) -> dict[str, Any]:
     top = _entries(root, "A sweep file")
     for name, (key, _) in top.items():
         if name in Config.__dataclass_fields__:
-            raise _Mistake(key, f"{name} belongs under `config` or `space`, indented.")
+            raise _LineError(key, f"{name} belongs under `config` or `space`, indented.")
         if name in Search.__dataclass_fields__ and name != "seed":
-            raise _Mistake(key, f"{name} belongs under `search`, indented.")
+            raise _LineError(key, f"{name} belongs under `search`, indented.")
         if name not in _KEYS:
-            raise _Mistake(key, unknown_name("key", name, _KEYS))
+            raise _LineError(key, unknown_name("key", name, _KEYS))
     sections = {name: _settings(top[name][1] if name in top else None, name) for name in _KEYS[2:4]}
     if "preset" in top:
         # A list of presets is an axis, as a list of environments is.
@@ -133,9 +138,9 @@ def _arguments(root: yaml.Node | None) -> dict[str, Any]:
 
 def _env_names(key: yaml.Node, node: yaml.Node) -> list[str]:
     nodes = node.value if isinstance(node, yaml.SequenceNode) else [node]
-    if not nodes or not all(isinstance(each, yaml.ScalarNode) and each.value for each in nodes):
-        raise _Mistake(key, "env must be a name such as Pendulum-v1, or a list of names.")
-    return [each.value.strip() for each in nodes]
+    if not nodes or not all(isinstance(item, yaml.ScalarNode) and item.value for item in nodes):
+        raise _LineError(key, "env must be a name such as Pendulum-v1, or a list of names.")
+    return [item.value.strip() for item in nodes]
 
 
 def _settings(node: yaml.Node | None, section: str) -> _Entries:
@@ -149,7 +154,7 @@ def _settings(node: yaml.Node | None, section: str) -> _Entries:
             if prefix + name in axes.DICTS or is_nested:
                 collect(value, f"{prefix}{name}.")
             elif name in _KEYS[2:] or (name, section) == ("env", "config"):
-                raise _Mistake(key, f"{name} belongs at the top level, not indented.")
+                raise _LineError(key, f"{name} belongs at the top level, not indented.")
             else:
                 _add(settings, prefix + name, (key, value))
 
@@ -158,7 +163,7 @@ def _settings(node: yaml.Node | None, section: str) -> _Entries:
 
 
 def _is_range(entries: _Entries) -> bool:
-    """Or an attempt at one, rather than parameters nested in a parameter."""
+    """Returns whether a mapping is a range, or an attempt at one, and not nested parameters."""
     is_near = any(difflib.get_close_matches(name, KINDS, cutoff=0.8) for name in entries)
     return is_near or any(isinstance(x, yaml.ScalarNode) for _, x in entries.values())
 
@@ -171,11 +176,11 @@ def _entries(node: yaml.Node | None, name: str) -> _Entries:
     if node is None or _is_null(node):
         return {}
     if not isinstance(node, yaml.MappingNode):
-        raise _Mistake(node, f"{name} must hold lines of the form `name: value`.")
+        raise _LineError(node, f"{name} must hold lines of the form `name: value`.")
     entries: _Entries = {}
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
-            raise _Mistake(key, "A key must be a name.")
+            raise _LineError(key, "A key must be a name.")
         _add(entries, key.value, (key, value))
     return _entries(entries.pop(_MERGE)[1], _MERGE) | entries if _MERGE in entries else entries
 
@@ -183,12 +188,14 @@ def _entries(node: yaml.Node | None, name: str) -> _Entries:
 def _add(entries: _Entries, name: str, entry: tuple[yaml.Node, yaml.Node]) -> None:
     if name in entries:
         first, second = sorted((entries[name][0], entry[0]), key=lambda key: key.start_mark.line)
-        raise _Mistake(second, f"{name} is given twice, first on line {first.start_mark.line + 1}.")
+        raise _LineError(
+            second, f"{name} is given twice, first on line {first.start_mark.line + 1}."
+        )
     entries[name] = entry
 
 
-def _value(node: yaml.Node, name: str, is_pair: bool = False) -> Any:
-    """`is_pair` says that a list here can only be the two ends of a range."""
+def _value(node: yaml.Node, name: str, is_pair: bool = False) -> Setting:
+    """Converts a node. `is_pair` says that a list here can only be the two ends of a range."""
     if isinstance(node, yaml.SequenceNode):
         values = [_value(item, name) for item in node.value]
         if not (len(values) == 2 and (is_pair or name.startswith("env_ranges."))):
@@ -201,12 +208,12 @@ def _value(node: yaml.Node, name: str, is_pair: bool = False) -> Any:
         }
     text = node.value.strip()
     if not text:
-        raise _Mistake(node, f"{name} has no value. Give it one, or remove the line.")
+        raise _LineError(node, f"{name} has no value. Give it one, or remove the line.")
     if text.startswith("("):
-        raise _Mistake(node, f"{name} needs square brackets for a list, as in [64, 64].")
+        raise _LineError(node, f"{name} needs square brackets for a list, as in [64, 64].")
     # In a list, YAML splits 10,000 and 0,005 at the comma, which leaves a leading zero.
     if re.fullmatch(r"[-+]?(0\d+|\d+(,\d+)+)", text):
-        raise _Mistake(
+        raise _LineError(
             node,
             f"{name} has the number {text}, which is ambiguous. Write 10000 or 10_000, "
             f"decimals with a point, and lists in square brackets.",
@@ -233,7 +240,7 @@ def _check_commas(node: yaml.SequenceNode, name: str) -> None:
         pattern = r"[-+]?[1-9],\d{3}"
     for word in words:
         if re.fullmatch(pattern, word):
-            raise _Mistake(
+            raise _LineError(
                 node,
                 f"{name} has {word}, which is ambiguous. Write one number without a comma, as in "
                 f"2500 or 0.5, and put a space after a comma between two.",
@@ -242,7 +249,8 @@ def _check_commas(node: yaml.SequenceNode, name: str) -> None:
 
 @contextlib.contextmanager
 def _at(node: yaml.Node) -> Iterator[None]:
+    """Adds the node's line number to an `InputError`."""
     try:
         yield
     except InputError as error:
-        raise error if isinstance(error, _Mistake) else _Mistake(node, error) from None
+        raise error if isinstance(error, _LineError) else _LineError(node, error) from None

@@ -11,27 +11,44 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.stages import Traced
+from jaxtyping import Array, UInt32
 
 from ddpg_jax.agent import agent, evaluation, loop
 from ddpg_jax.agent.agent import AgentState
 from ddpg_jax.agent.evaluation import Evaluation
 from ddpg_jax.agent.schedule import LONGEST_SPAN, Schedule, Span
 from ddpg_jax.backends import programs
+from ddpg_jax.backends.types import PyTree
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.population.placement import Placement
 from ddpg_jax.population.snapshot import Snapshot
-from ddpg_jax.population.wave import CHUNK_SECONDS, Member, Population, Wave, jit_init
+from ddpg_jax.population.wave import (
+    CHUNK_SECONDS,
+    History,
+    Member,
+    Population,
+    Wave,
+    jit_init,
+    program_key,
+)
 
-_MOST_LEGS = 16
+# The most intervals, the stretches between evaluations, in one compiled call.
+_MAX_INTERVALS = 16
+
+# A row holds the six numbers of `Schedule.row`, then whether an evaluation follows.
+_Intervals = UInt32[Array, "rows 7"]
 
 
 class Programs(NamedTuple):
+    """The programs of a `DevicePopulation`, either jitted or compiled."""
+
     init: Any
     run: Any
 
 
 class ChunkPlanner:
-    """How much fits in a chunk, going by the last one.
+    """Sizes each chunk to take about `CHUNK_SECONDS`, from the speed of the previous one.
 
     A chunk ends at a multiple of `block` where it can. A GPU runs whole blocks, so a slow wave
     whose chunks were shorter would spend most of its time on masked steps.
@@ -45,56 +62,61 @@ class ChunkPlanner:
     def next_chunk(
         self, schedule: Schedule, first: int, limit: int | None = None
     ) -> tuple[list[int], int]:
-        """The evaluations of a chunk that begins at step `first`, and the step at which it ends."""
+        """Returns the evaluation steps and the last step of a chunk from step `first`."""
         warming_up = first < schedule.warmup
-        most_steps, most_evals = self.steps[warming_up], self.evals  # Other waves change these.
-        blocks = max((first + most_steps) // self.block, first // self.block + 1)
+        max_steps, max_evals = self.steps[warming_up], self.evals  # Other waves change these.
+        blocks = max((first + max_steps) // self.block, first // self.block + 1)
         end = min(blocks * self.block, schedule.last, limit or schedule.last)
         end = min(end, schedule.warmup) if warming_up else end
         following = bisect.bisect_right(schedule.stops, first)
-        stops = [stop for stop in schedule.stops[following : following + most_evals] if stop <= end]
-        return stops, stops[-1] if len(stops) == most_evals else end
+        stops = [stop for stop in schedule.stops[following : following + max_evals] if stop <= end]
+        return stops, stops[-1] if len(stops) == max_evals else end
 
     def learn(self, warming_up: bool, steps: int, evals: int, seconds: float) -> None:
+        """Updates the chunk size from how long a chunk took."""
         self.steps[warming_up] = min(1 + int(steps * CHUNK_SECONDS / seconds), LONGEST_SPAN)
         if evals:
-            self.evals = min(1 + int(evals * CHUNK_SECONDS / seconds), _MOST_LEGS - 1)
+            self.evals = min(1 + int(evals * CHUNK_SECONDS / seconds), _MAX_INTERVALS - 1)
 
 
 class DevicePopulation(Population):
+    """A population whose environment is a JAX function, inside the training program."""
+
     def __init__(
         self, env: StaticEnv, schedule: Schedule, example: Member, placement: Placement
     ) -> None:
         super().__init__(env, schedule, example, placement)
         with programs.shaped_for(placement.devices[0].platform):
-            self.pace = ChunkPlanner(loop.steps_at_no_waste(env, example.config))
+            self.planner = ChunkPlanner(loop.steps_at_no_waste(env, example.config))
 
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "DeviceWave":
         return DeviceWave(self, members, start)
 
     def _compile(self, members: Member) -> Programs:
-        env, capacity = self.env, self.schedule.capacity
-        jitted = _jitted(self.placement, env, capacity, programs.structure(self.example))
-        with ThreadPoolExecutor(1) as pool:  # Tracing the other leaves a core idle.
-            init = pool.submit(jitted.init.lower(env, capacity, members).compile)
-            run = traced_run(env, self.schedule, self.example, self.placement).lower().compile()
+        env, schedule = self.env, self.schedule
+        jitted = _jitted(self.placement, program_key(env, schedule, self.example.config))
+        with ThreadPoolExecutor(1) as pool:  # Tracing `run` would leave a core idle.
+            init = pool.submit(jitted.init.lower(env, schedule.capacity, members).compile)
+            run = traced_run(env, schedule, self.example, self.placement).lower().compile()
         return Programs(init.result(), run)
 
 
 class DeviceWave(Wave):
+    """A wave that trains and evaluates a whole chunk in one compiled call."""
+
     def __init__(
         self, population: DevicePopulation, members: Sequence[Member], start: Snapshot | None
     ) -> None:
         super().__init__(population, members, start)
-        self._pace, self._configs = population.pace, [member.config for member in members]
+        self._planner, self._configs = population.planner, [member.config for member in members]
 
-    def train_chunk(self, limit: int | None = None) -> dict[str, np.ndarray] | None:
-        schedule, pace = self._schedule, self._pace
+    def train_chunk(self, limit: int | None = None) -> History | None:
+        schedule, planner = self._schedule, self._planner
         warming_up, first = self.step < schedule.warmup, self.step
-        stops, end = pace.next_chunk(schedule, first, limit)
+        stops, end = planner.next_chunk(schedule, first, limit)
         start = time.perf_counter()
         evaluations = self._run(stops, end)
-        pace.learn(warming_up, self.step - first, len(stops), time.perf_counter() - start)
+        planner.learn(warming_up, self.step - first, len(stops), time.perf_counter() - start)
         if first == 0:
             counts = np.asarray(self.state.dropped.low).tolist()
             for config, dropped in zip(self._configs, counts, strict=False):
@@ -106,58 +128,74 @@ class DeviceWave(Wave):
         self._run([], self.step + steps)
 
     def _run(self, stops: Sequence[int], end: int) -> Evaluation:
-        legs = leg_table(self._schedule, self.step, stops, end)
-        self.state, evaluations = self._programs.run(self._members, self.state, legs)
+        intervals = interval_table(self._schedule, self.step, stops, end)
+        self.state, evaluations = self._programs.run(self._members, self.state, intervals)
         self.state.dropped.low.block_until_ready()
         self.step = end
         return evaluations
 
 
-def traced_run(env: StaticEnv, schedule: Schedule, example: Member, placement: Placement) -> Any:
-    """The training program, from shapes alone, so that it can be lowered for absent devices."""
+def traced_run(env: StaticEnv, schedule: Schedule, example: Member, placement: Placement) -> Traced:
+    """Traces the training program from shapes alone, so it can be lowered for absent devices."""
     state = agent.init.eval_shape(env, schedule.capacity, *example)
-    jitted = _jitted(placement, env, schedule.capacity, programs.structure(example))
-    return jitted.run.trace(
-        env, *placement.in_wave((example, state)), leg_table(schedule, 0, [], 0)
+    run = _jitted(placement, program_key(env, schedule, example.config)).run
+    return run.trace(
+        env, *placement.wave_shapes((example, state)), interval_table(schedule, 0, [], 0)
     )
 
 
-def leg_table(schedule: Schedule, first: int, stops: Sequence[int], end: int) -> np.ndarray:
-    """A row for each leg, and one for where the last ends. One array is quickest to send."""
+def interval_table(
+    schedule: Schedule, first: int, stops: Sequence[int], end: int
+) -> UInt32[np.ndarray, "rows 7"]:
+    """Encodes a chunk as one array, which is quickest to send to a device.
+
+    It has a row for each interval, one for where the last interval ends, and then rows of zeros.
+    """
     points = [first, *stops, *([end] if end > max(stops, default=first) else [])]
-    table = np.zeros((_MOST_LEGS + 1, 7), np.uint32)
+    table = np.zeros((_MAX_INTERVALS + 1, 7), np.uint32)
     for i, (start, stop) in enumerate(itertools.pairwise([*points, end])):
         table[i] = *schedule.row(start, stop), i < len(stops)
     return table
 
 
 @programs.few_programs
-def _jitted(placement: Placement, *_program: Hashable) -> Programs:
+def _jitted(placement: Placement, _key: Hashable) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
 
-    def run(env: StaticEnv, members: Member, state: AgentState, legs: jax.Array) -> Any:
-        return placement.spread(functools.partial(run_legs, env))((members, state), legs)
+    def run(env: StaticEnv, members: Member, state: AgentState, intervals: _Intervals) -> PyTree:
+        return placement.map_members(functools.partial(run_intervals, env))(
+            (members, state), intervals
+        )
 
     return Programs(jit_init(placement), placement.jit(run, static_argnums=0, donate_argnums=2))
 
 
-def run_legs(
-    env: StaticEnv, own: tuple[Member, AgentState], legs: jax.Array
+def run_intervals(
+    env: StaticEnv, inputs: tuple[Member, AgentState], intervals: _Intervals
 ) -> tuple[AgentState, Evaluation]:
-    """Several evaluations share a call, since the call would cost as much as one of them."""
-    (config, root), state = own
+    """Trains one member through a chunk, evaluating after the intervals that ask for it.
+
+    Several evaluations share a call, since a call costs as much as one of them.
+
+    Returns:
+        The new state, and the evaluations along an axis of `_MAX_INTERVALS`, padded with zeros.
+    """
+    (config, root), state = inputs
     evaluate = jax.jit(functools.partial(evaluation.evaluate, env, config, root))
-    shapes = evaluate.eval_shape(state, Span.of(legs[0]))
+    shapes = evaluate.eval_shape(state, Span.of(intervals[0]))
 
-    def leg(i: jax.Array, carry: tuple[AgentState, Evaluation]) -> tuple[AgentState, Evaluation]:
-        state, so_far = loop.advance(env, config, root, carry[0], Span.of(legs[i])), carry[1]
+    def interval(i: Array, carry: tuple[AgentState, Evaluation]) -> tuple[AgentState, Evaluation]:
+        state, evaluations = (
+            loop.advance(env, config, root, carry[0], Span.of(intervals[i])),
+            carry[1],
+        )
 
-        def with_another() -> Evaluation:
-            new = evaluate(state, Span.of(legs[i + 1]))
-            return jax.tree.map(lambda column, x: column.at[i].set(x), so_far, new)
+        def with_evaluation() -> Evaluation:
+            new = evaluate(state, Span.of(intervals[i + 1]))
+            return jax.tree.map(lambda column, x: column.at[i].set(x), evaluations, new)
 
-        return state, jax.lax.cond(legs[i, 6] > 0, with_another, lambda: so_far)
+        return state, jax.lax.cond(intervals[i, 6] > 0, with_evaluation, lambda: evaluations)
 
-    blank = jax.tree.map(lambda x: jnp.zeros(_MOST_LEGS, x.dtype), shapes)
-    count = (legs[:, 4] > 0).sum(dtype=jnp.int32)
-    return jax.lax.fori_loop(0, count, leg, (state, blank))
+    blank = jax.tree.map(lambda x: jnp.zeros(_MAX_INTERVALS, x.dtype), shapes)
+    count = (intervals[:, 4] > 0).sum(dtype=jnp.int32)
+    return jax.lax.fori_loop(0, count, interval, (state, blank))

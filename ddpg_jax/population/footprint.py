@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 from rich.filesize import decimal
 
 from ddpg_jax.agent.agent import AgentState
 from ddpg_jax.agent.schedule import Schedule
+from ddpg_jax.backends.types import PyTree
 from ddpg_jax.config.config import Config
 from ddpg_jax.errors import InputError
 from ddpg_jax.population.placement import working_bytes
@@ -16,7 +17,15 @@ from ddpg_jax.population.placement import working_bytes
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
-    """One member's bytes. `working` is an estimate of what its updates and evaluations take."""
+    """The memory that one member takes.
+
+    Attributes:
+        replay: The bytes of its replay buffer.
+        learner: The bytes of the rest of its state: networks, optimisers and environments.
+        working: An estimate of the temporary bytes of its updates and evaluations.
+        results: The bytes of its policy and its rows of results.
+        transitions: The capacity of its replay buffer.
+    """
 
     replay: int
     learner: int
@@ -26,6 +35,7 @@ class Footprint:
 
     @classmethod
     def of(cls, config: Config, schedule: Schedule, shapes: AgentState) -> Self:
+        """Estimates it from the shapes of a member's state, as `eval_shape` gives them."""
         replay, row = _bytes(shapes.replay), 4 * shapes.replay.rows.shape[1]
         sampling = config.batch_size * (
             row * (config.n_step + 4) + 4 * math.ceil(config.updates_per_step)
@@ -46,7 +56,10 @@ class Footprint:
         return self.state + self.working
 
     def check_fits(self, free: float) -> None:
-        """Linux would grant the buffer, and end the process hours later as it fills."""
+        """Raises if one member needs more than `free` bytes.
+
+        Linux would grant the buffer, and then kill the process hours later as it fills.
+        """
         if self.total > free:
             raise InputError(
                 f"One member needs {decimal(self.total)} and only {decimal(int(free))} is free: "
@@ -57,5 +70,5 @@ class Footprint:
             )
 
 
-def _bytes(tree: Any) -> int:
+def _bytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

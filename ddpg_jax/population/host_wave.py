@@ -1,16 +1,18 @@
-"""Training a wave on host environments: one compiled call, then one batch of steps, in turn."""
+"""Training a wave on host environments, alternating compiled calls with simulator steps."""
 
 import contextlib
 import functools
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.stages import Compiled
+from jaxtyping import Array, Float, Shaped
 
 from ddpg_jax.agent import agent, evaluation, host_rollout
 from ddpg_jax.agent.agent import AgentState, StepContext
@@ -22,6 +24,7 @@ from ddpg_jax.algorithm import learner
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import loops, programs, signals
 from ddpg_jax.backends.keys import Purpose
+from ddpg_jax.backends.types import Jitted, PyTree
 from ddpg_jax.buffers.replay import Replay
 from ddpg_jax.buffers.transitions import Transition
 from ddpg_jax.config.config import Config
@@ -33,13 +36,33 @@ from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.population.placement import Placement
 from ddpg_jax.population.snapshot import Snapshot
-from ddpg_jax.population.wave import CHUNK_SECONDS, Member, Population, Wave, jit_init
+from ddpg_jax.population.wave import (
+    CHUNK_SECONDS,
+    History,
+    Member,
+    Population,
+    Wave,
+    jit_init,
+    program_key,
+)
 
 # Held by the wave that has a simulator open of which there can be only one.
 _only_simulator = threading.Lock()
 
+# These have a row for each environment of each member.
+_Actions = Float[np.ndarray, "envs action"]
+
 
 class Programs(NamedTuple):
+    """The programs of a `HostPopulation`, either jitted or compiled.
+
+    Attributes:
+        init: Initialises the members.
+        turn: Stores and learns from one step, and chooses the next actions.
+        greedy: Chooses the actions of evaluation episodes.
+        evaluate: Turns those episodes' scores into an `Evaluation`.
+    """
+
     init: Any
     turn: Any
     greedy: Any
@@ -47,22 +70,24 @@ class Programs(NamedTuple):
 
 
 class HostPopulation(Population):
+    """A population whose environments are simulators that run outside JAX."""
+
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "HostWave":
         return HostWave(self, members, start)
 
     def _compile(self, members: Member) -> Programs:
         env, capacity, config = self.env, self.schedule.capacity, self.example.config
-        jitted = _jitted(self.placement, env, capacity, programs.structure(self.example))
+        jitted = _jitted(self.placement, program_key(env, self.schedule, config))
         task, clock = Task.of(env, config), np.zeros(6, np.uint32)
         _check_instances(env, config.num_envs, self.placement.wave_size)
         obs = np.zeros((config.eval_episodes, task.observations.size), np.float32)
         rows = Collected.blank(task, config.num_envs)
         state = agent.init.eval_shape(env, capacity, *self.example)
         shapes = state, rows, obs[: playing_at_once(task, len(obs))], Tally.start(obs).scores
-        state, rows, playing, scores = self.placement.in_wave(shapes)
+        state, rows, playing, scores = self.placement.wave_shapes(shapes)
         with ThreadPoolExecutor(2) as pool:
 
-            def compiling(function: Any, *args: Any) -> Any:
+            def compiling(function: Jitted, *args: PyTree) -> Future[Compiled]:
                 return pool.submit(function.lower(env, *args).compile)
 
             turn = compiling(jitted.turn, members, state, rows, clock)
@@ -73,10 +98,12 @@ class HostPopulation(Population):
 
 
 class HostWave(Wave):
-    """If a simulator raises, the wave is left whole at the last step that all of them took.
+    """A wave that steps its simulators on the host, with one compiled call for each step.
+
+    If a simulator raises, the wave stays consistent at the last step that all simulators took.
 
     Where only one simulator can be open, training and evaluation take turns, and so do waves. The
-    episode that an evaluation interrupts is picked up afterwards, as that of a resumed run is.
+    episode that an evaluation interrupts is resumed afterwards, as that of a resumed run is.
     """
 
     def __init__(
@@ -104,14 +131,14 @@ class HostWave(Wave):
     def _open(self) -> None:
         self._collecting = self._pool(self._config.num_envs)
         self._playing = self._pool(playing_at_once(self._task, self._config.eval_episodes))
-        self._actions: np.ndarray | None = None
+        self._actions: _Actions | None = None
 
     def reassign(self, members: Sequence[Member]) -> None:
         super().reassign(members)
-        self._gamma = np.array([each.config.gamma for each in self.population.padded(members)])
-        self._actions = None  # They were chosen under the old numbers, or for another's episodes.
+        self._gamma = np.array([config.gamma for config, _ in self.population.padded(members)])
+        self._actions = None  # They belong to the old hyperparameters, or to another member.
 
-    def train_chunk(self, limit: int | None = None) -> dict[str, np.ndarray] | None:
+    def train_chunk(self, limit: int | None = None) -> History | None:
         if self._takes_turns and not self._has_turn:
             self._has_turn = _only_simulator.acquire(timeout=CHUNK_SECONDS)
             if not self._has_turn:
@@ -120,7 +147,7 @@ class HostWave(Wave):
         end = min(stop, schedule.warmup) if self.step < schedule.warmup else stop
         if self.step < (end := min(end, limit or end)):
             if self._actions is None:
-                self._actions = self._pick_up()
+                self._actions = self._resume_episodes()
             # Going to the simulators' thread for every step would cost as much as a small update.
             self._actions = self._collecting.home.call(self._train_until, end, self._actions)
         evaluations = self._evaluate() if self.step == stop else None
@@ -129,7 +156,7 @@ class HostWave(Wave):
             self._open()
         return evaluations
 
-    def _train_until(self, end: int, actions: np.ndarray) -> np.ndarray:
+    def _train_until(self, end: int, actions: _Actions) -> _Actions:
         deadline, num_envs = time.perf_counter() + CHUNK_SECONDS, self._schedule.num_envs
         with self.population.settings():
             while self.step < end:
@@ -140,16 +167,16 @@ class HostWave(Wave):
                     break
         return actions
 
-    @signals.uninterrupted()  # Between using up the state and keeping the next.
-    def _turn(self, rows: np.ndarray, steps: int) -> np.ndarray:
-        """Learns from `rows` if they are a step, and returns the next actions."""
+    @signals.uninterrupted()  # The old state is donated before the new one is kept.
+    def _turn(self, rows: Shaped[np.ndarray, "envs width"], steps: int) -> _Actions:
+        """Learns from the collected `rows` if `steps` is 1, and returns the next actions."""
         clock = np.array(self._schedule.row(self.step, self.step + steps), np.uint32)
         by_member = rows.reshape(len(self._gamma), self._schedule.num_envs, -1)
         self.state, actions = self._programs.turn(self._members, self.state, by_member, clock)
         self.step += steps
         return np.asarray(actions).reshape(len(rows), -1)
 
-    def _evaluate(self) -> dict[str, np.ndarray]:
+    def _evaluate(self) -> History:
         act = functools.partial(self._programs.greedy, self._members, self.state.learner)
         when = Purpose.EVALUATE, self.step
         if self._takes_turns:
@@ -160,7 +187,7 @@ class HostWave(Wave):
         evaluation = self._programs.evaluate(self._members, self.state, scores, clock)
         return self._record(jax.tree.map(lambda x: np.asarray(x)[:, None], evaluation), [self.step])
 
-    def _pick_up(self) -> np.ndarray:
+    def _resume_episodes(self) -> _Actions:
         """Begins or resumes every episode, and returns the first actions."""
         pool, num_envs, episodes = self._collecting, self._schedule.num_envs, self.state.episodes
         replay, cursor = self.state.replay, self._schedule.cursor(self.step)
@@ -182,7 +209,10 @@ class HostWave(Wave):
 
     @contextlib.contextmanager
     def _using(self, pool: Pool, may_forgive: bool = True) -> Iterator[Pool]:
-        """A resumed run meets a repeatable error again at once, and could never get past it."""
+        """Yields the pool, and converts the index in a simulator's error to a member's.
+
+        The first step of a resumed run forgives errors, or a repeatable one could never be passed.
+        """
         pool.is_forgiving = may_forgive and 0 < self.step == self._first_step
         try:
             yield pool
@@ -209,62 +239,67 @@ _cut = jax.jit(jax.vmap(Replay.cut, (0, None, 0)), donate_argnums=0)
 
 
 @programs.few_programs
-def _jitted(placement: Placement, *_program: Hashable) -> Programs:
+def _jitted(placement: Placement, _key: Hashable) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
     jit = functools.partial(placement.jit, static_argnums=0)
 
-    def spread(function: Callable[..., Any], env: StaticEnv, *own: Any, clock: Any = None) -> Any:
-        def of_one(own: Any, clock: Any) -> Any:
-            (config, root), *arrays = own
+    def over_members(
+        function: Callable[..., PyTree], env: StaticEnv, inputs: PyTree, clock: Array | None = None
+    ) -> PyTree:
+        def for_one(inputs: PyTree, clock: Array | None) -> PyTree:
+            (config, root), *arrays = inputs
             return function(env, config, root, *arrays, clock if clock is None else Span.of(clock))
 
-        return placement.spread(of_one)(own, clock)
+        return placement.map_members(for_one)(inputs, clock)
 
-    def turn(env: StaticEnv, members: Member, state: Any, rows: Any, clock: Any) -> Any:
-        return spread(_turn, env, members, state, rows, clock=clock)
+    def turn(env: StaticEnv, members: Member, state: PyTree, rows: Array, clock: Array) -> PyTree:
+        return over_members(_turn, env, (members, state, rows), clock)
 
-    def greedy(env: StaticEnv, members: Member, learned: Any, obs: Any) -> Any:
-        return spread(_greedy, env, members, learned, obs)
+    def greedy(env: StaticEnv, members: Member, learned: PyTree, obs: Array) -> Array:
+        return over_members(_greedy, env, (members, learned, obs))
 
-    def evaluate(env: StaticEnv, members: Member, state: Any, scores: Any, clock: Any) -> Any:
-        return spread(_evaluate, env, members, state, scores, clock=clock)
+    def evaluate(
+        env: StaticEnv, members: Member, state: PyTree, scores: Scores, clock: Array
+    ) -> Evaluation:
+        return over_members(_evaluate, env, (members, state, scores), clock)
 
     return Programs(jit_init(placement), jit(turn, donate_argnums=2), jit(greedy), jit(evaluate))
 
 
 @up_to_date
 def _turn(
-    env: StaticEnv, config: Config, root: jax.Array, state: AgentState, rows: jax.Array, span: Span
-) -> tuple[AgentState, jax.Array]:
+    env: StaticEnv, config: Config, root: Array, state: AgentState, rows: Array, span: Span
+) -> tuple[AgentState, Float[Array, "envs action"]]:
     """Finishes the step that `rows` come from, if `span` has one, and begins the next."""
     task, capacity = Task.of(env, config), state.replay.capacity
 
-    def moment(index: Any) -> tuple[StepContext, agent.Draws]:
+    def context_at(index: Array) -> tuple[StepContext, agent.Draws]:
         step = span.start.plus(index)
         draws = agent.draws_at(task, config, capacity, root, step)
         return StepContext(step, span.cursor, index < span.warmup), draws
 
     def finish(state: AgentState) -> AgentState:
-        now, got = moment(jnp.int32(0)), Collected.split(rows, task.observations.size)
-        outcome = got.reward, got.next_obs, got.terminated, got.truncated, got.discount
-        seen = Transition.of(state.episodes.obs, got.action, *outcome)
-        episodes = state.episodes.replace(obs=got.obs, length=got.length)
-        noise, _ = agent.act(task, config, state, *now)
-        return agent.learn(config, state.replace(episodes=episodes, noise=noise), *now, seen)[0]
+        context, step = context_at(jnp.int32(0)), Collected.split(rows, task.observations.size)
+        outcome = step.reward, step.next_obs, step.terminated, step.truncated, step.discount
+        transition = Transition.of(state.episodes.obs, step.action, *outcome)
+        episodes = state.episodes.replace(obs=step.obs, length=step.length)
+        noise, _ = agent.act(task, config, state, *context)
+        state = state.replace(episodes=episodes, noise=noise)
+        return agent.learn(config, state, *context, transition)[0]
 
     state = loops.only_if(span.length > 0, finish, state)
-    return state, agent.act(task, config, state, *moment(span.length))[1]
+    return state, agent.act(task, config, state, *context_at(span.length))[1]
 
 
 @jax.named_scope("evaluation")
 @up_to_date
 def _greedy(
-    env: StaticEnv, config: Config, _root: Any, learned: LearnerState, obs: jax.Array, _span: None
-) -> jax.Array:
+    env: StaticEnv, config: Config, _root: Array, learned: LearnerState, obs: Array, _span: None
+) -> Float[Array, "episodes action"]:
     return Task.of(env, config).executable(learner.choose(config, learned, obs))
 
 
 def _evaluate(
-    env: StaticEnv, config: Config, root: jax.Array, state: AgentState, scores: Scores, now: Span
+    env: StaticEnv, config: Config, root: Array, state: AgentState, scores: Scores, span: Span
 ) -> Evaluation:
-    return evaluation.evaluate(env, config, root, state, now, scores)
+    return evaluation.evaluate(env, config, root, state, span, scores)

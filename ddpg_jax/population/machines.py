@@ -3,15 +3,16 @@
 import collections
 import platform
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ddpg_jax.backends import memory
 from ddpg_jax.backends.devices import available_devices
+from ddpg_jax.backends.types import JaxDevice
 from ddpg_jax.errors import InputError
 
 
 class Resources(NamedTuple):
-    """One process's devices, and the bytes that are free on each."""
+    """One process's host name, kind and number of devices, and free bytes on each device."""
 
     host: str
     kind: str
@@ -19,34 +20,43 @@ class Resources(NamedTuple):
     free: float
 
     @classmethod
-    def now(cls) -> "Resources":
-        own = available_devices()
-        return cls(platform.node(), own[0].device_kind, len(own), float(memory.free_bytes(own)))
+    def measure(cls) -> "Resources":
+        """Returns this process's resources at this moment."""
+        devices = available_devices()
+        free = float(memory.free_bytes(devices))
+        return cls(platform.node(), devices[0].device_kind, len(devices), free)
 
 
 class Machines(NamedTuple):
-    """`devices` are this process's, and each of the others has as many."""
+    """The hardware that every process of a sweep can count on.
 
-    devices: Sequence[Any]
+    Attributes:
+        devices: This process's devices. Each of the other processes has as many.
+        free: The free bytes of each accelerator, or of each process's share of its host.
+        processes: The number of processes.
+    """
+
+    devices: Sequence[JaxDevice]
     free: float
     processes: int = 1
 
     @classmethod
-    def of(cls, offers: Sequence[Resources], most_bytes: float) -> "Machines":
-        for rank, offer in enumerate(offers):
-            if offer.kind != offers[0].kind:
+    def of(cls, resources: Sequence[Resources], max_bytes: float) -> "Machines":
+        """Takes the minimum over every process's resources, which are listed by rank."""
+        for rank, process in enumerate(resources):
+            if process.kind != resources[0].kind:
                 raise InputError(
                     f"Every process needs the same kind of device, but process 0 has "
-                    f"{offers[0].kind} and process {rank} has {offer.kind}."
+                    f"{resources[0].kind} and process {rank} has {process.kind}."
                 )
-        devices = available_devices()[: min(offer.devices for offer in offers)]
-        on_host = collections.Counter(offer.host for offer in offers)
+        devices = available_devices()[: min(process.devices for process in resources)]
+        on_host = collections.Counter(process.host for process in resources)
         shares_memory = devices[0].platform == "cpu"
-        free = min(each.free / (on_host[each.host] if shares_memory else 1) for each in offers)
-        return cls(devices, min(free, most_bytes), len(offers))
+        free = min(x.free / (on_host[x.host] if shares_memory else 1) for x in resources)
+        return cls(devices, min(free, max_bytes), len(resources))
 
     @property
     def name(self) -> str:
-        """As a run folder records it."""
-        own = f"{len(self.devices)} x {self.devices[0].device_kind} ({platform.machine()})"
-        return own + f" in each of {self.processes} processes" * (self.processes > 1)
+        """The description that a run folder records."""
+        name = f"{len(self.devices)} x {self.devices[0].device_kind} ({platform.machine()})"
+        return f"{name} in each of {self.processes} processes" if self.processes > 1 else name

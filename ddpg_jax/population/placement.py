@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -14,7 +14,9 @@ from ddpg_jax.backends import programs
 from ddpg_jax.backends.devices import cores
 from ddpg_jax.backends.kernels import availability, perceptron
 from ddpg_jax.backends.kernels.shapes import Tiling
+from ddpg_jax.backends.types import JaxDevice, Jitted, PyTree
 from ddpg_jax.config.config import Config
+from ddpg_jax.errors import counted
 
 # The second-level cache of a recent core.
 _CACHE_BYTES = 2**20
@@ -24,29 +26,33 @@ _CPU_TILES = range(8, 17)
 _LARGE_PASS = 2**23
 AXIS = "members"
 
+# A placement in plain values, as a run folder records it.
+Layout = dict[str, Any]
+
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Each call trains `tile` members on each of `devices`. Every field affects rounding.
+    """Where a wave trains: each call runs `tile` members on each of `devices`.
 
     An accelerator wants one large batch. A CPU wants each core to have only the members whose
     networks fit in its cache. Host threads give it that with JAX's one CPU device, so no setting
-    has to be made before JAX starts.
+    has to be made before JAX starts. Every field affects rounding.
 
     Attributes:
-        tiling: Of the fused kernels, or None for XLA's.
+        tuned: Whether the programs use the CPU compiler options of `backends.programs`.
+        tiling: The block sizes of the fused kernels, or None for XLA's kernels.
     """
 
-    devices: tuple[Any, ...]
+    devices: tuple[JaxDevice, ...]
     tile: int
     tuned: bool
     tiling: Tiling | None = None
 
     @classmethod
     def choose(
-        cls, config: Config, members: int, devices: Sequence[Any], fitting: int, tuned: bool
+        cls, config: Config, members: int, devices: Sequence[JaxDevice], fitting: int, tuned: bool
     ) -> Self:
-        """`fitting` members fit in one accelerator's memory, or in the host's."""
+        """Places `members`, of which `fitting` fit in one accelerator's or the host's memory."""
         if devices[0].platform != "cpu":
             devices = tuple(devices[:members])
             per_device = _divide_up(members, len(devices))
@@ -81,45 +87,46 @@ class Placement:
 
     @property
     def sharding(self) -> jax.NamedSharding:
-        """For arrays whose first axis is a wave's members."""
+        """The sharding of arrays whose first axis is a wave's members."""
         return jax.NamedSharding(jax.sharding.Mesh(np.array(self.devices), AXIS), jax.P(AXIS))
 
-    def in_wave(self, tree: Any) -> Any:
-        """The shapes that one member's arrays have in a wave."""
+    def wave_shapes(self, tree: PyTree) -> PyTree:
+        """Returns the shapes and shardings that one member's arrays have in a wave."""
         size, sharding = self.wave_size, self.sharding
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype, sharding=sharding), tree
         )
 
-    def jit(self, function: Callable[..., Any], **settings: Any) -> Any:
+    def jit(self, function: Callable[..., PyTree], **settings: Any) -> Jitted:
         """`jax.jit`, with this placement's kernels and compiler options."""
 
         @functools.wraps(function)
-        def with_kernels(*args: Any) -> Any:
+        def with_kernels(*args: PyTree) -> PyTree:
             with perceptron.using(self.tiling):
                 return function(*args)
 
         return programs.jit(with_kernels, self.tuned, self.devices[0].platform == "gpu", **settings)
 
-    def spread(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Maps `function(own, shared)` over the first axis of `own`, with no communication."""
+    def map_members(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """Maps `function(per_member, shared)` over a wave's members, with no communication."""
 
-        def alone(own: Any, shared: Any) -> Any:
+        def alone(per_member: PyTree, shared: PyTree) -> PyTree:
             # XLA's CPU kernels are faster for a matmul than for a batch of one.
-            result = function(jax.tree.map(lambda x: x[0], own), shared)
+            result = function(jax.tree.map(lambda x: x[0], per_member), shared)
             return jax.tree.map(lambda x: x[None], result)
 
         return self.on_each_device(alone if self.tile == 1 else jax.vmap(function, (0, None)))
 
-    def on_each_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For `function(tile, shared)`."""
-        specs: Any = {"in_specs": (jax.P(AXIS), jax.P()), "out_specs": jax.P(AXIS)}
+    def on_each_device(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """Runs `function(tile, shared)` on each device, with its own tile of members."""
+        specs: dict[str, Any] = {"in_specs": (jax.P(AXIS), jax.P()), "out_specs": jax.P(AXIS)}
         return jax.shard_map(function, mesh=self.sharding.mesh, check_vma=False, **specs)
 
     def describe(self, workers: int) -> str:
+        """Names the hardware that so many worker threads will use, for a progress message."""
         if self.on_cpu:
             used = min(workers * len(self.devices), cores()) if self.tuned else cores()
-            where = f"{used} CPU core{'s' * (used > 1)}"
+            where = counted(used, "CPU core")
         else:
             where = f"{len(self.devices)} x {self.devices[0].device_kind}"
         if self.tiling:
@@ -127,14 +134,15 @@ class Placement:
         return f"{where} with XLA kernels" if self.devices[0].platform == "gpu" else where
 
 
-def layout_of(placement: Placement) -> dict[str, Any]:
-    """What a run folder records of a placement."""
+def layout_of(placement: Placement) -> Layout:
+    """Returns what a run folder records of a placement."""
     kind, count = placement.devices[0].device_kind, len(placement.devices)
     layout = {"device": kind, "devices": count, "tile": placement.tile, "tuned": placement.tuned}
     return layout | ({"kernels": placement.tiling._asdict()} if placement.tiling else {})
 
 
-def placed_as(layout: Mapping[str, Any], devices: Sequence[Any]) -> Placement:
+def placed_as(layout: Layout, devices: Sequence[JaxDevice]) -> Placement:
+    """Inverts `layout_of`, as far as these devices allow."""
     tuned = layout["tuned"] and programs.can_tune(devices[0].platform)
     is_fused = "kernels" in layout and not availability.obstacle(devices[0])
     tiling = Tiling(**layout["kernels"]) if is_fused else None
@@ -142,21 +150,30 @@ def placed_as(layout: Mapping[str, Any], devices: Sequence[Any]) -> Placement:
 
 
 def workers(waves: int, lanes: int) -> int:
-    """A few more workers than lanes take turns, where the last waves would leave some idle."""
+    """Returns how many threads should train `waves` waves, if `lanes` keep the hardware busy.
+
+    It is a few more than `lanes` where the last waves would otherwise leave some lanes idle.
+    """
     counts = range(min(lanes, waves), waves + 1)
     return next(n for n in counts if not 0 < waves % n < lanes)
 
 
 def working_bytes(config: Config) -> int:
-    """For each network, five copies of its weights and about four of a layer's activations."""
+    """Estimates the memory that one member's update touches.
+
+    Each network counts five copies of its weights and about four of a layer's activations.
+    """
     width = max(*config.hidden, *(config.actor_hidden or ()), config.atoms or 1)
     layers = RESIDUAL_EXPANSION * len(config.hidden) if config.architecture == "residual" else 1
-    each = 5 * _inner_weights(config) + 4 * config.batch_size * width * layers
-    return 4 * (1 + config.critics) * each
+    per_network = 5 * _inner_weights(config) + 4 * config.batch_size * width * layers
+    return 4 * (1 + config.critics) * per_network
 
 
 def should_tune(config: Config, members: int, platform: str) -> bool:
-    """Tuned programs keep to one core, which suits all but a large member with cores to spare."""
+    """Returns whether to compile for a single core.
+
+    That suits all but a large member with cores to spare.
+    """
     is_large = config.batch_size * _inner_weights(config) >= _LARGE_PASS
     return programs.can_tune(platform) and not (is_large and 2 * members <= cores())
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array, Int, Shaped
 
 from ddpg_jax.agent.agent import AgentState, TrainState
 from ddpg_jax.buffers.priorities import Priorities
@@ -18,36 +19,51 @@ from ddpg_jax.errors import InputError
 _BLOCK_BYTES = 2**26
 _PRIORITIES, _LARGEST = "priorities", "largest_priority"
 
+_Block = Shaped[np.ndarray, "members rows width"]
+_Replay = Shaped[Array, "members capacity width"]
+
 
 class Snapshot(NamedTuple):
-    """Each array has the members on its first axis. `replay` holds only the filled rows."""
+    """The state of a batch of agents in host memory. Each array's first axis is the members.
+
+    Attributes:
+        steps: The environment steps that each has taken.
+        capacity: The rows of each replay buffer.
+        cursor: The write position in those buffers.
+        history: The `[members, evals]` columns of their evaluations.
+        arrays: The leaves of `AgentState` by path, without the replay buffer's rows.
+        replay: The filled rows, in consecutive blocks. It may be iterable only once.
+    """
 
     steps: int
     capacity: int
     cursor: Cursor
     history: dict[str, np.ndarray]
     arrays: dict[str, np.ndarray]
-    replay: Iterable[np.ndarray]
+    replay: Iterable[_Block]
 
     @classmethod
     def from_message(cls, message: Sequence[Any]) -> "Snapshot":
+        """Inverts `as_message`."""
         sent = cls(*message)
         return sent._replace(cursor=Cursor(*sent.cursor))
 
     def as_message(self) -> Sequence[Any]:
+        """Returns plain data that can be sent to another process."""
         return self._replace(replay=list(self.replay))
 
     def without(self, row: int) -> "Snapshot":
+        """Returns the snapshot with one member removed."""
         dropped = functools.partial(np.delete, obj=row, axis=0)
         history, arrays = jax.tree.map(dropped, (self.history, self.arrays))
         return self._replace(history=history, arrays=arrays, replay=map(dropped, self.replay))
 
 
 def take(state: TrainState, count: int, history: dict[str, np.ndarray]) -> Snapshot:
-    """Of the first `count` agents. Replay is read as it is iterated over."""
+    """Takes a snapshot of the first `count` agents. Replay is copied as it is iterated over."""
     rows, filled = state.agent.replay.rows, state.cursor.filled
 
-    def blocks() -> Iterator[np.ndarray]:
+    def blocks() -> Iterator[_Block]:
         capacity = rows.shape[1]
         length = max(_BLOCK_BYTES * capacity // rows.nbytes, 1)
         for start in range(0, filled, length):
@@ -62,21 +78,25 @@ def take(state: TrainState, count: int, history: dict[str, np.ndarray]) -> Snaps
 
 
 def take_one(state: TrainState, history: dict[str, np.ndarray]) -> Snapshot:
+    """Takes a snapshot of a single agent, as a batch of one."""
     return take(jax.tree.map(lambda x: jax.numpy.asarray(x)[None], state), 1, history)
 
 
 def joined(snapshots: Sequence[Snapshot]) -> Snapshot:
-    """Of several batches at one step, as one."""
+    """Concatenates the members of several snapshots that were taken at the same step."""
     if len(snapshots) == 1:
         return snapshots[0]
-    parts = [(each.history, each.arrays) for each in snapshots]
-    history, arrays = jax.tree.map(lambda *each: np.concatenate(each), *parts)
-    replay = _joined_blocks([iter(each.replay) for each in snapshots])
+    parts = [(snapshot.history, snapshot.arrays) for snapshot in snapshots]
+    history, arrays = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+    replay = _joined_blocks([iter(snapshot.replay) for snapshot in snapshots])
     return snapshots[0]._replace(history=history, arrays=arrays, replay=replay)
 
 
-def _joined_blocks(sources: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
-    """Their blocks end at different rows, since they were cut from waves of different sizes."""
+def _joined_blocks(sources: Sequence[Iterator[_Block]]) -> Iterator[_Block]:
+    """Concatenates members block by block.
+
+    The sources' blocks end at different rows, since they were cut from waves of different sizes.
+    """
     rests: list[Any] = [next(source, None) for source in sources]
     while rests[0] is not None:
         length = min(rest.shape[1] for rest in rests)
@@ -88,14 +108,14 @@ def _joined_blocks(sources: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarr
 
 
 def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:
-    """Fills `blank`, which is used up. It may have more rows of replay, and spare agents."""
+    """Fills `blank`, which is donated. It may have more rows of replay, and spare agents."""
     rows, expected = blank.replay.rows, _without_replay(blank)
 
-    def placed(array: np.ndarray) -> jax.Array:
+    def placed(array: np.ndarray) -> Array:
         padded = array[np.minimum(np.arange(len(rows)), len(array) - 1)]
         return jax.device_put(padded, rows.sharding)
 
-    def like(name: str, leaf: jax.Array) -> jax.Array:
+    def like(name: str, leaf: Array) -> Array:
         array, data = snapshot.arrays.get(name), _data(leaf)
         if array is None or (array.shape[1:], array.dtype) != (data.shape[1:], data.dtype):
             raise InputError(f"The stored state does not fit this run: {name} differs.")
@@ -120,27 +140,29 @@ _trees = jax.jit(jax.vmap(Priorities.of))
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _read_rows(rows: jax.Array, start: jax.Array, length: int) -> jax.Array:
+def _read_rows(rows: _Replay, start: Int[Array, ""], length: int) -> Array:
     return jax.lax.dynamic_slice_in_dim(rows, start, length, 1)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _write_rows(rows: jax.Array, block: jax.Array, start: jax.Array) -> jax.Array:
+def _write_rows(rows: _Replay, block: Array, start: Int[Array, ""]) -> _Replay:
     return jax.lax.dynamic_update_slice_in_dim(rows, block, start, 1)
 
 
-def _with_replay(state: AgentState, rows: Any, priorities: Any) -> AgentState:
+def _with_replay(
+    state: AgentState, rows: Array | None, priorities: Priorities | None
+) -> AgentState:
     return state.replace(replay=state.replay.replace(rows=rows, priorities=priorities))
 
 
-def _without_replay(state: AgentState) -> dict[str, jax.Array]:
+def _without_replay(state: AgentState) -> dict[str, Array]:
     leaves = jax.tree.leaves_with_path(_with_replay(state, None, None))
     return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
 
 
-def _is_key(leaf: jax.Array) -> bool:
+def _is_key(leaf: Array) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _data(leaf: jax.Array) -> jax.Array:
+def _data(leaf: Array) -> Array:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf

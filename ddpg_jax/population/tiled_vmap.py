@@ -1,4 +1,4 @@
-"""What a user's own `vmap` does to `train` on a CPU: members take turns, a tile at a time.
+"""Tiling a user's own `vmap` of `train` on a CPU, so that only a few members run at a time.
 
 In one batch, every kernel would sweep all members' networks through the cache.
 """
@@ -10,7 +10,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from ddpg_jax.backends.types import PyTree
 
@@ -19,7 +19,7 @@ Output = TypeVar("Output")
 
 
 def vmaps_over(tree: PyTree) -> list[int]:
-    """The size of each `vmap` that maps any of these arrays, inside the nearest `jit`."""
+    """Returns the size of each `vmap` that maps any of these arrays, inside the nearest `jit`."""
     sizes: list[int] = []
 
     @jax.custom_batching.custom_vmap
@@ -42,7 +42,7 @@ def in_tiles(run: Callable[[Input], Output], inputs: Input, tile: int, vmaps: in
         run: It must not close over anything that those `vmap`s map.
         inputs: A pytree of arrays.
         tile: The most members to take at once.
-        vmaps: How many there are. A rule for one more would be left over, and stop `checkify`.
+        vmaps: The number of those `vmap`s. A spare batching rule would break `checkify`.
     """
     run = jax.jit(run)
     if run.trace(inputs).jaxpr.effects:  # A mean over the members, say, which needs them all.
@@ -54,6 +54,7 @@ def in_tiles(run: Callable[[Input], Output], inputs: Input, tile: int, vmaps: in
 
 
 def _with_rules(run: Callable[[Input], Output], tile: int, vmaps: int) -> Callable[[Input], Output]:
+    """Gives `run` a custom batching rule for each of `vmaps` enclosing `vmap`s."""
     if not vmaps:
         return run
     with_rule = jax.custom_batching.custom_vmap(run)
@@ -61,28 +62,28 @@ def _with_rules(run: Callable[[Input], Output], tile: int, vmaps: int) -> Callab
     @with_rule.def_vmap
     def rule(members: int, is_batched: Sequence[PyTree], inputs: Input) -> tuple[Output, PyTree]:
         is_known = not jax.export.is_symbolic_dim(members)
-        turns = max(-(-members // tile), 1) if is_known else 1
-        in_turns = functools.partial(_in_turns, run, members, turns, is_batched[0])
+        tiles = max(-(-members // tile), 1) if is_known else 1
+        looped = functools.partial(_loop_over_tiles, run, members, tiles, is_batched[0])
         # An outer `vmap` gets what room is left in a tile.
         left = max(tile // max(members, 1), 1) if is_known else 1
-        outputs = _with_rules(jax.jit(in_turns), left, vmaps - 1)(inputs)
+        outputs = _with_rules(jax.jit(looped), left, vmaps - 1)(inputs)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     return with_rule
 
 
-def _in_turns(
-    run: Callable[[Input], Output], members: int, turns: int, is_batched: PyTree, inputs: Input
+def _loop_over_tiles(
+    run: Callable[[Input], Output], members: int, tiles: int, is_batched: PyTree, inputs: Input
 ) -> Output:
-    """`vmap(run)`, as a loop that writes each tile's outputs in place."""
-    size = -(-members // turns)
+    """Computes `vmap(run)` as a loop over `tiles` tiles, writing their outputs in place."""
+    size = -(-members // tiles)
     axes = jax.tree.map(lambda batched: 0 if batched else None, is_batched)
     run_tile = jax.vmap(run, (axes,))
-    if turns == 1:
+    if tiles == 1:
         return run_tile(inputs)
 
-    def take_turn(turn: Array, outputs: Output) -> Output:
-        first = jnp.minimum(turn * size, members - size)  # The last tile may repeat a few members.
+    def body(index: Int[Array, ""], outputs: Output) -> Output:
+        first = jnp.minimum(index * size, members - size)  # The last tile may repeat a few members.
 
         def read(x: Array, batched: bool) -> Array:
             return lax.dynamic_slice_in_dim(x, first, size) if batched else x
@@ -93,4 +94,4 @@ def _in_turns(
         return jax.tree.map(write, outputs, run_tile(jax.tree.map(read, inputs, is_batched)))
 
     blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(run_tile, inputs))
-    return lax.fori_loop(0, turns, take_turn, blank)
+    return lax.fori_loop(0, tiles, body, blank)

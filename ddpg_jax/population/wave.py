@@ -1,12 +1,13 @@
-"""Members that train in the same calls, and what they have in common wherever they are stepped."""
+"""A wave is a batch of agents that train in the same compiled calls."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Shaped, UInt32
 
 from ddpg_jax.agent import agent
 from ddpg_jax.agent.agent import AgentState, TrainState
@@ -14,7 +15,9 @@ from ddpg_jax.agent.evaluation import Evaluation
 from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm import learner
 from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.backends import programs
 from ddpg_jax.backends.jax_internals import PerThread
+from ddpg_jax.backends.types import Jitted, PyTree
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.population import rows, snapshot
@@ -24,46 +27,68 @@ from ddpg_jax.population.snapshot import Snapshot
 # Long enough to hide the host's work between chunks, short enough for Ctrl-C and progress.
 CHUNK_SECONDS = 0.4
 
+# Evaluation results by name: "step", "return", "diverged" and the metrics.
+History = dict[str, Shaped[np.ndarray, "members evals"]]
+
 
 class Member(NamedTuple):
-    """What tells one agent from another: a prepared configuration and a root key."""
+    """What distinguishes one agent from another: its prepared configuration and its root key."""
 
     config: Config
-    root: Any
+    root: UInt32[Any, " 2"]
 
 
 class Population(abc.ABC):
-    """The programs for members like `example` but for seeds and traced numbers. Slow to make."""
+    """The compiled programs for members that differ from `example` only in seeds and numbers.
+
+    Creating a population compiles, so one is shared by all the waves that it can train.
+    """
 
     def __init__(
         self, env: StaticEnv, schedule: Schedule, example: Member, placement: Placement
     ) -> None:
         self.env, self.schedule, self.example, self.placement = env, schedule, example, placement
         self._x64 = jax.enable_x64.value
-        self.programs = jax.tree.map(PerThread, self._compile(placement.in_wave(example)))
+        self.programs = jax.tree.map(PerThread, self._compile(placement.wave_shapes(example)))
 
     @abc.abstractmethod
-    def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "Wave": ...
+    def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "Wave":
+        """Starts a wave of these members, from a snapshot if one is given."""
 
     def settings(self) -> AbstractContextManager[Any]:
-        """JAX's settings belong to the thread that made them. This carries them to a worker."""
+        """Applies the creating thread's JAX settings, which a worker does not inherit."""
         return jax.enable_x64(self._x64)
 
     def padded(self, members: Sequence[Member]) -> list[Member]:
-        """A short wave is filled with copies of its last."""
+        """Fills a short wave with copies of its last member."""
         return [*members, *[members[-1]] * (self.placement.wave_size - len(members))]
 
     def stack(self, members: Sequence[Member]) -> Member:
+        """Stacks the members along a new first axis, padded and on their devices."""
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *self.padded(members))
         with self.settings():
             return jax.device_put(stacked, self.placement.sharding)
 
     @abc.abstractmethod
-    def _compile(self, members: Member) -> Any:
-        """The programs, among them `init`. Traces on this thread, under the user's JAX settings."""
+    def _compile(self, members: Member) -> PyTree:
+        """Compiles the programs, `init` among them.
+
+        It traces on this thread, so that the user's JAX settings apply.
+        """
 
 
 class Wave(AbstractContextManager["Wave"]):
+    """The training state of a batch of members, which advances a chunk at a time.
+
+    A chunk is a fraction of a second of training. Between chunks the host can save or stop.
+
+    Attributes:
+        state: The members' states, stacked and padded to the placement's `wave_size`.
+        step: The vector steps that each member has taken.
+        generation: The number of evaluations so far.
+        remembers_divergence: Whether a member that once diverged stays marked as diverged.
+    """
+
     remembers_divergence = True
 
     def __init__(
@@ -73,8 +98,8 @@ class Wave(AbstractContextManager["Wave"]):
         self._count, self._members = len(members), population.stack(members)
         self.population, self._config = population, population.example.config
         self.state: AgentState = self._programs.init(self._members)
-        self._history: list[dict[str, np.ndarray]] = []
-        self.step = self.generation = 0  # The second counts evaluations.
+        self._history: list[History] = []
+        self.step = self.generation = 0
         if start is not None:
             with population.settings():
                 self.state = snapshot.restore(self.state, start)
@@ -89,10 +114,10 @@ class Wave(AbstractContextManager["Wave"]):
         """Releases whatever the wave holds on the host."""
 
     def recover(self) -> None:
-        """After a simulator's error: goes on as a resumed wave would."""
+        """Prepares to continue after a simulator's error, as a resumed wave would."""
 
     @property
-    def owes_evaluation(self) -> bool:
+    def needs_evaluation(self) -> bool:
         return not self.is_done and self.step == self._schedule.stops[self.generation]
 
     @property
@@ -100,46 +125,47 @@ class Wave(AbstractContextManager["Wave"]):
         return self.generation == len(self._schedule.stops)
 
     @abc.abstractmethod
-    def train_chunk(self, limit: int | None = None) -> dict[str, np.ndarray] | None:
-        """Trains for a moment, not past `limit`. Returns any evaluations that this reached."""
+    def train_chunk(self, limit: int | None = None) -> History | None:
+        """Trains one chunk, up to step `limit` at most. Returns any evaluations in it."""
 
     def reassign(self, members: Sequence[Member]) -> None:
-        """Gives the members other traced numbers."""
+        """Changes the members' traced hyperparameters, and keeps their states."""
         self._members = self.population.stack(members)
 
-    def copy_in(self, row: int, source: "Wave", source_row: int) -> None:
-        """Gives a member the whole state of another, without leaving the devices."""
+    def copy_member(self, row: int, source: "Wave", source_row: int) -> None:
+        """Overwrites a member's whole state with another's, without leaving the devices."""
         with self.population.settings():
             self._set_row(row, source._row(source_row))
 
     def snapshot(self) -> Snapshot:
-        """Valid until the wave trains again."""
-        return snapshot.take(self._placed(self.state), self._count, self.history())
+        """Returns the members' states, which are valid until the wave trains again."""
+        return snapshot.take(self._train_state(self.state), self._count, self.history())
 
-    def snapshot_of(self, row: int) -> Snapshot:
-        return snapshot.take(self._placed(self._row(row)), 1, {})
+    def snapshot_member(self, row: int) -> Snapshot:
+        """Returns one member's state, without its history."""
+        return snapshot.take(self._train_state(self._row(row)), 1, {})
 
-    def restore_to(self, row: int, saved: Snapshot) -> None:
-        """Gives a member the state of one that is in another process."""
+    def restore_member(self, row: int, saved: Snapshot) -> None:
+        """Overwrites a member's state with a snapshot from another process."""
         self._set_row(row, snapshot.restore(self._row(row), saved))
 
     def _row(self, row: int) -> AgentState:
         return rows.read(self.population.placement, self.state, row)
 
     def _set_row(self, row: int, state: AgentState) -> None:
-        self.state = rows.written(self.population.placement, self.state, row, state)
+        self.state = rows.write(self.population.placement, self.state, row, state)
 
-    def _placed(self, state: AgentState) -> TrainState:
+    def _train_state(self, state: AgentState) -> TrainState:
         steps = self.step * self._schedule.num_envs
         return TrainState(state, steps, self._schedule.cursor(self.step))
 
     def policies(self) -> Policy:
-        """The members' policies, stacked on the host."""
+        """Returns the members' policies, stacked on the host."""
         policy = learner.policy(self._config, self.state.learner)
         return jax.tree.map(lambda x: np.array(x)[: self._count], policy)
 
-    def _record(self, evaluations: Evaluation, stops: Sequence[int]) -> dict[str, np.ndarray]:
-        """Takes `[members, evaluations]` arrays, of which the first few were made at `stops`."""
+    def _record(self, evaluations: Evaluation, stops: Sequence[int]) -> History:
+        """Appends evaluations to the history. Only the first `len(stops)` columns are used."""
         count, used = self._count, len(stops)
         columns = {name: np.array(x)[:count, :used] for name, x in evaluations.columns().items()}
         remembers = self._history and self.remembers_divergence
@@ -150,13 +176,29 @@ class Wave(AbstractContextManager["Wave"]):
         self.generation += used
         return columns
 
-    def history(self) -> dict[str, np.ndarray]:
+    def history(self) -> History:
+        """Returns all evaluations so far."""
         names = self._history[-1] if self._history else ()
-        return {name: np.concatenate([h[name] for h in self._history], 1) for name in names}
+        return {name: np.concatenate([chunk[name] for chunk in self._history], 1) for name in names}
 
 
-def jit_init(placement: Placement) -> Any:
+def history_rows(history: History, row: int = 0) -> list[dict[str, Any]]:
+    """Returns one member's evaluations, each as the dict that a callback gets."""
+    evaluations = zip(*(column[row].tolist() for column in history.values()), strict=True)
+    return [dict(zip(history, values, strict=True)) for values in evaluations]
+
+
+def program_key(env: StaticEnv, schedule: Schedule, config: Config) -> Hashable:
+    """Returns a key that is equal for runs that can share a compiled program."""
+    return env, schedule.capacity, programs.structure(config)
+
+
+def jit_init(placement: Placement) -> Jitted:
+    """Returns the jitted function that initialises every member of a wave."""
+
     def init(env: StaticEnv, capacity: int, members: Member) -> AgentState:
-        return placement.spread(lambda own, _: agent.init(env, capacity, *own))(members, None)
+        return placement.map_members(lambda member, _: agent.init(env, capacity, *member))(
+            members, None
+        )
 
     return placement.jit(init, static_argnums=(0, 1))

@@ -1,12 +1,14 @@
-"""Which fields mattered to a sweep, by an additive model of how its runs ranked."""
+"""Hyperparameter importance, from an additive regression of the runs' ranks on their settings."""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from ddpg_jax.config.settings import identity
+from ddpg_jax.runs.axes import Setting
 from ddpg_jax.runs.plan import Plan
 
 _MOST_PIECES = 4
@@ -14,64 +16,72 @@ _ROWS_PER_TERM = 4
 # A grid axis with more numbers than this gets a smooth curve, and one with more names is left out.
 _MOST_LEVELS, _MOST_NAMES = 16, 256
 _MOST_ROWS = 20_000
-# In standing, which runs from 0 for the worst run to 1 for the best.
+# Values within this much of the best one's standing (normalised rank) count as good.
 _AS_GOOD = 0.1
 _NEGLIGIBLE = 0.05
-# How often a field that does nothing may be taken to matter.
-_CHANCE = 0.01
+# How often a hyperparameter that does nothing may be taken to matter.
+_SIGNIFICANCE = 0.01
 # Where most leaders contradict the fit, so many of them can give advice in its place.
 _FEWEST_LEADERS = 5
 _USUAL_LEADERS, _MOST_LEADERS = 10, 100
 
 
 class Effect(NamedTuple):
-    """One field's part in the ranking.
+    """One hyperparameter's effect on standing, a run's rank from 0 (worst) to 1 (best).
 
     Attributes:
-        importance: The share of the variance in standing that only this field explains. It is 0
-            if the other fields leave nearly none, and NaN if there is too little evidence.
-        values: Those that were tried, or a fine ladder between the outermost.
-        standing: The model's for each of `values`, with the other fields averaged.
+        field: The hyperparameter's name.
+        importance: The share of the variance in standing that only this field explains. It is 0 if
+            the other fields leave nearly none, and NaN if there is too little evidence.
+        values: The values that were tried, or a fine grid between the outermost.
+        standing: The model's prediction at each of `values`, with the other fields averaged.
         good: The values that are about as good as the best, or none with too little evidence.
+        is_ordered: Whether the values are numbers.
         edge: "low" or "high", if the field matters and its best values reach that end.
+        best: The best value.
     """
 
     field: str
     importance: float
     values: Sequence[Any]
-    standing: np.ndarray
+    standing: Float[np.ndarray, " values"]
     good: Sequence[Any]
     is_ordered: bool
     edge: str | None
-    best: Any
+    best: Setting
 
 
 class _Field(NamedTuple):
-    """A basis at each of `values`, and at each configuration.
+    """One hyperparameter's terms in the regression.
 
     Attributes:
-        shares: Where each of `values` lies between the lowest and the highest.
+        grid: The basis functions at each of `values`.
+        rows: The basis functions at each run's value.
+        positions: Where each of `values` lies between the lowest and the highest.
         leaders: For each leading configuration, best first, the index of its value.
     """
 
     name: str
     values: Sequence[Any]
     is_ordered: bool
-    ladder: np.ndarray
-    rows: np.ndarray
-    shares: np.ndarray
-    leaders: np.ndarray
+    grid: Float[np.ndarray, "values terms"]
+    rows: Float[np.ndarray, "runs terms"]
+    positions: Float[np.ndarray, " values"]
+    leaders: Int[np.ndarray, " leaders"]
 
 
 def effects(
-    plan: Plan, ranked: np.ndarray, standing: np.ndarray, ranking: np.ndarray
+    plan: Plan,
+    ranked: Int[np.ndarray, " runs"],
+    standing: Float[np.ndarray, " runs"],
+    ranking: np.ndarray,
 ) -> list[Effect]:
-    """One for each field that varies, the weightiest first.
+    """Returns the effect of each hyperparameter that varies, the most important first.
 
     Args:
-        plan: Of the sweep.
+        plan: The sweep's plan.
         ranked: The configuration of each run, best first.
-        standing: Of each of those runs.
+        standing: The standing of each of those runs.
         ranking: The configurations, from the winner down.
     """
     stride = -(-len(ranked) // _MOST_ROWS) or 1
@@ -81,25 +91,25 @@ def effects(
     if len(ranked) < 2 or not (fields := list(_fields(plan, ranked, leaders))):
         return []
     whole, found = _fit(fields, standing), []
-    noise, total = whole.error / max(whole.spare, 1), standing.var() * len(standing)
+    noise, total = whole.error / max(whole.dof, 1), standing.var() * len(standing)
     first = 0
     for field in fields:
-        own = slice(first, first := first + field.rows.shape[1])
+        block = slice(first, first := first + field.rows.shape[1])
         without = _fit([other for other in fields if other is not field], standing)
-        gain, terms = without.error - whole.error, without.spare - whole.spare
-        curve = standing.mean() + (field.ladder - field.rows.mean(0)) @ whole.weights[own]
+        gain, terms = without.error - whole.error, without.dof - whole.dof
+        curve = standing.mean() + (field.grid - field.rows.mean(0)) @ whole.weights[block]
         importance, best = math.nan, int(curve.argmax())
         is_good = np.zeros(len(curve), bool)
-        if _is_beyond_chance(gain, terms, noise, whole.spare):
+        if _is_significant(gain, terms, noise, whole.dof):
             importance = float((gain - terms * noise) / total)
-            from_peak = field.ladder - field.ladder[best]
-            variance = noise * ((from_peak @ whole.covariance[own, own]) * from_peak).sum(1)
+            from_peak = field.grid - field.grid[best]
+            variance = noise * ((from_peak @ whole.covariance[block, block]) * from_peak).sum(1)
             is_near = curve >= curve[best] - np.maximum(_AS_GOOD, 2 * np.sqrt(abs(variance)))
             best, is_good = _reconciled(field, best, is_near)
-            if is_good.all() and np.ptp(curve) > _AS_GOOD:  # They differ, but it is unclear how.
+            if is_good.all() and np.ptp(curve) > _AS_GOOD:  # The values differ, unclearly.
                 is_good = ~is_good
-        elif min(terms, whole.spare) > 0 and (
-            without.error / without.spare < _NEGLIGIBLE * standing.var(ddof=1)
+        elif min(terms, whole.dof) > 0 and (
+            without.error / without.dof < _NEGLIGIBLE * standing.var(ddof=1)
         ):
             # The others leave it nothing to explain, even in one environment or with another field.
             importance, is_good = 0.0, ~is_good
@@ -111,42 +121,48 @@ def effects(
 
 
 def _reconciled(field: _Field, best: int, is_good: np.ndarray) -> tuple[int, np.ndarray]:
-    """The fit's best and good values, made to hold the winner's and those of most leaders.
+    """Adjusts the fit's best and good values to include the winner's and most leaders'.
 
     The fit can favour safe values that are never the best, or under halving those that learn early.
     """
-    places, leaders = np.arange(len(field.values)), field.leaders
+    levels, leaders = np.arange(len(field.values)), field.leaders
     if is_good[leaders].mean() <= 0.5:
         if len(leaders) < _FEWEST_LEADERS:
             return best, np.zeros_like(is_good)
         if not field.is_ordered:
-            return int(np.bincount(leaders).argmax()), np.isin(places, leaders)
+            return int(np.bincount(leaders).argmax()), np.isin(levels, leaders)
         low, best, high = np.quantile(leaders, [0.1, 0.5, 0.9], method="nearest").tolist()
-        is_good = (low <= places) & (places <= high)
+        is_good = (low <= levels) & (levels <= high)
     winner = leaders[0]
-    nearest = min(places[is_good], key=lambda x: abs(x - winner)) if field.is_ordered else winner
-    return best, is_good | ((min(winner, nearest) <= places) & (places <= max(winner, nearest)))
+    nearest = min(levels[is_good], key=lambda x: abs(x - winner)) if field.is_ordered else winner
+    return best, is_good | ((min(winner, nearest) <= levels) & (levels <= max(winner, nearest)))
 
 
 def _edge(field: _Field, is_good: np.ndarray) -> str | None:
     if not field.is_ordered or is_good.all():
         return None
-    winner, middle = field.shares[field.leaders[0]], np.median(field.shares[field.leaders])
+    winner, middle = field.positions[field.leaders[0]], np.median(field.positions[field.leaders])
     if is_good[0] and middle < 0.2 and winner < 0.5:
         return "low"
     return "high" if is_good[-1] and middle > 0.8 and winner > 0.5 else None
 
 
 class _Fit(NamedTuple):
-    """`covariance` is the weights' for a noise of 1, and `spare` the degrees of freedom left."""
+    """A least-squares fit.
 
-    weights: np.ndarray
-    covariance: np.ndarray
+    Attributes:
+        covariance: The covariance of the weights, for noise of variance 1.
+        error: The residual sum of squares.
+        dof: The residual degrees of freedom.
+    """
+
+    weights: Float[np.ndarray, " terms"]
+    covariance: Float[np.ndarray, "terms terms"]
     error: float
-    spare: int
+    dof: int
 
 
-def _fit(fields: Sequence[_Field], standing: np.ndarray) -> _Fit:
+def _fit(fields: Sequence[_Field], standing: Float[np.ndarray, " runs"]) -> _Fit:
     basis = np.hstack([np.empty((len(standing), 0)), *(field.rows for field in fields)])
     basis, centred = basis - basis.mean(0), standing - standing.mean()
     covariance = np.linalg.pinv(gram := basis.T @ basis, 1e-10, hermitian=True)
@@ -155,13 +171,13 @@ def _fit(fields: Sequence[_Field], standing: np.ndarray) -> _Fit:
     return _Fit(weights, covariance, error, len(basis) - 1 - rank)
 
 
-def _is_beyond_chance(gain: float, terms: int, noise: float, spare: int) -> bool:
-    """By an F test."""
+def _is_significant(gain: float, terms: int, noise: float, dof: int) -> bool:
+    """Returns whether an F test finds that `terms` more terms explain a real `gain`."""
     from scipy import special  # Slow to import.
 
-    if min(terms, spare) < 1 or gain < 1e-9:
+    if min(terms, dof) < 1 or gain < 1e-9:
         return False
-    return bool(special.fdtrc(terms, spare, gain / terms / max(noise, 1e-12)) < _CHANCE)
+    return bool(special.fdtrc(terms, dof, gain / terms / max(noise, 1e-12)) < _SIGNIFICANCE)
 
 
 def _fields(plan: Plan, ranked: np.ndarray, leaders: np.ndarray) -> Iterator[_Field]:
@@ -175,27 +191,29 @@ def _fields(plan: Plan, ranked: np.ndarray, leaders: np.ndarray) -> Iterator[_Fi
         is_ordered = all(type(value) in (int, float) for value in tried.values())
         if len(tried) < 2 or (len(tried) > _MOST_NAMES and not is_ordered):
             continue
-        if (own := ranges.get(name)) and own.kind != "choice":
-            span = own.share(min(tried.values())), own.share(max(tried.values()))
-            ladder = sorted({*map(own.at, np.linspace(*span, 41).tolist()), *leading})
-            places, steps = (np.array([*map(own.share, each)]) for each in (values, ladder))
-            basis = _splines(steps, pieces), _splines(places[indices], pieces)
+        if (range_ := ranges.get(name)) and range_.kind != "choice":
+            span = range_.to_unit(min(tried.values())), range_.to_unit(max(tried.values()))
+            grid = sorted({*map(range_.from_unit, np.linspace(*span, 41).tolist()), *leading})
+            units, steps = (np.array([*map(range_.to_unit, x)]) for x in (values, grid))
+            basis = _splines(steps, pieces), _splines(units[indices], pieces)
         else:
-            ladder = sorted(tried.values()) if is_ordered else list(tried.values())
-            steps = np.linspace(0, 1, len(ladder))
-            is_fine = is_ordered and len(ladder) > _MOST_LEVELS
-            by_level = _splines(steps, _MOST_PIECES) if is_fine else np.eye(len(ladder))
-            basis = by_level, by_level[_levels(ladder, values)[indices]]
-        shares = (steps - steps[0]) / np.ptp(steps)
-        yield _Field(name, ladder, is_ordered, *basis, shares, _levels(ladder, leading))
+            grid = sorted(tried.values()) if is_ordered else list(tried.values())
+            steps = np.linspace(0, 1, len(grid))
+            is_fine = is_ordered and len(grid) > _MOST_LEVELS
+            by_level = _splines(steps, _MOST_PIECES) if is_fine else np.eye(len(grid))
+            basis = by_level, by_level[_levels(grid, values)[indices]]
+        positions = (steps - steps[0]) / np.ptp(steps)
+        yield _Field(name, grid, is_ordered, *basis, positions, _levels(grid, leading))
 
 
-def _levels(ladder: Sequence[Any], values: Sequence[Any]) -> np.ndarray:
-    level = {identity(value): i for i, value in enumerate(ladder)}
+def _levels(grid: Sequence[Any], values: Sequence[Any]) -> np.ndarray:
+    level = {identity(value): i for i, value in enumerate(grid)}
     return np.array([level.get(identity(value), 0) for value in values])
 
 
-def _splines(shares: np.ndarray, pieces: int) -> np.ndarray:
-    """A basis for smooth functions on [0, 1] that are so many parabolas joined."""
-    distance = abs(shares[:, None] * pieces + 0.5 - np.arange(pieces + 2)[None])
+def _splines(
+    positions: Float[np.ndarray, " points"], pieces: int
+) -> Float[np.ndarray, "points terms"]:
+    """Evaluates a quadratic B-spline basis on [0, 1], with `pieces` pieces."""
+    distance = abs(positions[:, None] * pieces + 0.5 - np.arange(pieces + 2)[None])
     return np.where(distance < 0.5, 0.75 - distance**2, np.maximum(1.5 - distance, 0) ** 2 / 2)

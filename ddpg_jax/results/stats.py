@@ -2,9 +2,12 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Float, Int
+
+from ddpg_jax.runs.plan import Scores
 
 # Below this, even the range of the scores holds their median less than 93% of the time.
 FEWEST_SEEDS_FOR_INTERVAL = 5
@@ -12,18 +15,21 @@ _RESAMPLES = 2000
 _NUMBERS_AT_ONCE = 2**21
 
 
-def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """The mean over the last axis, without its lowest and highest quarters (rounded down)."""
+def interquartile_mean(scores: Float[np.ndarray, "*batch seeds"]) -> Float[np.ndarray, "*batch"]:
+    """The mean over the last axis, without its lowest and highest quarters.
+
+    This is the IQM of Agarwal et al. (2021). Quarters are rounded down, and NaN is skipped.
+    """
     count, rank = (~np.isnan(scores)).sum(-1, keepdims=True), np.arange(scores.shape[-1])
     kept = (rank >= count // 4) & (rank < count - count // 4)
     with np.errstate(invalid="ignore"):
         return np.sort(scores).sum(-1, where=kept) / kept.sum(-1)
 
 
-def interval(scores: np.ndarray) -> tuple[float, float]:
-    """A 95% bootstrap interval for the interquartile mean of `[environments, seeds]` scores.
+def confidence_interval(scores: Float[np.ndarray, "envs seeds"]) -> tuple[float, float]:
+    """Returns a 95% stratified bootstrap confidence interval for the interquartile mean.
 
-    Seeds are resampled within each environment. NaN with too few seeds.
+    Seeds are resampled within each environment. Both ends are NaN with too few seeds.
     """
     strata, seeds = scores.shape
     if seeds < FEWEST_SEEDS_FOR_INTERVAL:
@@ -31,7 +37,7 @@ def interval(scores: np.ndarray) -> tuple[float, float]:
     rows, cut = min(max(_NUMBERS_AT_ONCE // scores.size, 1), _RESAMPLES), scores.size // 4
     means = []
     for start in range(0, _RESAMPLES, rows):
-        resamples = np.sort(scores.ravel()[_picks(strata, seeds, start, rows)])
+        resamples = np.sort(scores.ravel()[_resamples(strata, seeds, start, rows)])
         means.append(resamples[:, cut : scores.size - cut].mean(1))
     ordered = np.sort(np.concatenate(means))
     # No interpolation, which would turn an infinite end into NaN.
@@ -39,51 +45,60 @@ def interval(scores: np.ndarray) -> tuple[float, float]:
     return ordered[outside], ordered[-1 - outside]
 
 
-def pooled_iqm(scores: np.ndarray) -> np.ndarray:
-    """From `[configurations, environments, seeds]` to `[configurations]`."""
+def pooled_iqm(scores: Scores) -> Float[np.ndarray, " configs"]:
+    """Returns each configuration's interquartile mean over environments and seeds together."""
     return interquartile_mean(scores.reshape(len(scores), scores.shape[1] * scores.shape[2]))
 
 
-def merit(scores: np.ndarray) -> np.ndarray:
-    """What `[configurations, environments, seeds]` are ranked by, which a failure never raises.
+def ranking_score(scores: Scores) -> Float[np.ndarray, " configs"]:
+    """Returns the number that configurations are ranked by, which a failure never raises.
 
     It is the IQM of a configuration without failures. The IQM would trim a few failures away, so
-    one that has any is credited only with the lower confidence limit of its median, less that
-    limit's size times its failure rate. It is minus infinity if any environment's IQM is.
+    one that has any gets `limit - |limit| * failure_rate`, where `limit` is the lower confidence
+    limit of its median. It is minus infinity if any environment's IQM is.
     """
     pooled = np.sort(scores.reshape(len(scores), scores.shape[1] * scores.shape[2]))
     count, failures = (~np.isnan(pooled)).sum(1), np.isneginf(pooled).sum(1)
     # The order statistic of a 95% sign test, but no lower than any that the IQM keeps.
-    place = np.maximum(count // 4, count / 2 - np.sqrt(count)).astype(int)
+    rank = np.maximum(count // 4, count / 2 - np.sqrt(count)).astype(int)
     iqm = interquartile_mean(pooled)
-    limit = np.minimum(pooled[np.arange(len(pooled)), place], iqm)
+    limit = np.minimum(pooled[np.arange(len(pooled)), rank], iqm)
     with np.errstate(invalid="ignore"):
-        merits = np.where(failures > 0, limit - abs(limit) * failures / count, iqm)
-    return np.where(np.isneginf(interquartile_mean(scores)).any(1), -np.inf, merits)
+        values = np.where(failures > 0, limit - abs(limit) * failures / count, iqm)
+    return np.where(np.isneginf(interquartile_mean(scores)).any(1), -np.inf, values)
 
 
-def ranking(scores: np.ndarray) -> np.ndarray:
-    """The configurations that have a score, in order of `merit`.
+def ranking(scores: Scores) -> Int[np.ndarray, " ranked"]:
+    """Returns the configurations that have a score, from the highest `ranking_score` down.
 
-    Last come those without any merit, and before them those with so few seeds finished that one
-    lucky seed could lead.
+    Last come those for which that is minus infinity, and before them those with so few seeds
+    finished that one lucky seed could lead.
     """
     seeds, failures = (~np.isnan(scores[:, 0])).sum(1), np.isneginf(scores).sum((1, 2))
     is_early = seeds < min(seeds.max(), FEWEST_SEEDS_FOR_INTERVAL)
-    merits, of_sound = merit(scores), pooled_iqm(np.where(np.isfinite(scores), scores, np.nan))
-    order = np.lexsort([-of_sound, failures, -merits, is_early, np.isneginf(merits)])
+    values, finite_iqm = (
+        ranking_score(scores),
+        pooled_iqm(np.where(np.isfinite(scores), scores, np.nan)),
+    )
+    order = np.lexsort([-finite_iqm, failures, -values, is_early, np.isneginf(values)])
     return order[seeds[order] > 0]
 
 
-def normalized(scores: np.ndarray, ends: Any = None) -> np.ndarray:
-    """`[configurations, environments, seeds]` on one scale, given each environment's 0 and 1.
+def normalized(
+    scores: Scores, ends: Sequence[tuple[float, float]] | None = None
+) -> Float[np.ndarray, "configs begun seeds"]:
+    """Puts all environments' scores on one scale, as `(score - low) / (high - low)`.
 
-    By default those are its `usual_range`, and a lone environment stays as it is. Each environment
-    that has begun keeps equally many seeds.
+    Environments that have not begun are left out, and the others keep equally many seeds.
+
+    Args:
+        scores: The raw scores.
+        ends: Each environment's `(low, high)`. By default its `percentile_range`, and a lone
+            environment stays as it is.
     """
     if ends is None and scores.shape[1] == 1:
         return scores
-    lows, highs = np.transpose(ends or [usual_range(each) for each in scores.swapaxes(0, 1)])
+    lows, highs = np.transpose(ends or [*map(percentile_range, scores.swapaxes(0, 1))])
     scores = (scores - lows[:, None]) / (highs - lows)[:, None]
     if (begun := ~np.isnan(scores).all((0, 2))).any():
         scores = scores[:, begun]
@@ -91,48 +106,50 @@ def normalized(scores: np.ndarray, ends: Any = None) -> np.ndarray:
     return np.where(known.cumsum(2) <= known.sum(2).min(1)[:, None, None], scores, np.nan)
 
 
-def chances_of_best(scores: np.ndarray) -> np.ndarray:
-    """For each of `[configurations, environments, seeds]`, that its true IQM is the highest.
+def probability_of_best(scores: Scores) -> Float[np.ndarray, " configs"]:
+    """Returns, for each configuration, the probability that its true IQM is the highest.
 
-    It is the share of resamples that it wins. All get the same seeds, as they did in training, and
-    their spread is widened as Student's is over a normal one.
+    That is the fraction of bootstrap resamples that it wins. All get the same seeds, as they did in
+    training, and the resamples' spread is widened as Student's t is over a normal distribution.
     """
     count, strata, seeds = scores.shape
     if seeds < 2:
         return np.full(count, np.nan)
-    sound = scores[np.isfinite(scores)]
-    flat = np.maximum(scores, sound.min() - np.ptp(sound) if sound.size else 0).reshape(count, -1)
-    picks, freedom = _picks(strata, seeds, 0, _RESAMPLES), strata * (seeds - 1)
+    finite = scores[np.isfinite(scores)]
+    flat = np.maximum(scores, finite.min() - np.ptp(finite) if finite.size else 0).reshape(
+        count, -1
+    )
+    indices, freedom = _resamples(strata, seeds, 0, _RESAMPLES), strata * (seeds - 1)
     spread = np.random.default_rng(0).chisquare(freedom, _RESAMPLES) / freedom
     centres = interquartile_mean(flat)[:, None]
-    resampled = np.array([interquartile_mean(own[picks]) for own in flat])
+    resampled = np.array([interquartile_mean(row[indices]) for row in flat])
     means = centres + (resampled - centres) * np.sqrt(seeds / (seeds - 1) / spread)
     wins = means == means.max(0)
     return (wins / wins.sum(0)).mean(1)
 
 
-def usual_range(scores: np.ndarray) -> tuple[float, float]:
-    """The 5th and 95th percentiles of the sound scores, which a lone outlier does not move."""
-    sound = scores[np.isfinite(scores)]
-    low, high = np.percentile(sound, [5, 95]) if sound.size else (0, 1)
-    if low == high and sound.size:  # A sparse task, on which nearly every member scores the same.
-        low, high = sound.min(), sound.max()
+def percentile_range(scores: Float[np.ndarray, "..."]) -> tuple[float, float]:
+    """Returns the 5th and 95th percentiles of the finite scores, which resist an outlier."""
+    finite = scores[np.isfinite(scores)]
+    low, high = np.percentile(finite, [5, 95]) if finite.size else (0, 1)
+    if low == high and finite.size:  # A sparse task, on which nearly every member scores the same.
+        low, high = finite.min(), finite.max()
     return float(low), float(high if high > low else low + 1)
 
 
 @functools.lru_cache(maxsize=4)
-def _picks(strata: int, seeds: int, start: int, rows: int) -> np.ndarray:
+def _resamples(strata: int, seeds: int, start: int, rows: int) -> Int[np.ndarray, "rows scores"]:
     """Flat indices of `rows` resamples. The same scores always get the same interval."""
-    picks = np.random.default_rng(start).integers(seeds, size=(rows, strata, seeds))
-    return (picks + seeds * np.arange(strata)[:, None]).reshape(rows, -1)
+    indices = np.random.default_rng(start).integers(seeds, size=(rows, strata, seeds))
+    return (indices + seeds * np.arange(strata)[:, None]).reshape(rows, -1)
 
 
 @functools.cache
 def _tail(strata: int, seeds: int) -> float:
-    """The share of resamples to leave out at each end: Hesterberg's expanded percentile.
+    """The fraction of resamples to leave out at each end: Hesterberg's expanded percentile.
 
-    With few seeds, 2.5% gives too narrow an interval, for the reasons that a normal quantile does
-    where Student's is due.
+    With few seeds, 2.5% gives too narrow an interval, just as a normal quantile does in place of
+    Student's.
     """
     from scipy import special  # Slow to import.
 

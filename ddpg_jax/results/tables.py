@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from ddpg_jax.agent.evaluation import score
 from ddpg_jax.config.config import Config
@@ -15,7 +16,8 @@ from ddpg_jax.config.settings import shown
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.results import stats
 from ddpg_jax.results.importance import Effect, effects
-from ddpg_jax.runs.plan import Plan
+from ddpg_jax.runs.axes import Setting
+from ddpg_jax.runs.plan import Plan, Scores
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Cost, Results
 
@@ -29,7 +31,10 @@ NONE = "none"
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Tables:
-    """They have an `env` column if the sweep has several environments."""
+    """The tables and statistics of one sweep's results, which `Runs` extends.
+
+    The tables have an `env` column if the sweep has several environments.
+    """
 
     manifest: Manifest
     _results: Results
@@ -40,17 +45,18 @@ class Tables:
 
     @property
     def cost(self) -> Cost:
+        """The updates and the seconds that training took."""
         return self._results.cost
 
     @property
     def remaining(self) -> int:
         """How many members have yet to finish."""
         unfinished = self._results.last_rows(len(self.plan), self.plan.last_leg) < 0
-        return int((unfinished & self.rung[1][self.plan.places[0]]).sum())
+        return int((unfinished & self.rung[1][self.plan.config_index]).sum())
 
     @functools.cached_property
-    def rung(self) -> tuple[int, np.ndarray]:
-        """The leg that halving has reached, and for each configuration whether it is still in."""
+    def rung(self) -> tuple[int, Bool[np.ndarray, " configs"]]:
+        """The leg that halving has reached, and for each configuration whether it survives."""
         plan, alive = self.plan, np.ones(self.plan.configurations, bool)
         for leg, (_, kept) in enumerate(plan.rungs):
             scores = plan.as_grid(self._results.scores(len(plan), leg))
@@ -58,7 +64,7 @@ class Tables:
                 return leg, alive
             # Those that have gone on stay in, even if an earlier version ranked them differently.
             table, ranking = self._results.table, stats.ranking(stats.normalized(scores))
-            has_gone_on = np.isin(ranking, plan.places[0][table["member"][table["leg"] > leg]])
+            has_gone_on = np.isin(ranking, plan.config_index[table["member"][table["leg"] > leg]])
             ranking = ranking[np.argsort(~has_gone_on, kind="stable")]
             alive = np.isin(np.arange(len(alive)), ranking[:kept])
         return plan.last_leg, alive
@@ -70,8 +76,8 @@ class Tables:
         rows = self._scored_rows[member]
         return frame(
             {
-                **self._who(member),
-                **self._settings(self.plan.places[0][member]),
+                **self._member_columns(member),
+                **self._setting_columns(self.plan.config_index[member]),
                 "final_return": results.returns[rows].astype(float),
                 "diverged": results.table["diverged"][rows],
                 "broken_episodes": results.broken_episodes[rows],
@@ -84,10 +90,12 @@ class Tables:
         """A row per member and evaluation: `member`, `seed`, `step`, `return`, the metrics."""
         table, order = self._results.table | {"return": self._results.returns}, self._curve_rows
         names = ["step", "return", *sorted(table.keys() - set(_NOT_IN_CURVES))]
-        return frame(self._who(table["member"][order]) | {n: table[n][order] for n in names})
+        return frame(
+            self._member_columns(table["member"][order]) | {n: table[n][order] for n in names}
+        )
 
     @property
-    def curve_scores(self) -> np.ndarray:
+    def curve_scores(self) -> Float[np.ndarray, " rows"]:
         """For each row of `curves`, its return, or minus infinity where the member was failing."""
         return score(self._results.returns, self._results.table["diverged"])[self._curve_rows]
 
@@ -95,14 +103,14 @@ class Tables:
     def summary(self) -> "pd.DataFrame":
         """A row per configuration, best first, indexed by the number that `config` takes.
 
-        `iqm` is the interquartile mean of the final returns, in which a failed member counts as
-        the worst. `iqm_low` and `iqm_high` are its 95% interval, or NaN with too few `seeds`.
-        Over several environments, the returns are first normalised by `score_ranges`.
+        `iqm` is the interquartile mean of the final returns, in which a failed member counts as the
+        worst. `iqm_low` and `iqm_high` are its 95% confidence interval, or NaN with too few
+        `seeds`. Over several environments, the returns are first normalised by `score_ranges`.
         """
         return self.summarize()
 
     def summarize(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> "pd.DataFrame":
-        """`summary`, given for some environments the returns that are to count as 0 and as 1."""
+        """Returns `summary`, with `ranges` giving the returns that count as 0 and 1, by env."""
         return self._summary(self.normalized(ranges))
 
     @functools.cached_property
@@ -110,22 +118,23 @@ class Tables:
         """A row per environment and configuration, like `summary` but in raw returns."""
         import pandas as pd  # Slow to import.
 
-        each = [self.scores[:, [index]] for index in range(len(self.plan.envs))]
-        tables = [self._summary(scores) for scores in each]
+        tables = [self._summary(self.scores[:, [env]]) for env in range(len(self.plan.envs))]
         return pd.concat(tables, keys=self.plan.envs, names=["env", None]).reset_index("env")
 
     @functools.cached_property
     def score_ranges(self) -> dict[str, tuple[float, float]]:
         """For each environment, the 5th and 95th percentiles of its members' final returns."""
-        return {env: stats.usual_range(self.scores[:, i]) for i, env in enumerate(self.plan.envs)}
+        return {
+            env: stats.percentile_range(self.scores[:, i]) for i, env in enumerate(self.plan.envs)
+        }
 
     @functools.cached_property
-    def scores(self) -> np.ndarray:
-        """`[configurations, environments, seeds]`: minus infinity if failed, NaN if to come."""
+    def scores(self) -> Scores:
+        """Each member's final return: minus infinity if it failed, NaN if it is unfinished."""
         return self.plan.as_grid(self._results.scores_at(self._scored_rows))
 
-    def normalized(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> np.ndarray:
-        """`scores` on one scale, with equally many seeds in each environment that has begun."""
+    def normalized(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> Scores:
+        """Returns `scores` on one scale, with equally many seeds in each begun environment."""
         for name, ends in (ranges or {}).items():
             if name not in self.plan.envs:
                 raise unknown_name("environment", name, self.plan.envs)
@@ -135,25 +144,30 @@ class Tables:
         return stats.normalized(self.scores, scale)
 
     @functools.cached_property
-    def ranking(self) -> np.ndarray:
-        """The indices of `summary`."""
+    def ranking(self) -> Int[np.ndarray, " ranked"]:
+        """The configurations' indices, best first, as in `summary`."""
         return self._ranking(self.normalized())
 
     @functools.cached_property
-    def standing(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of each member, best first: its configuration, and its rank in its env from 1 to 0."""
+    def standing(self) -> tuple[Int[np.ndarray, " runs"], Float[np.ndarray, " runs"]]:
+        """Each finished member's configuration and normalised rank, best first.
+
+        The rank is within the member's environment, from 1 for the best to 0 for the worst.
+        """
         configurations, envs, _ = places = np.nonzero(~np.isnan(self.scores))
         scores, standing = self.scores[places], np.empty(len(envs))
         marks = np.column_stack([np.isfinite(scores), self._legs[configurations], scores])
-        for own in (envs == env for env in np.unique(envs)):
-            _, level, ties = np.unique(marks[own], axis=0, return_inverse=True, return_counts=True)
-            standing[own] = (ties.cumsum() - (ties + 1) / 2)[level.ravel()] / max(own.sum() - 1, 1)
+        for mask in (envs == env for env in np.unique(envs)):
+            _, level, ties = np.unique(marks[mask], axis=0, return_inverse=True, return_counts=True)
+            standing[mask] = (ties.cumsum() - (ties + 1) / 2)[level.ravel()] / max(
+                mask.sum() - 1, 1
+            )
         order = np.argsort(-standing, kind="stable")
         return configurations[order], standing[order]
 
     @functools.cached_property
     def effects(self) -> list[Effect]:
-        """What `importance` is made of. Population-based training keeps no field fixed for one."""
+        """The fits behind `importance`. Population-based training has none, as values change."""
         return [] if self.plan.copies else effects(self.plan, *self.standing, self.ranking)
 
     @functools.cached_property
@@ -161,19 +175,19 @@ class Tables:
         """A row per swept field: `importance`, its `best` value, the `good` ones, any `edge`."""
         effects = self.effects
         columns = {
-            "field": [each.field for each in effects],
-            "importance": [each.importance for each in effects],
+            "field": [effect.field for effect in effects],
+            "importance": [effect.importance for effect in effects],
             "best": np.fromiter((_cell(x.best) if x.good else np.nan for x in effects), object),
             "good": [
                 (x.good[0], x.good[-1]) if x.is_ordered and x.good else [*map(_cell, x.good)]
                 for x in effects
             ],
-            "edge": [each.edge or "" for each in effects],
+            "edge": [effect.edge or "" for effect in effects],
         }
         return frame(columns).set_index("field")
 
     def config(self, index: int) -> Config:
-        """The configuration that has this index in `summary`."""
+        """Returns the configuration that has this index in `summary`."""
         index = whole_number("A configuration's index", index, 0, self.plan.configurations - 1)
         config = self.plan.configuration(index)
         steps = [*self.plan.earlier_steps, config.steps]
@@ -181,12 +195,12 @@ class Tables:
 
     @functools.cached_property
     def _leg(self) -> int:
-        """After `steps` is raised, the shorter results stand until a member has gone further."""
+        """The leg that is scored. After `steps` is raised, the old one until a member passes it."""
         legs = self._results.table["leg"]
         return int(legs.max()) if len(legs) else self.plan.last_leg
 
     @functools.cached_property
-    def _legs(self) -> np.ndarray:
+    def _legs(self) -> Int[np.ndarray, " configs"]:
         """Where each configuration is scored: under halving, at the last leg that it finished."""
         if not self.plan.rungs:
             return np.full(self.plan.configurations, self._leg)
@@ -203,22 +217,22 @@ class Tables:
 
     @functools.cached_property
     def _scored_rows(self) -> np.ndarray:
-        return self._results.last_rows(len(self.plan), self._legs[self.plan.places[0]])
+        return self._results.last_rows(len(self.plan), self._legs[self.plan.config_index])
 
-    def _ranking(self, scores: np.ndarray) -> np.ndarray:
+    def _ranking(self, scores: Scores) -> Int[np.ndarray, " ranked"]:
         """Under halving the last rung leads, but for configurations that failed outright."""
         ranking = stats.ranking(scores)
         has_failed = ~np.isfinite(scores[ranking]).any((1, 2))
         return ranking[np.lexsort([-self._legs[ranking], has_failed])]
 
-    def _summary(self, scores: np.ndarray) -> "pd.DataFrame":
+    def _summary(self, scores: Scores) -> "pd.DataFrame":
         scores = scores[ranking := self._ranking(scores)]
         known, strata = ~np.isnan(scores), scores.shape[1]
         pairs = zip(scores, known, strict=True)
-        intervals = [stats.interval(own[keep].reshape(strata, -1)) for own, keep in pairs]
+        intervals = [stats.confidence_interval(x[keep].reshape(strata, -1)) for x, keep in pairs]
         low, high = np.reshape(intervals, (-1, 2)).T
         columns = {
-            **self._settings(ranking),
+            **self._setting_columns(ranking),
             "seeds": known[:, 0].sum(1),
             "iqm": stats.pooled_iqm(scores),
             "iqm_low": low,
@@ -227,20 +241,25 @@ class Tables:
         }
         return frame(columns).set_axis(ranking)
 
-    def _who(self, member: np.ndarray) -> dict[str, Any]:
+    def _member_columns(self, member: np.ndarray) -> dict[str, Any]:
         _, env, seed = self.plan.places
         columns = {"member": member, "seed": np.array(self.plan.seeds)[seed[member]]}
         if len(self.plan.envs) > 1:
-            columns["env"] = taken(self.plan.envs, env[member])
+            columns["env"] = settings_column(self.plan.envs, env[member])
         return columns
 
-    def _settings(self, configurations: np.ndarray) -> dict[str, Any]:
-        columns = {name: taken(*self.plan.column(name, configurations)) for name in self.plan.swept}
+    def _setting_columns(self, configurations: np.ndarray) -> dict[str, Any]:
+        columns = {
+            name: settings_column(*self.plan.column(name, configurations))
+            for name in self.plan.swept
+        }
         return columns | ({"rung": self._legs[configurations]} if self.plan.rungs else {})
 
 
-def taken(values: Sequence[Any], indices: np.ndarray) -> Any:
-    """A column of settings. With `NONE` among numbers it is categorical, so that it still sorts."""
+def settings_column(
+    values: Sequence[Any], indices: np.ndarray
+) -> "pd.api.extensions.ExtensionArray":
+    """Returns `values[indices]` as a column. With `NONE` it is categorical, so that it sorts."""
     import pandas as pd  # Slow to import.
 
     cells = frame({0: [*map(_cell, values)]})[0]
@@ -249,13 +268,14 @@ def taken(values: Sequence[Any], indices: np.ndarray) -> Any:
     return cells.array.take(indices)
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: Setting) -> Setting:
     if value is None:
         return NONE
     return shown(value) if is_part(value) else value
 
 
 def frame(columns: Mapping[Any, Any]) -> "pd.DataFrame":
+    """Makes a `DataFrame`, importing pandas only when it is needed."""
     import pandas as pd  # Slow to import.
 
     return pd.DataFrame(dict(columns))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import struct
+from jaxtyping import Array, Bool, Float, Shaped
 
 from ddpg_jax import envs
 from ddpg_jax.agent.agent import TrainState
@@ -22,7 +23,16 @@ from ddpg_jax.runs.storage.single_run import save_one
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """The static half of what a result came from."""
+    """The static part of what a result came from, which `Result.save` needs.
+
+    Attributes:
+        env: The environment, or its name.
+        settings: The configuration's fields that are not traced.
+        steps: The environment steps taken by each evaluation.
+        sealed: Whether the run was continued or stopped, so that its configuration would not repeat
+            it.
+        tiling: The block sizes of the fused kernels, if it used those.
+    """
 
     env: str | envs.StaticEnv
     settings: tuple[tuple[str, Any], ...]
@@ -40,16 +50,16 @@ class Result(struct.PyTreeNode):
         diverged: Whether the networks blew up, or a traced setting was out of range.
         policy: Maps raw observations to actions.
         q: Maps raw observations and actions to the critic's values, in reward units.
-        state: Pass it to `train` to go on.
+        state: The whole training state. Pass it to `train` to continue.
     """
 
-    returns: jax.Array
-    metrics: dict[str, jax.Array]
-    diverged: jax.Array
+    returns: Float[Array, "*batch evals"]
+    metrics: dict[str, Shaped[Array, "*batch evals"]]
+    diverged: Bool[Array, "*batch"]
     policy: Policy
     q: QFunction
     state: TrainState
-    _root: jax.Array
+    _root: Array
     # Not a `Config`, which would refuse a traced value out of range once that became concrete.
     _numbers: dict[str, Any]
     _origin: Origin = struct.field(pytree_node=False)
@@ -61,12 +71,12 @@ class Result(struct.PyTreeNode):
 
     @property
     def kernels(self) -> str:
-        """Which the run took: "fused" or "xla"."""
+        """The kernels that the run used: "fused" or "xla"."""
         return "fused" if self._origin.tiling else "xla"
 
     @property
     def transitions(self) -> Transition:
-        """What replay holds, as a log: each environment's steps in turn, oldest first."""
+        """The contents of the replay buffer: each environment's steps in turn, oldest first."""
         self.policy.check_one_agent()
         return self.state.agent.replay.log(self.state.cursor)
 

@@ -1,1 +1,1 @@
-"""Which members a sweep has: its axes, ranges and method of search."""
+"""The description of a sweep (its axes, ranges and search method) and its storage on disk."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -19,8 +19,11 @@ MOST_MEMBERS = 1_000_000
 # The fields whose entries can be set one at a time, as `env_params.g`.
 DICTS = ("env_params", "env_ranges", "extra")
 
+# The value of a `Config` field or of an entry in one: a number, text, a tuple, a custom part...
+Setting: TypeAlias = Any
 
-def setting(name: Any, value: Any) -> Any:
+
+def setting(name: str, value: object) -> Setting:
     """Checks a value for a field, a preset or `env_params.NAME`, and returns it in plain form."""
     if name == "preset":
         preset_settings(value)
@@ -32,40 +35,42 @@ def setting(name: Any, value: Any) -> Any:
     return as_plain(value)
 
 
-def is_entry(name: Any) -> bool:
+def is_entry(name: object) -> bool:
+    """Returns whether a name is that of an entry of a dict field, such as `env_params.g`."""
     return isinstance(name, str) and name.startswith(tuple(f"{field}." for field in DICTS))
 
 
-def axis(name: str, values: Any) -> Sequence[Any]:
+def axis(name: str, values: object) -> Sequence[Setting]:
     """Checks the values to try for one setting, and returns them in plain form."""
     if name not in ("preset", *Config.__dataclass_fields__):
         setting(name, values)  # An unknown name is the first thing to say.
     return _distinct(name, [setting(name, value) for value in _listed(name, values)])
 
 
-def seed_list(seeds: Any) -> Sequence[int]:
-    """From a count or a list."""
+def seed_list(seeds: object) -> Sequence[int]:
+    """Checks a count or a list of seeds, and returns the seeds."""
     _check_count(_length(seeds := _seed_range(seeds)))
     return _distinct("seeds", [whole_number("A seed", seed, 0, 2**32 - 1) for seed in seeds])
 
 
-def check_size(envs: Sequence[str], space: Mapping[str, Any], seeds: Any) -> None:
-    """Without looking at any value."""
+def check_size(envs: Sequence[str], space: Mapping[str, Any], seeds: object) -> None:
+    """Refuses a grid of too many members, without reading any of its values."""
     axes = [_listed(name, values) for name, values in space.items()]
     _check_count(math.prod(map(_length, [*axes, envs, _seed_range(seeds)])))
 
 
-def check_apart(config: Any, space: Mapping[str, Any]) -> None:
+def check_apart(config: object, space: Mapping[str, Any]) -> None:
     """Refuses a change that an axis would override. A `Config` has every field, so it may stay."""
-    for name in config if isinstance(config, Mapping) else ():
-        entries = config[name] if name in DICTS and isinstance(config[name], Mapping) else ()
+    for name, value in config.items() if isinstance(config, Mapping) else ():
+        entries = value if name in DICTS and isinstance(value, Mapping) else ()
         field = name.partition(".")[0] if is_entry(name) else name
-        for own in (name, field, *(f"{name}.{key}" for key in entries)):
-            if own in space:
-                raise InputError(f"{own} is in both config and space. Keep one.")
+        for overlapping in (name, field, *(f"{name}.{key}" for key in entries)):
+            if overlapping in space:
+                raise InputError(f"{overlapping} is in both config and space. Keep one.")
 
 
 def merged(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Applies `changes` to `fields`. A dotted name changes one entry of a dict field."""
     result = {**fields, **{name: x for name, x in changes.items() if not is_entry(name)}}
     for name in filter(is_entry, changes):
         field, _, key = name.partition(".")
@@ -99,11 +104,11 @@ def _listed(name: str, values: Any) -> Sequence[Any]:
 
 
 def _distinct(name: str, values: Sequence[Any]) -> Sequence[Any]:
-    """A repeat would be the same run again, and be counted as new evidence."""
+    """Refuses a repeated value, which would be the same run counted as new evidence."""
     seen = set()
     for value in values:
         if (key := identity(value)) in seen:
-            hint = " Give each part a name of its own." * parts.is_part(value)
+            hint = " Give each part a name of its own." if parts.is_part(value) else ""
             raise InputError(f"{name} lists {shown(value)} twice.{hint}")
         seen.add(key)
     return tuple(values)

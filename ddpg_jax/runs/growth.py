@@ -1,4 +1,4 @@
-"""Adding to a stored sweep: whether a new plan is more of it, and the plan that holds both."""
+"""Extending a stored sweep: checking that a new plan adds to it, and merging the two."""
 
 import dataclasses
 import math
@@ -6,41 +6,49 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Int
 
 from ddpg_jax.config.settings import identity, shown
 from ddpg_jax.runs.axes import DICTS
 from ddpg_jax.runs.plan import Plan
 
 
-def differences(stored: Plan, asked: Plan, kept_state: bool, finished: np.ndarray) -> Iterator[str]:
-    """The ways in which `asked` is not the stored sweep, or more of it.
+def differences(
+    stored: Plan, asked: Plan, kept_state: bool, finished: Int[np.ndarray, " finished"]
+) -> Iterator[str]:
+    """Yields the ways in which `asked` is neither the stored sweep nor an extension of it.
 
-    It may leave out what was added later and has no `finished` member, as after a typo.
+    It may leave out values that were added later and have no finished member, as after a typo.
+
+    Args:
+        stored: The plan in the folder.
+        asked: The plan of this call.
+        kept_state: Whether the folder keeps finished members' states.
+        finished: The numbers of the members that have results.
     """
     competed = bool(stored.search and stored.search.is_competitive)
     if competed and any(_without(new, old) for _, old, new in _axes(stored, asked)):
         yield "its members competed, so none can be added"
     for name in stored.space.keys() ^ asked.space.keys():
-        yield f"{name} was {'swept and now is not' if name in stored.space else 'not swept'}"
+        yield f"{name} was {'swept and after is not' if name in stored.space else 'not swept'}"
 
     first_shape = (*stored.earlier_shapes, stored.shape)[0]
     needed = dict(zip([*stored.space, "env", "seeds"], first_shape, strict=True))
     needed |= {"env": len(stored.envs), "steps": 0}  # A mistyped `steps` may never finish.
     for name, old, new in _axes(stored, asked):
-        places = sorted({*range(needed[name]), *_places(stored, name)[finished]})
-        if lost := _without([old[place] for place in places], new):
-            values = ", ".join(map(shown, lost[:5])) + ", ..." * (len(lost) > 5)
+        indices = sorted({*range(needed[name]), *_indices_on(stored, name)[finished]})
+        if lost := _without([old[index] for index in indices], new):
+            values = ", ".join(map(shown, lost[:5])) + (", ..." if len(lost) > 5 else "")
             yield f"{name} had {values}, which this sweep lacks"
 
-    was, now = _fixed(stored), _fixed(asked)
+    before, after = _fixed(stored), _fixed(asked)
     # Which kernels run is a matter of the machine, and a sweep may go on with another.
-    for name in [
-        name for name in was | now if name not in {*stored.space, *asked.space, "kernels"}
-    ]:
-        old, new = was.get(name, "not set"), now.get(name, "not set")
-        could_go_on = name == "steps" and new > old and not competed
-        if identity(old) != identity(new) and not (could_go_on and kept_state):
-            hint = " (longer training needs a sweep that kept its state)" * could_go_on
+    exempt = {*stored.space, *asked.space, "kernels"}
+    for name in (name for name in before | after if name not in exempt):
+        old, new = before.get(name, "not set"), after.get(name, "not set")
+        is_longer = name == "steps" and new > old and not competed
+        if identity(old) != identity(new) and not (is_longer and kept_state):
+            hint = " (longer training needs a sweep that kept its state)" if is_longer else ""
             yield f"{name} was {shown(old)} and is now {shown(new)}{hint}"
     for name in stored.presets.keys() & asked.presets.keys():
         if identity(stored.presets[name]) != identity(asked.presets[name]):
@@ -48,7 +56,7 @@ def differences(stored: Plan, asked: Plan, kept_state: bool, finished: np.ndarra
 
 
 def grown(stored: Plan, asked: Plan) -> Plan:
-    """With what `asked` adds. Old values keep their order, and new ones follow."""
+    """Returns `stored` with what `asked` adds. Old values keep their order, and new ones follow."""
     *space, envs, seeds = [(*old, *_without(new, old)) for _, old, new in _axes(stored, asked)]
     plan = dataclasses.replace(
         stored,
@@ -68,7 +76,9 @@ def grown(stored: Plan, asked: Plan) -> Plan:
     return plan
 
 
-def taken_back(stored: Plan, asked: Plan, legs: np.ndarray) -> tuple[Plan, int, int] | None:
+def taken_back(
+    stored: Plan, asked: Plan, legs: Int[np.ndarray, " members"]
+) -> tuple[Plan, int, int] | None:
     """Undoes a `steps` or `seeds` that `asked` lowers while it is unfinished, as after a typo.
 
     Args:
@@ -98,11 +108,10 @@ def taken_back(stored: Plan, asked: Plan, legs: np.ndarray) -> tuple[Plan, int, 
         return None
 
     if not steps or not shapes:
-        anew: Any = {
-            "config": stored.config | {"steps": asked.config["steps"]},
-            "seeds": asked.seeds,
-        }
-        plan = dataclasses.replace(stored, **anew, earlier_shapes=(), earlier_steps=())
+        config = stored.config | {"steps": asked.config["steps"]}
+        plan = dataclasses.replace(
+            stored, config=config, seeds=asked.seeds, earlier_shapes=(), earlier_steps=()
+        )
         is_other = any(differences(plan, asked, False, np.zeros(0, int)))
         return None if is_other else (asked, 0, 0)
     *lengths, envs, seeds = shapes[-1]
@@ -118,23 +127,23 @@ def taken_back(stored: Plan, asked: Plan, legs: np.ndarray) -> tuple[Plan, int, 
     return plan, len(plan), plan.last_leg + 1
 
 
-def covered(stored: Plan, asked: Plan) -> np.ndarray:
-    """For each of the stored plan's members, whether `asked` has it too."""
+def covered(stored: Plan, asked: Plan) -> Bool[np.ndarray, " members"]:
+    """Returns, for each of the stored plan's members, whether `asked` has it too."""
     is_covered = np.ones(len(stored), bool)
     for name, old, new in _axes(stored, asked):
         known = set(map(identity, new))
-        is_covered &= np.array([identity(x) in known for x in old])[_places(stored, name)]
+        is_covered &= np.array([identity(x) in known for x in old])[_indices_on(stored, name)]
     return is_covered
 
 
 def _axes(stored: Plan, asked: Plan) -> list[tuple[str, Sequence[Any], Sequence[Any]]]:
-    """Each that both have: its name, and its values in either."""
+    """Returns each axis that both plans have: its name, its stored values and its new values."""
     shared = [(k, stored.space[k], asked.space[k]) for k in stored.space if k in asked.space]
     return [*shared, ("env", stored.envs, asked.envs), ("seeds", stored.seeds, asked.seeds)]
 
 
-def _places(plan: Plan, axis: str) -> np.ndarray:
-    """Of each member on it."""
+def _indices_on(plan: Plan, axis: str) -> Int[np.ndarray, " members"]:
+    """Returns each member's index on an axis."""
     configurations, envs, seeds = plan.places
     if axis in plan.space:
         return plan.value_indices(axis, configurations)

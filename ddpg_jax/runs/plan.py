@@ -1,35 +1,45 @@
-"""Which members a sweep has, and what number each goes by."""
+"""The plan of a sweep: which members it has, and how they are numbered."""
 
 import collections
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
+from jaxtyping import Float, Int, Shaped
 
 from ddpg_jax.agent.schedule import Schedule
+from ddpg_jax.backends.types import Json
 from ddpg_jax.config import config as configuration
 from ddpg_jax.config import parts
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.presets import preset_settings
 from ddpg_jax.config.settings import as_plain, identity, nearest_preset, shown
 from ddpg_jax.errors import counted
-from ddpg_jax.runs.axes import MOST_MEMBERS, axis, check_size, merged, seed_list, setting
+from ddpg_jax.runs.axes import MOST_MEMBERS, Setting, axis, check_size, merged, seed_list, setting
 from ddpg_jax.runs.search_spec import Search
 
 _PART = "own part"
 # An axis whose values are dicts, each of several settings.
 TRIAL = "trial"
-# In such a dict, settings for each stretch between evaluations.
+# The key in such a dict for a hyperparameter schedule, with an entry for each interval.
 SCHEDULE = "schedule"
 
-Trial = dict[str, Any]
+# A value for each range of a search, by name.
+Trial = dict[str, Setting]
+# A score for each member: minus infinity if it failed, and NaN if it has not finished.
+Scores = Float[np.ndarray, "configs envs seeds"]
+_Indices = TypeVar("_Indices", int, np.ndarray)
 
 
 class Copy(NamedTuple):
-    """After so many evaluations, one configuration took over another's state, with these values."""
+    """One exploit-and-explore step of population-based training.
+
+    After `generation` evaluations, configuration `target` took over the state of configuration
+    `source`, and continued with the hyperparameters in `values`.
+    """
 
     generation: int
     source: int
@@ -41,13 +51,26 @@ class Copy(NamedTuple):
 class Plan:
     """A grid of configurations times environments times seeds, in plain values.
 
+    A member is one cell of the grid, which is one training run. The plan only says which members
+    exist. `ddpg_jax.sweeps` sorts them into `Group`s that share a compiled program and cuts each
+    group into `Job`s. A job trains as a `Wave`, whose events the `Recorder` turns into rows of
+    results. The `Manifest` stores the plan, and `Runs` reads it together with those rows.
+
+    Training is divided into legs, each of which ends at a value that `steps` has had or at a rung
+    of successive halving. Most sweeps have one leg.
+
     Attributes:
+        envs: The environments' names.
         config: Every field, so that a stored plan does not depend on today's defaults.
         presets: For each swept preset, the fields that it sets.
-        earlier_shapes: The grid before each time it grew. Members keep their numbers.
+        space: The values on each axis. A search's trials are the axis `TRIAL`.
+        seeds: The seeds that every configuration is trained with.
+        earlier_shapes: The grid's shape before each time it grew. Members keep their numbers.
         earlier_steps: What `steps` was before each time it was raised.
-        rungs: Under halving, how many configurations go on after how many evaluations.
-        asked: The trials that an optimiser proposed, in order, by their places on the axis.
+        search: How the ranges are searched, or None for a plain grid.
+        rungs: For each rung of halving, the evaluations so far and the configurations that
+            continue.
+        asked: The trials that an optimiser proposed, in order, as indices on the axis `TRIAL`.
         copies: What population-based training did, once it has finished.
     """
 
@@ -64,8 +87,10 @@ class Plan:
     copies: Sequence[Copy] = ()
 
     @classmethod
-    def of(cls, envs: Sequence[str], config: Any, space: Mapping[str, Any], seeds: Any) -> Self:
-        """From `sweep`'s arguments. Refuses too many members before it looks at any value."""
+    def of(
+        cls, envs: Sequence[str], config: object, space: Mapping[str, Any], seeds: object
+    ) -> Self:
+        """Checks `sweep`'s arguments. It refuses too many members before reading any value."""
         check_size(envs, space, seeds)
         axes, seeds = {name: axis(name, values) for name, values in space.items()}, seed_list(seeds)
 
@@ -85,19 +110,19 @@ class Plan:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        plan = cls(**as_plain(stored))._mapped(
-            lambda _, x: (
-                parts.Missing(x[_PART])
-                if isinstance(x, dict) and isinstance(x.get(_PART), str)
-                else x
-            )
-        )
+        """Inverts `as_json`. Custom parts become `Missing` until `with_parts` supplies them."""
+
+        def decode(_name: str, value: Json) -> Setting:
+            is_part = isinstance(value, dict) and isinstance(value.get(_PART), str)
+            return parts.Missing(value[_PART]) if is_part else value
+
+        plan = cls(**as_plain(stored))._mapped(decode)
         # A field that is newer than the folder is at its default, which leaves its part off.
         plan = dataclasses.replace(
             plan,
             config=as_plain(Config().settings()) | plan.config,
             search=Search.from_json(stored["search"]) if plan.search else None,
-            copies=tuple(Copy(*each) for each in plan.copies),
+            copies=tuple(Copy(*fields) for fields in plan.copies),
         )
         if not 0 < len(plan) <= MOST_MEMBERS:
             raise ValueError(f"it lists {len(plan):,} members")
@@ -105,25 +130,26 @@ class Plan:
         return plan
 
     def as_json(self) -> dict[str, Any]:
+        """Returns the plan as JSON values, with only the name of each custom part."""
         plan = self._mapped(lambda _, x: {_PART: parts.name_of(x)} if parts.is_part(x) else x)
         stored = {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
         return stored | {"search": self.search and self.search.as_json()}
 
-    def with_trials(self, trials: Sequence[dict[str, Any]]) -> Self:
-        """With each of these in every cell of the grid."""
+    def with_trials(self, trials: Sequence[Trial]) -> Self:
+        """Returns the plan with each of these trials in every cell of the grid."""
         space = {TRIAL: tuple(trials), **{k: x for k, x in self.space.items() if k != TRIAL}}
         check_size(self.envs, space, self.seeds)
         return dataclasses.replace(self, space=space)
 
     def parts(self) -> list[tuple[str, Any]]:
-        """The user's own code among the settings, each with its field."""
+        """Returns the custom parts among the settings, each with the name of its field."""
         settings: list[tuple[str, Any]] = []
         self._mapped(lambda *setting: settings.append(setting))
         return [(name, value) for name, value in settings if parts.is_part(value)]
 
-    def with_parts(self, given: Iterable[tuple[str, Any]]) -> Self:
-        """With each of these in the place of the part that has its field and its name."""
-        known = {(name, identity(part)): part for name, part in given}
+    def with_parts(self, custom: Iterable[tuple[str, Any]]) -> Self:
+        """Replaces each `Missing` part by the custom part with the same field and name."""
+        known = {(name, identity(part)): part for name, part in custom}
         return self._mapped(
             lambda name, x: known.get((name, x), x) if isinstance(x, parts.Missing) else x
         )
@@ -132,44 +158,53 @@ class Plan:
         return math.prod(self.shape)
 
     def __str__(self) -> str:
-        envs = [counted(len(self.envs), "environment")] * (len(self.envs) > 1)
+        envs = [counted(len(self.envs), "environment")] if len(self.envs) > 1 else []
         configurations = counted(self.configurations, "configuration")
         return " x ".join([configurations, *envs, counted(len(self.seeds), "seed")])
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis of `space`, then the numbers of environments and seeds."""
         return (*map(len, self.space.values()), len(self.envs), len(self.seeds))
 
     @property
     def configurations(self) -> int:
-        """How many there are. They are numbered with the last axis changing fastest."""
+        """The number of configurations. They are numbered with the last axis fastest."""
         return math.prod(self.shape[:-2])
 
     @functools.cached_property
-    def places(self) -> tuple[np.ndarray, ...]:
-        """For each member, the index of its configuration, of its environment and of its seed."""
-        cells, born = np.arange(len(self)), np.zeros(len(self), int)
+    def places(self) -> tuple[Int[np.ndarray, " members"], ...]:
+        """For each member, the index of its configuration, of its environment and of its seed.
+
+        Members are numbered in the order in which they joined the plan, and then in grid order.
+        """
+        cells, added_in = np.arange(len(self)), np.zeros(len(self), int)
         for shape in self.earlier_shapes:
             outside = np.zeros(len(self), bool)
-            for place, size in enumerate(shape):
-                outside |= self._along(place, cells) >= size
-            born += outside
-        order = np.argsort(born, kind="stable")
+            for axis_index, size in enumerate(shape):
+                outside |= self._along(axis_index, cells) >= size
+            added_in += outside
+        order = np.argsort(added_in, kind="stable")
         return np.unravel_index(order, (self.configurations, *self.shape[-2:]))
 
+    @property
+    def config_index(self) -> Int[np.ndarray, " members"]:
+        """For each member, the index of its configuration."""
+        return self.places[0]
+
     def place(self, member: int) -> tuple[int, str, int]:
-        """A member's configuration's index, its environment's name and its seed."""
-        index, env, seed = (int(each[member]) for each in self.places)
+        """Returns a member's configuration index, environment name and seed."""
+        index, env, seed = (int(indices[member]) for indices in self.places)
         return index, self.envs[env], self.seeds[seed]
 
-    def as_grid(self, by_member: np.ndarray) -> np.ndarray:
-        """A number for each member, as `[configurations, environments, seeds]`."""
+    def as_grid(self, by_member: Shaped[np.ndarray, " members"]) -> Scores:
+        """Rearranges a number for each member into `[configs, envs, seeds]`, as floats."""
         grid = np.empty((self.configurations, *self.shape[-2:]))
         grid[self.places] = by_member
         return grid
 
-    def value_indices(self, name: str, configurations: Any) -> Any:
-        """Where in `space[name]` these configurations take their values."""
+    def value_indices(self, name: str, configurations: _Indices) -> _Indices:
+        """Returns the index in `space[name]` of each of these configurations' values."""
         cells = configurations * len(self.envs) * len(self.seeds)
         return self._along(list(self.space).index(name), cells)
 
@@ -183,72 +218,74 @@ class Plan:
         return len(self.earlier_steps) + len(self.rungs)
 
     def column(self, name: str, configurations: np.ndarray) -> tuple[Sequence[Any], np.ndarray]:
-        """Values of a swept setting, and which of them each of these configurations has."""
+        """Returns a swept setting's values, and each configuration's index among them."""
         if name in self.space:
             return self.space[name], self.value_indices(name, configurations)
         return [point[name] for point in self._points], configurations
 
     def point(self, index: int, generation: int | None = None) -> dict[str, Any]:
-        """A configuration's swept settings after so many evaluations, by default at its end."""
+        """Returns a configuration's swept settings, at its end or after so many evaluations."""
         point = self._on_axes(index)
         trial = dict(point.pop(TRIAL, {}))
         schedule = trial.pop(SCHEDULE, [{}])
         changes = schedule[-1 if generation is None else min(generation, len(schedule) - 1)]
-        copies = [
-            x
-            for x in self._copies_to.get(index, ())
-            if generation is None or x.generation <= generation
-        ]
-        return trial | point | (copies[-1].values if copies else changes)
+        for copy in self._copies_to.get(index, ()):
+            if generation is None or copy.generation <= generation:
+                changes = copy.values
+        return trial | point | changes
 
-    def in_ranges(self, index: int, generation: int) -> dict[str, Any]:
+    def in_ranges(self, index: int, generation: int) -> Trial:
+        """Returns the part of `point` that the search has ranges for."""
         assert self.search
         point = self.point(index, generation)
         return {name: point[name] for name in self.search.ranges}
 
     def is_scheduled(self, index: int) -> bool:
+        """Returns whether a configuration follows a hyperparameter schedule."""
         return SCHEDULE in self._on_axes(index).get(TRIAL, ())
 
     def lineage(self, index: int) -> list[int]:
-        """For each stretch between evaluations, who trained the state that this one ends with."""
+        """Returns, for each interval, the configuration that trained this one's final state."""
         owners = [index]
         for generation in range(len(Schedule.of(self.configuration(index)).stops) - 1, 0, -1):
-            sources = [
-                x.source for x in self._copies_to.get(owners[-1], ()) if x.generation == generation
-            ]
-            owners.append(sources[0] if sources else owners[-1])
+            sources = {copy.generation: copy.source for copy in self._copies_to.get(owners[-1], ())}
+            owners.append(sources.get(generation, owners[-1]))
         return owners[::-1]
 
-    def as_trial(self, index: int) -> dict[str, Any]:
-        """All that sets a configuration apart, for another plan to train it by."""
+    def as_trial(self, index: int) -> Trial:
+        """Returns a trial by which another plan can train this configuration again."""
         if not self.copies:
             return self.point(index)
         schedule = (self.in_ranges(owner, i) for i, owner in enumerate(self.lineage(index)))
         return self.point(index) | {SCHEDULE: tuple(schedule)}
 
-    def label(self, index: int) -> str:
-        return " ".join(f"{name}={shown(value)}" for name, value in self.point(index).items())
+    def label(self, index: int, env: str | None = None) -> str:
+        """Returns a configuration's swept settings as text, such as `tau=0.01 n_step=3`.
+
+        The name `env` comes first, if it is given and the plan has several environments.
+        """
+        words = [f"{name}={shown(value)}" for name, value in self.point(index).items()]
+        return " ".join([env, *words] if env and len(self.envs) > 1 else words)
 
     def configuration(self, index: int, changes: Mapping[str, Any] | None = None) -> Config:
+        """Builds the `Config` with this index, with any `changes` applied."""
         point = self.point(index) | dict(changes or {})
         preset = self.presets[point.pop("preset")] if self.presets else {}
         return Config(**merged(self.config | preset, point))
 
     @property
     def schedules(self) -> list[Schedule]:
-        """Of each configuration."""
+        """The schedule of each configuration."""
         return [Schedule.of(self.configuration(index)) for index in range(self.configurations)]
 
     def legs(self, config: Config) -> list[Schedule]:
-        """The schedule as it stood for each value that `steps` has had, or up to each rung."""
+        """Returns the schedule up to the end of each leg. The last is the whole schedule."""
         first, *rest = [*(config.replace(steps=steps) for steps in self.earlier_steps), config]
         schedules = [whole := Schedule.of(first)]
         for longer in rest:
             schedules.append(schedules[-1].lengthened(longer))
-        return [
-            *(dataclasses.replace(whole, stops=whole.stops[:end]) for end, _ in self.rungs),
-            *schedules,
-        ]
+        to_rungs = [dataclasses.replace(whole, stops=whole.stops[:end]) for end, _ in self.rungs]
+        return to_rungs + schedules
 
     @functools.cached_property
     def _points(self) -> list[dict[str, Any]]:
@@ -264,18 +301,19 @@ class Plan:
     def _on_axes(self, index: int) -> dict[str, Any]:
         return {name: self.space[name][self.value_indices(name, index)] for name in self.space}
 
-    def _mapped(self, function: Callable[[str, Any], Any]) -> Self:
-        def mapped(name: str, value: Any) -> Any:
-            return (
-                {k: function(k, x) for k, x in value.items()}
-                if name == TRIAL
-                else function(name, value)
-            )
+    def _mapped(self, function: Callable[[str, Setting], Setting]) -> Self:
+        """Applies `function(name, value)` to every setting in `config` and `space`."""
 
-        space: dict[str, Sequence[Any]] = {
+        def mapped(name: str, value: Setting) -> Setting:
+            if name == TRIAL:
+                return {key: function(key, item) for key, item in value.items()}
+            return function(name, value)
+
+        space: dict[str, Sequence[Setting]] = {
             name: tuple(mapped(name, x) for x in values) for name, values in self.space.items()
         }
         return dataclasses.replace(self, config=mapped(TRIAL, self.config), space=space)
 
-    def _along(self, axis: int, cells: Any) -> Any:
+    def _along(self, axis: int, cells: _Indices) -> _Indices:
+        """Returns the coordinate on one axis of these flat indices into the grid."""
         return cells // math.prod(self.shape[axis + 1 :]) % self.shape[axis]

@@ -11,28 +11,34 @@ from ddpg_jax.config.parts import is_part
 from ddpg_jax.config.settings import as_plain, identity, shown
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.runs import axes
+from ddpg_jax.runs.axes import Setting
 
 KINDS = ("uniform", "log_uniform", "integer", "choice")
-# Of a range's width: a drawn number is rounded about this finely, so that it can be typed.
+# A drawn number is rounded to about this fraction of its range's width, so that it can be typed.
 _RESOLUTION = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """`values` is the low and the high end, both included, or else the choices."""
+    """The values that a search may give one hyperparameter.
+
+    Attributes:
+        kind: One of `KINDS`.
+        values: The low and the high end, both included, or else the choices.
+    """
 
     kind: str
     values: Sequence[Any]
 
     @classmethod
-    def of(cls, name: str, given: Mapping[str, Any]) -> Self:
-        """From `{"log_uniform": [1e-5, 1e-2]}` and the like."""
-        if len(given) != 1:
+    def of(cls, name: str, spec: Mapping[str, Any]) -> Self:
+        """Checks a range such as `{"log_uniform": [1e-5, 1e-2]}`."""
+        if len(spec) != 1:
             raise InputError(
                 f"{name} needs one of {', '.join(KINDS)}, "
-                f"as in {{uniform: [0, 1]}}; got {dict(given)}."
+                f"as in {{uniform: [0, 1]}}; got {dict(spec)}."
             )
-        ((kind, values),) = given.items()
+        ((kind, values),) = spec.items()
         if kind not in KINDS:
             raise unknown_name(f"kind of range for {name}", kind, KINDS)
         if name in ("preset", "steps", "evals", *axes.DICTS):
@@ -40,26 +46,28 @@ class Range:
         if kind != "choice":
             return cls(kind, _ends(name, kind, as_plain(values)))
         if any(map(is_part, values := axes.axis(name, values))):
-            raise InputError(f"{name} has parts of your own: list them, as a grid axis.")
+            raise InputError(f"{name} has custom parts: list them, as a grid axis.")
         return cls(kind, values)
 
     def as_given(self) -> dict[str, Any]:
+        """Returns the dict that `of` takes."""
         return {self.kind: self.values}
 
-    def at(self, share: float) -> Any:
+    def from_unit(self, unit: float) -> Setting:
+        """Maps a number in [0, 1] to a value: the quantile function of the range's distribution."""
         low, high = self.values[0], self.values[-1]
         if self.kind in ("choice", "integer"):
             values = self.values if self.kind == "choice" else range(low, high + 1)
-            return values[min(int(share * len(values)), len(values) - 1)]
+            return values[min(int(unit * len(values)), len(values) - 1)]
         if self.kind == "log_uniform":
-            value = low * (high / low) ** share
+            value = low * (high / low) ** unit
             width = value * min(math.log(high / low), 1)
         else:
-            value, width = low + share * (high - low), high - low
+            value, width = low + unit * (high - low), high - low
         return min(max(round(value, -round(math.log10(width * _RESOLUTION))), low), high)
 
-    def share(self, value: Any) -> float:
-        """The inverse of `at`. A choice or an integer is in the middle of its part."""
+    def to_unit(self, value: Setting) -> float:
+        """Inverts `from_unit`. A choice or an integer maps to the middle of its bin."""
         low, high = self.values[0], self.values[-1]
         if self.kind == "choice":
             return ([*map(identity, self.values)].index(identity(value)) + 0.5) / len(self.values)
@@ -69,8 +77,8 @@ class Range:
             return math.log(value / low) / math.log(high / low)
         return (value - low) / (high - low)
 
-    def checked(self, name: str, value: Any) -> Any:
-        """A value that an optimiser has proposed, in plain form."""
+    def checked(self, name: str, value: object) -> Setting:
+        """Checks a value that an optimiser has proposed, and returns it in plain form."""
         value = axes.setting(name, value)
         if self.kind == "choice":
             fits = identity(value) in map(identity, self.values)
@@ -84,7 +92,7 @@ class Range:
         return f"{self.kind} {shown(tuple(self.values))}"
 
 
-def _ends(name: str, kind: str, ends: Any) -> tuple[Any, Any]:
+def _ends(name: str, kind: str, ends: Setting) -> tuple[float, float]:
     is_pair = isinstance(ends, tuple) and len(ends) == 2
     if not is_pair or not all(is_numeric(end) and math.isfinite(end) for end in ends):
         raise InputError(

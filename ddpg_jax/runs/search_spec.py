@@ -13,22 +13,24 @@ from ddpg_jax.runs.ranges import Range
 
 METHODS = ("grid", "random", "sobol", "pbt", "optuna")
 # What a folder calls a study or an optimiser of the user's.
-OWN = "own"
-_KEYS = (
-    "method",
-    "trials",
-    "halving",
-    "batch",
-    "finalists",
-    "final_seeds",
-    "confirm_seeds",
-    "seed",
-)
+CUSTOM = "own"
 
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """docs/search.md has the meaning of each."""
+    """A hyperparameter search. docs/search.md explains the methods.
+
+    Attributes:
+        ranges: The range of each searched hyperparameter.
+        method: One of `METHODS`, or `CUSTOM`.
+        trials: How many points of the ranges to try, or 0 for a grid.
+        halving: The factor by which each rung of successive halving cuts the trials, or None.
+        batch: How many trials an optimiser proposes at a time, or None for the other methods.
+        finalists: How many of the best configurations are trained again on fresh seeds.
+        final_seeds: The number of those seeds, which choose the winner.
+        confirm_seeds: The number of further seeds on which the winner is scored.
+        seed: The seed of the search's own random draws.
+    """
 
     ranges: dict[str, Range]
     method: str
@@ -41,26 +43,28 @@ class Search:
     seed: int
 
     @classmethod
-    def of(cls, given: Any, ranges: dict[str, Range]) -> Self:
-        if not isinstance(given, Mapping):
+    def of(cls, options: object, ranges: dict[str, Range]) -> Self:
+        """Checks `sweep`'s `search` argument, and fills in the defaults."""
+        if not isinstance(options, Mapping):
             example = "{'method': 'sobol', 'trials': 64}"
-            cause = f"{next(iter(ranges))} has a range, so " if ranges and given is None else ""
-            raise InputError(f"{cause}search must be a dict such as {example}; got {given!r}.")
-        for key in given.keys() - set(_KEYS):
-            raise unknown_name("key of search", key, _KEYS)
-        method = _method(given.get("method", "sobol" if ranges else "grid"))
+            cause = f"{next(iter(ranges))} has a range, so " if ranges and options is None else ""
+            raise InputError(f"{cause}search must be a dict such as {example}; got {options!r}.")
+        keys = [field.name for field in dataclasses.fields(cls) if field.name != "ranges"]
+        for key in options.keys() - set(keys):
+            raise unknown_name("key of search", key, keys)
+        method = _method(options.get("method", "sobol" if ranges else "grid"))
 
-        def count(key: str, default: Any, least: int, most: int = axes.MOST_MEMBERS) -> Any:
-            value = given.get(key, default)
+        def count(key: str, default: int | None, least: int, most: int = axes.MOST_MEMBERS) -> Any:
+            value = options.get(key, default)
             return None if value is default is None else whole_number(key, value, least, most)
 
-        halving = given.get("halving") not in (None, False) or None
+        halving = options.get("halving") not in (None, False) or None
         search = cls(
             ranges,
             method,
             trials=count("trials", None, 1) or 0,
-            halving=halving and (3 if given["halving"] is True else count("halving", 3, 2)),
-            batch=count("batch", 16 if method in ("optuna", OWN) else None, 1),
+            halving=halving and (3 if options["halving"] is True else count("halving", 3, 2)),
+            batch=count("batch", 16 if method in ("optuna", CUSTOM) else None, 1),
             finalists=count("finalists", 4, 0),
             final_seeds=count("final_seeds", 8, 1),
             confirm_seeds=count("confirm_seeds", 16, 1),
@@ -71,16 +75,18 @@ class Search:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """Inverts `as_json`."""
         ranges = {k: Range(*next(iter(x.items()))) for k, x in as_plain(stored["ranges"]).items()}
         return cls(**{**stored, "ranges": ranges})
 
     def as_json(self) -> dict[str, Any]:
+        """Returns the search as JSON values."""
         return vars(self) | {"ranges": {name: x.as_given() for name, x in self.ranges.items()}}
 
     @property
     def asks(self) -> bool:
         """Whether an optimiser proposes its trials, a batch at a time."""
-        return self.method in ("optuna", OWN)
+        return self.method in ("optuna", CUSTOM)
 
     @property
     def is_competitive(self) -> bool:
@@ -88,25 +94,26 @@ class Search:
         return self.method == "pbt" or self.halving is not None
 
     def fresh_runs(self, finalists: int) -> int:
-        """In each environment, to choose among so many and to confirm the winner."""
-        return finalists * self.final_seeds * (finalists > 1) + self.confirm_seeds * bool(finalists)
+        """Counts the runs per environment that choose among `finalists` and confirm one."""
+        finals = finalists * self.final_seeds if finalists > 1 else 0
+        return finals + self.confirm_seeds if finalists else 0
 
     def differences(self, other: Self) -> list[str]:
-        """The ways in which `other` is not this search, or more of it."""
-        was, now = (each.as_json() | each.ranges for each in (self, other))
-        free = {"ranges", "finalists", "final_seeds", "confirm_seeds"}
-        free |= {"trials"} if other.trials > self.trials and not self.is_competitive else set()
+        """Lists the ways in which `other` is neither this search nor an extension of it."""
+        old, new = (search.as_json() | search.ranges for search in (self, other))
+        may_change = {"ranges", "finalists", "final_seeds", "confirm_seeds"}
+        if other.trials > self.trials and not self.is_competitive:
+            may_change.add("trials")
         return [
-            f"{name} was {shown(was.get(name))} and is now {shown(now.get(name))}"
-            for name in was | now
-            if name not in free and identity(was.get(name)) != identity(now.get(name))
+            f"{name} was {shown(old.get(name))} and is now {shown(new.get(name))}"
+            for name in old | new
+            if name not in may_change and identity(old.get(name)) != identity(new.get(name))
         ]
 
     def _check(self) -> None:
         if self.method == "grid" and self.ranges:
-            raise InputError(
-                f"A grid takes lists of values, but {next(iter(self.ranges))} has a range."
-            )
+            name = next(iter(self.ranges))
+            raise InputError(f"A grid takes lists of values, but {name} has a range.")
         if self.method == "grid" and self.trials:
             raise InputError("trials needs a range in space, as in {log_uniform: [1e-4, 1e-2]}.")
         if self.method != "grid" and not self.ranges:
@@ -126,22 +133,22 @@ class Search:
     def _check_pbt(self) -> None:
         if self.trials < 2:
             raise InputError("Population-based training needs trials of at least 2.")
-        for name, own in self.ranges.items():
+        for name, range_ in self.ranges.items():
             if name.startswith("env_"):
                 raise InputError(
                     f"Population-based training would move {name} to the easiest environment. "
                     f"List its values, as a grid axis."
                 )
-            if name.partition(".")[0] not in TRACED_FIELDS or None in own.values:
+            if name.partition(".")[0] not in TRACED_FIELDS or None in range_.values:
                 raise InputError(
                     f"{name} is structural here, so population-based training cannot change it "
                     f"in a run. List its values, as a grid axis."
                 )
 
 
-def _method(method: Any) -> str:
+def _method(method: object) -> str:
     if hasattr(method, "ask") and hasattr(method, "tell"):
-        return OWN
+        return CUSTOM
     if method == "halving":
         raise InputError("halving is a key of its own, as in {method: sobol, halving: 3}.")
     if not isinstance(method, str) or method not in METHODS:

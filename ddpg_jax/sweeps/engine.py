@@ -1,4 +1,4 @@
-"""The host loop of one process: compile, train waves side by side, save and stop when told to."""
+"""The host loop of one process: it compiles, trains waves side by side, saves and stops."""
 
 import contextlib
 import threading
@@ -22,12 +22,12 @@ from ddpg_jax.sweeps import events
 from ddpg_jax.sweeps.events import Listener
 from ddpg_jax.sweeps.work import Job, Work
 
-# Saves are at least this many of their own lengths apart, whatever else is asked for.
+# The time between saves is at least this many times as long as a save takes.
 SAVE_SPACING = 10
 
 
 class SaveClock:
-    """When some members, last saved at `step`, are to be saved again."""
+    """Decides when some members, last saved at `step`, are to be saved again."""
 
     def __init__(self, seconds: float, step: int) -> None:
         self._seconds, self._step, self._due = seconds, step, time.monotonic() + seconds
@@ -37,10 +37,12 @@ class SaveClock:
         return time.monotonic() >= self._due
 
     def is_behind(self, step: int) -> bool:
+        """Returns whether the members have trained since their last save."""
         return step > self._step
 
     @contextlib.contextmanager
     def saving(self, step: int) -> Iterator[None]:
+        """Times a save at `step`, and schedules the next one."""
         start = time.monotonic()
         yield
         spacing = max(self._seconds, SAVE_SPACING * (time.monotonic() - start))
@@ -48,27 +50,30 @@ class SaveClock:
 
 
 class Engine:
-    """The calling thread compiles each group while workers train the one before."""
+    """Trains this process's share of some `Work`, and reports to a `Listener` in events.
+
+    The calling thread compiles each group while worker threads train the one before.
+    """
 
     def __init__(self, work: Work, listener: Listener) -> None:
-        self._all, self._work = work, work.share(listener.team.rank)
-        self._listener, self._tell = listener, listener.hear
+        self._all_work, self._work = work, work.share(listener.processes.rank)
+        self._listener, self._emit = listener, listener.handle
 
     def run(self) -> None:
-        """Whatever stops it early, every wave first saves what it can."""
+        """Trains every job. Whatever stops it early, every wave first saves what it can."""
         listener, trained = self._listener, threading.Event()
         with signals.deferred(listener.stop):
-            with futures.ThreadPoolExecutor(1) as aside:
-                aside.submit(listener.guarding()(listener.attend), trained)
+            with futures.ThreadPoolExecutor(1) as listener_thread:
+                listener_thread.submit(listener.catching_errors()(listener.serve), trained)
                 try:
                     with (
                         futures.ThreadPoolExecutor(self._work.workers) as pool,
-                        listener.guarding(),
+                        listener.catching_errors(),
                     ):
                         self._submit_all(pool)
                 finally:
                     trained.set()
-            # Otherwise a signal comes first: it says that running again will get further.
+            # For other errors a signal takes precedence: it says that a rerun will get further.
             if listener.error and not isinstance(listener.error, PeerError | SimulatorError):
                 raise listener.error
         if error := listener.error or listener.members_error:
@@ -78,10 +83,10 @@ class Engine:
         work, workers, listener = self._work, self._work.workers, self._listener
         submitted: dict[futures.Future[None], tuple[Job, Population]] = {}
 
-        def wait_until(most_waves: int, most_bytes: float) -> None:
+        def wait_until(max_waves: int, max_bytes: float) -> None:
             while submitted and (
-                len(submitted) > most_waves
-                or sum(job.wave_bytes for job, _ in submitted.values()) > most_bytes
+                len(submitted) > max_waves
+                or sum(job.wave_bytes for job, _ in submitted.values()) > max_bytes
                 or len({population for _, population in submitted.values()}) > MOST_PROGRAMS
             ):
                 for done in futures.wait(submitted, WAKE_SECONDS, futures.FIRST_COMPLETED).done:
@@ -104,11 +109,11 @@ class Engine:
         (group, placed, *_), work, start = jobs[0], self._work, time.perf_counter()
         population = group.population(placed)
         memory.release()
-        members = sum(len(job.members) for job in self._all.by_population[group, placed])
+        members = sum(len(job.members) for job in self._all_work.by_population[group, placed])
         at_once = max(min(work.workers, len(jobs), work.budget / jobs[0].wave_bytes), 1)
         where = placed.describe(int(at_once))
-        if self._all.processes > 1:
-            where += f" in each of {self._all.processes} processes"
+        if self._all_work.processes > 1:
+            where += f" in each of {self._all_work.processes} processes"
         text = f"Training {counted(members, 'member')} on {where}."
         self._listener.compiled(time.perf_counter() - start, text)
         return population
@@ -116,20 +121,20 @@ class Engine:
     def _run_job(self, population: Population, job: Job) -> None:
         if self._listener.stopping:
             return
-        with self._listener.guarding(), self._busy(), population.settings():
+        with self._listener.catching_errors(), self._busy(), population.settings():
             wave = self._start(population, job)
-            self._take_up(job, wave)
+            self._report_start(job, wave)
             while (rest := self._run_wave(job, wave)) is not None:
                 job, start = rest
-                wave = population.wave([*map(job.group.member, job.members)], start)
+                wave = job.start(population, start)
 
     def _run_wave(self, job: Job, wave: Wave) -> tuple[Job, Snapshot] | None:
-        """If a simulator raises, sets its member aside and gives the others to go on with."""
+        """Trains a wave. If a simulator raises, returns the job and state of the others."""
         with wave:
             try:
                 self._train(job, wave)
             except SimulatorError as error:
-                culprit = self._blame(job, wave, error)
+                culprit = self._report_error(job, wave, error)
                 if wave.step * job.group.schedule.num_envs > job.steps_done:
                     self._save(job, wave)
                 others = [member for member in job.members if member != culprit]
@@ -139,38 +144,40 @@ class Engine:
                 self._finish(job, wave)
         return None
 
-    def _blame(self, job: Job, wave: Wave, error: SimulatorError) -> int:
+    def _report_error(self, job: Job, wave: Wave, error: SimulatorError) -> int:
+        """Reports a simulator's error, and returns the member that it belongs to."""
         steps, culprit = wave.step * job.group.schedule.num_envs, job.members[error.index]
         error.add_note(f"That stopped member {culprit} at step {steps:,}.")
-        self._tell(events.Said(f"{error} {error.__notes__[-1]}"))
+        self._emit(events.Logged(f"{error} {error.__notes__[-1]}"))
         self._listener.fail(error, stops=self._work.lockstep)
         return culprit
 
     def _start(self, population: Population, job: Job) -> Wave:
-        """From the newest checkpoints that are sound. Any start leads to the same end."""
+        """Starts from the newest readable checkpoints. Any start leads to the same result."""
         for start in range(len(job.starts)):
             if wave := self._resumed(population, job, start):
                 return wave
-        return population.wave([*map(job.group.member, job.members)])
+        return job.start(population)
 
     def _resumed(self, population: Population, job: Job, start: int) -> Wave | None:
         try:
             saved = checkpoint_format.read_wave(job.starts[start], job.members)
-            return population.wave([*map(job.group.member, job.members)], saved)
+            return job.start(population, saved)
         except DamagedError as error:
-            self._tell(events.Said(f"{error} Going back to an earlier state."))
+            self._emit(events.Logged(f"{error} Going back to an earlier state."))
             return None
 
-    def _take_up(self, job: Job, wave: Wave) -> None:
+    def _report_start(self, job: Job, wave: Wave) -> None:
+        """Reports any steps lost to damaged checkpoints, and the evaluations restored."""
         lost = job.steps_done - wave.step * job.group.schedule.num_envs
-        self._tell(events.Advanced(-lost * len(job.members), 0))
+        self._emit(events.Advanced(-lost * len(job.members), 0))
         if wave.generation:
-            self._tell(events.Evaluated(job.members, wave.history(), is_new=False))
+            self._emit(events.Evaluated(job.members, wave.history(), is_new=False))
 
     def _train(self, job: Job, wave: Wave) -> None:
         clock = SaveClock(self._work.checkpoint_seconds, wave.step)
         plan, stops, assigned = self._work.plan, job.group.schedule.stops, None
-        indices = plan.places[0][job.members]
+        indices = plan.config_index[job.members]
         while not wave.is_done:
             stopping = self._listener.stopping
             if clock.is_behind(wave.step) and (stopping or clock.is_due):
@@ -187,10 +194,10 @@ class Engine:
     def _train_chunk(self, job: Job, wave: Wave, limit: int | None) -> None:
         schedule, count, before = job.group.schedule, len(job.members), wave.step
         if (columns := wave.train_chunk(limit)) is not None:
-            self._tell(events.Evaluated(job.members, columns, is_new=True))
-        updates = count * updates_between(job.group.example.config, before, wave.step)
-        updates *= before >= schedule.warmup
-        self._tell(events.Advanced(count * (wave.step - before) * schedule.num_envs, updates))
+            self._emit(events.Evaluated(job.members, columns, is_new=True))
+        config, is_learning = job.group.example.config, before >= schedule.warmup
+        updates = count * updates_between(config, before, wave.step) if is_learning else 0
+        self._emit(events.Advanced(count * (wave.step - before) * schedule.num_envs, updates))
 
     def _save(self, job: Job, wave: Wave) -> None:
         if self._work.folder and (saver := self._listener.saver):
@@ -199,12 +206,12 @@ class Engine:
     def _finish(self, job: Job, wave: Wave) -> None:
         if self._work.keeps_state and (saver := self._listener.saver):
             saver.save(job.members, wave.snapshot(), layout_of(job.placement), final=True)
-        self._tell(events.Finished(job.members, wave.history(), jax.tree.leaves(wave.policies())))
+        self._emit(events.Finished(job.members, wave.history(), jax.tree.leaves(wave.policies())))
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:
-        self._tell(events.Busy(1))
+        self._emit(events.Busy(1))
         try:
             yield
         finally:
-            self._tell(events.Busy(-1))
+            self._emit(events.Busy(-1))

@@ -1,7 +1,11 @@
-"""What an engine has to tell as it trains, in plain data, and who hears it."""
+"""The events that an engine emits as it trains, and the listeners that handle them.
+
+Events are plain data, so that other processes can send theirs to the leader.
+"""
 
 import abc
 import contextlib
+import queue
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, get_args
@@ -9,35 +13,41 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from ddpg_jax.backends.signals import WAKE_SECONDS
+from ddpg_jax.population.wave import History
 from ddpg_jax.runs.storage.checkpoints import Saver
-from ddpg_jax.runs.storage.results import Table
 from ddpg_jax.sweeps.cluster import HungUp, ProcessGroup, messaging
 
 
-class Said(NamedTuple):
+class Logged(NamedTuple):
+    """A message for the user."""
+
     text: str
 
 
 class Busy(NamedTuple):
-    """So many more waves are running, or fewer."""
+    """The number of running waves has changed by `change`."""
 
     change: int
 
 
 class Advanced(NamedTuple):
+    """A wave has taken more environment steps and updates, summed over its members."""
+
     steps: int
     updates: int
 
 
 class Evaluated(NamedTuple):
-    """If they are not new, the evaluations come from a checkpoint."""
+    """Members have evaluations, which were restored from a checkpoint unless `is_new`."""
 
     members: Sequence[int]
-    columns: Table
+    columns: History
     is_new: bool
 
 
 class Saved(NamedTuple):
+    """Another process has written a checkpoint, here as `Checkpoint.as_message` gives it."""
+
     checkpoint: Sequence[Any]
 
 
@@ -46,10 +56,10 @@ class AllSaved(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """`policy` is the leaves of the members' stacked policies."""
+    """Members have finished. `policy` holds the leaves of their stacked policies."""
 
     members: Sequence[int]
-    history: Table
+    history: History
     policy: Sequence[np.ndarray]
 
 
@@ -60,42 +70,52 @@ class Failed(NamedTuple):
     stops: bool
 
 
-Event = Said | Busy | Advanced | Evaluated | Saved | AllSaved | Finished | Failed
+Event = Logged | Busy | Advanced | Evaluated | Saved | AllSaved | Finished | Failed
 KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Event)}
 
 
 class Listener(abc.ABC):
-    """Hears from any thread, and tells the engine when to stop."""
+    """Handles an engine's events from any thread, and tells the engine when to stop.
 
-    def __init__(self, team: ProcessGroup, saver: Saver | None) -> None:
-        self.team, self.saver = team, saver
+    Attributes:
+        saver: Writes this process's checkpoints, if there is anywhere to write them.
+        stopping: Whether the engine should save and stop.
+        error: The first error that stopped the sweep.
+        members_error: The first error that stopped only one member.
+    """
+
+    def __init__(self, processes: ProcessGroup, saver: Saver | None) -> None:
+        self.processes, self.saver = processes, saver
         self.stopping = False  # Not an Event, whose lock a signal handler could find held.
         # Only the first of each, as an error holds its wave's arrays.
         self.error: BaseException | None = None
         self.members_error: BaseException | None = None
 
     @abc.abstractmethod
-    def hear(self, news: Event) -> None: ...
+    def handle(self, event: Event) -> None:
+        """Handles one event."""
 
     @abc.abstractmethod
-    def attend(self, trained: threading.Event) -> None:
-        """Has a thread of its own, and returns once this process has `trained` and all is kept."""
+    def serve(self, trained: threading.Event) -> None:
+        """Runs on its own thread until `trained` is set and every event has been stored."""
 
     def compiled(self, seconds: float, text: str) -> None:  # noqa: B027
-        """Only the leader shows and counts this."""
+        """Reports a compile. Only the leader shows and counts those."""
 
     def stop(self) -> None:
+        """Asks the engine to save and stop. A signal handler may call it."""
         self.stopping = True
 
     def fail(self, error: BaseException, stops: bool = True) -> None:
+        """Records an error, which `stops` the sweep or else only one member."""
         if stops:
             self.error, self.stopping = self.error or error, True
         else:
             self.members_error = self.members_error or error
 
     @contextlib.contextmanager
-    def guarding(self) -> Iterator[None]:
-        """An error inside stops the work, and is raised once that is saved."""
+    def catching_errors(self) -> Iterator[None]:
+        """Catches an error and stops the work. The engine raises it after saving."""
         try:
             yield
         except HungUp:  # The process that left reports why.
@@ -105,43 +125,36 @@ class Listener(abc.ABC):
 
 
 class Relay(Listener):
-    """Passes the news of another process to the leader, a batch at a time."""
+    """The listener of a process other than the leader, to which it sends events in batches."""
 
-    def __init__(self, team: ProcessGroup, saver: Saver | None) -> None:
-        super().__init__(team, saver)
-        self._lock, self._waiting = threading.Lock(), list[Event]()
-        self._was_told_to_stop = False
+    def __init__(self, processes: ProcessGroup, saver: Saver | None) -> None:
+        super().__init__(processes, saver)
+        self._waiting = queue.SimpleQueue[Event]()  # Even a signal handler can add to this kind.
 
-    def hear(self, news: Event) -> None:
-        with self._lock:
-            self._waiting.append(news)
+    def handle(self, event: Event) -> None:
+        self._waiting.put(event)
 
     def stop(self) -> None:
-        self._was_told_to_stop = True
+        self.handle(
+            Failed(messaging.encode_error(KeyboardInterrupt(), self.processes.rank), stops=True)
+        )
         super().stop()
 
     def fail(self, error: BaseException, stops: bool = True) -> None:
-        self.hear(Failed(messaging.described(error, self.team.rank), stops))
+        self.handle(Failed(messaging.encode_error(error, self.processes.rank), stops))
         super().fail(error, stops)
 
-    def attend(self, trained: threading.Event) -> None:
+    def serve(self, trained: threading.Event) -> None:
         is_last = is_cut_off = False
         while not is_last:
             is_last = trained.wait(WAKE_SECONDS)
             try:
-                self.stopping |= not is_cut_off and bool(self.team.receive(0, seconds=0))
+                self.stopping |= not is_cut_off and bool(self.processes.receive(0, seconds=0))
             except Exception as error:
                 is_cut_off = True
                 super().fail(error)
-            self._pass_on(is_last)
-
-    def _pass_on(self, is_last: bool) -> None:
-        with self._lock:
-            batch, self._waiting = self._waiting, []
-        if self._was_told_to_stop:
-            self._was_told_to_stop = False
-            batch.append(
-                Failed(messaging.described(KeyboardInterrupt(), self.team.rank), stops=True)
-            )
-        if batch or is_last:
-            self.team.send(0, [[[type(news).__name__, news] for news in batch], is_last])
+            batch = [self._waiting.get() for _ in range(self._waiting.qsize())]
+            if batch or is_last:
+                self.processes.send(
+                    0, [[[type(event).__name__, event] for event in batch], is_last]
+                )

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from ddpg_jax.agent import agent, custom_parts
 from ddpg_jax.agent.agent import AgentState
@@ -16,6 +17,7 @@ from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm import learner
 from ddpg_jax.backends import keys, programs
 from ddpg_jax.backends.kernels.shapes import Tiling
+from ddpg_jax.backends.types import JaxDevice
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.settings import identity
 from ddpg_jax.envs import StaticEnv, is_hosted, only_one_because
@@ -25,8 +27,8 @@ from ddpg_jax.errors import InputError
 from ddpg_jax.population.device_wave import DevicePopulation
 from ddpg_jax.population.footprint import Footprint
 from ddpg_jax.population.host_wave import HostPopulation
-from ddpg_jax.population.placement import Placement, placed_as, should_tune
-from ddpg_jax.population.wave import Member, Population
+from ddpg_jax.population.placement import Layout, Placement, placed_as, should_tune
+from ddpg_jax.population.wave import Member, Population, program_key
 from ddpg_jax.runs.plan import Plan
 
 # The rest is left for the allocator's fragments, and for what the estimate misses.
@@ -43,13 +45,13 @@ class Group:
     Attributes:
         legs: The schedule up to the end of each leg. The last is the whole schedule.
         members: Their numbers in `plan`.
-        prepared: From a configuration's index to its `Config`, as the programs take it.
+        prepared: Maps a configuration's index to its `Config`, as the programs take it.
     """
 
     plan: Plan
     env: StaticEnv
     legs: Sequence[Schedule]
-    members: np.ndarray
+    members: Int[np.ndarray, " members"]
     prepared: Callable[[int], Config]
 
     def member(self, number: int, changes: Mapping[str, Any] | None = None) -> Member:
@@ -73,7 +75,10 @@ class Group:
 
     @property
     def original_config(self) -> Config:
-        """The first member's, before `steps` was raised or a search changed its numbers."""
+        """The first member's configuration as it was when the sweep began.
+
+        That is before `steps` was raised, or a search changed its hyperparameters.
+        """
         plan, first = self.plan, self.members[0]
         steps = {"steps": plan.earlier_steps[0]} if plan.earlier_steps else {}
         return self.member(first, plan.point(plan.place(first)[0], 0) | steps).config
@@ -88,17 +93,21 @@ class Group:
 
     @property
     def name(self) -> str:
+        """The number of its first member, by which the manifest knows it."""
         return str(self.members[0])
 
     def until(self, leg: int) -> "Group":
+        """Returns the group with its schedule cut off at the end of `leg`."""
         return dataclasses.replace(self, legs=self.legs[: leg + 1])
 
     def population(self, placement: Placement) -> Population:
+        """Compiles the group's programs for a placement."""
         kind = HostPopulation if is_hosted(self.env) else DevicePopulation
         return kind(self.env, self.schedule, self.example, placement)
 
     @functools.cached_property
-    def policy_structure(self) -> Any:
+    def policy_structure(self) -> jax.tree_util.PyTreeDef:
+        """The tree structure of a policy, to rebuild one from an event's leaves."""
         policy = functools.partial(learner.policy, self.example.config)
         return jax.tree.structure(jax.eval_shape(policy, self._shapes.learner))
 
@@ -111,27 +120,34 @@ class Group:
         return Footprint.of(self.example.config, self.schedule, self._shapes)
 
     def check_metrics(self) -> None:
-        """Their names and shapes, which only a whole evaluation knows to be wrong."""
+        """Traces an evaluation, which checks the names and shapes of custom metrics."""
         if self.example.config.metrics is not None:
-            given = *self.example, self._shapes, self.schedule.span(0, 0)
-            _evaluate.eval_shape(self.env, *given)
+            inputs = *self.example, self._shapes, self.schedule.span(0, 0)
+            _evaluate.eval_shape(self.env, *inputs)
 
     def program(self, placement: Placement) -> Hashable:
-        """Equal for groups that share a compile."""
-        return self.env, self.schedule.capacity, programs.structure(self.example.config), placement
+        """Returns a key that is equal for groups that share a compiled program."""
+        return program_key(self.env, self.schedule, self.example.config), placement
 
     def place(
         self,
         count: int,
-        in_all: int,
-        devices: Sequence[Any],
+        total: int,
+        devices: Sequence[JaxDevice],
         free: float,
-        layout: Any,
+        layout: Layout | None,
         choose: TilingChooser,
     ) -> Placement:
-        """For `count` of its members, of `in_all` in the sweep.
+        """Chooses how to place the group's members.
 
-        A resumed sweep keeps its `layout` if it can, since another would round differently.
+        Args:
+            count: How many of its members this process is to train.
+            total: How many members of all groups this process is to train.
+            devices: The devices to use.
+            free: The free bytes of the host, or of each accelerator.
+            layout: How a resumed group was placed. That is kept if it fits, since another placement
+                would round differently.
+            choose: Picks the kernels.
         """
         size, config, platform = self.footprint, self.example.config, devices[0].platform
         size.check_fits(free)
@@ -141,7 +157,7 @@ class Group:
                 is_as_asked = config.kernels in ("auto", "fused" if kept.tiling else "xla")
                 return kept if is_as_asked else dataclasses.replace(kept, tiling=choose(self, kept))
         fitting = max(math.floor(min(SHARE_OF_MEMORY * free / size.total, 2**40)), 1)
-        tuned = should_tune(config, in_all, platform)
+        tuned = should_tune(config, total, platform)
         at_once = 1 if only_one_because(self.env) else count
         placed = Placement.choose(config, at_once, devices, fitting, tuned)
         return dataclasses.replace(placed, tiling=choose(self, placed))
@@ -153,9 +169,9 @@ def grouped(plan: Plan, envs: Mapping[str, StaticEnv]) -> list[Group]:
 
     def prepare(env: str, config: Config) -> Config:
         """`agent.prepare`, which checks each set of the environment's parameters only once."""
-        given = Variation.of(config)
-        if (key := (env, identity(given))) not in checked:
-            checked[key] = Task.checked(envs[env], given).variation
+        variation = Variation.of(config)
+        if (key := (env, identity(variation))) not in checked:
+            checked[key] = Task.checked(envs[env], variation).variation
         return agent.with_variation(config, checked[key])
 
     @functools.lru_cache(maxsize=256)
@@ -168,12 +184,11 @@ def grouped(plan: Plan, envs: Mapping[str, StaticEnv]) -> list[Group]:
             config = plan.configuration(index)
             prepared = prepare(plan.envs[env], config)
         except InputError as error:
-            where = [plan.envs[env]] * (len(plan.envs) > 1) + [plan.label(index)] * bool(plan.space)
-            raise InputError(f"With {' '.join(where)}: {error}" if where else error) from None
+            where = plan.label(index, plan.envs[env])
+            raise InputError(f"With {where}: {error}" if where else error) from None
         timing = config.steps, config.warmup_steps, config.evals, config.buffer_size
-        group_of[index, env] = numbers.setdefault(
-            (env, timing, programs.structure(prepared)), len(numbers)
-        )
+        key = env, timing, programs.structure(prepared)
+        group_of[index, env] = numbers.setdefault(key, len(numbers))
 
     groups, of_member = [], group_of[plan.places[:2]]
     order = np.argsort(of_member, kind="stable")
@@ -187,7 +202,7 @@ def grouped(plan: Plan, envs: Mapping[str, StaticEnv]) -> list[Group]:
 
 
 def check_axes_are_read(plan: Plan, groups: Sequence[Group], is_new: bool) -> None:
-    """Refuses an axis that would repeat one run. One that a folder began with may go on."""
+    """Refuses an axis that has no effect, unless a stored sweep already swept it."""
     first_sizes = dict(zip(plan.space, (*plan.earlier_shapes, plan.shape)[0], strict=False))
     names = {k for k, x in plan.space.items() if len(x) > 1 and (is_new or first_sizes[k] == 1)}
     names |= plan.search.ranges.keys() if plan.search and is_new else set()

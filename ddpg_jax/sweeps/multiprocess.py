@@ -7,15 +7,15 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from ddpg_jax.errors import InputError
 from ddpg_jax.population.machines import Resources
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.search_spec import Search
 from ddpg_jax.runs.storage import checkpoints
+from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
 from ddpg_jax.runs.storage.checkpoints import Checkpoints, Saver
-from ddpg_jax.runs.storage.manifest import NAME, Manifest
+from ddpg_jax.runs.storage.manifest import MANIFEST_NAME, Manifest
 from ddpg_jax.sweeps import events
 from ddpg_jax.sweeps.cluster import HungUp, ProcessGroup
 from ddpg_jax.sweeps.engine import Engine
@@ -28,68 +28,71 @@ from ddpg_jax.sweeps.work import Work
 _STALE_SECONDS = 65
 
 
-def offers(
+def gather_resources(
     options: Options, folder: Path | None, plan: Plan, search: Search | None
 ) -> list[Resources]:
-    """Of every process, once it is clear that they were all asked for this one sweep."""
-    if options.team.size == 1:
+    """Checks that every process was given the same sweep, and returns their resources by rank."""
+    if options.processes.size == 1:
         return []
     if folder is None and not options.dry_run:
         raise InputError("Several processes need `out` (--out), a folder that they can all reach.")
     same = [plan.as_json(), search and search.as_json(), str(folder), bool(options.dry_run)]
     asked = json.dumps(same, sort_keys=True)
-    pooled = options.team.pooled((hashlib.sha256(asked.encode()).hexdigest(), Resources.now()))
-    for rank, (digest, _) in enumerate(pooled):
-        if digest != pooled[0][0]:
+    local = hashlib.sha256(asked.encode()).hexdigest(), Resources.measure()
+    gathered = options.processes.all_gather(local)
+    for rank, (digest, _) in enumerate(gathered):
+        if digest != gathered[0][0]:
             raise InputError(
                 f"Process {rank} was given another sweep or folder than process 0. To run a sweep "
                 f"of its own in each, pass --processes 1."
             )
-    return [Resources(*offer) for _, offer in pooled]
+    return [Resources(*fields) for _, fields in gathered]
 
 
 @contextlib.contextmanager
-def ordered(
-    team: ProcessGroup, work: Work, manifest: Manifest, stored: Checkpoints | None
+def dispatch(
+    processes: ProcessGroup, work: Work, manifest: Manifest, stored: Checkpoints | None
 ) -> Iterator[ProcessGroup]:
-    """Sets the other processes to work. Gives the group of those that have any."""
-    for rank in team.peers:
+    """Sends the work to the other processes. Yields the group of those that have any jobs."""
+    for rank in processes.peers:
         assert stored
         order = json.dumps(manifest.as_json()), str(work.folder), stored.next_number
-        team.send(rank, [*order, work.as_message(rank)])
-    with team.next_topic(work.processes) as busy:
+        processes.send(rank, [*order, work.as_message(rank)])
+    with processes.next_topic(work.processes) as busy:
         yield busy
 
 
 def follow(options: Options, plan: Plan, engine: Callable[[Work, Listener], Engine]) -> None:
-    """Trains what the leader orders, until its sweep ends."""
+    """Trains what the leader sends, until the leader's sweep ends."""
     while True:
         try:
-            manifest, folder, first_checkpoint, message = options.team.receive(0)
+            manifest, folder, first_checkpoint, message = options.processes.receive(0)
         except HungUp:
             return
-        with options.team.next_topic(message["processes"]) as team:
-            if team.rank < team.size:
+        with options.processes.next_topic(message["processes"]) as processes:
+            if processes.rank < processes.size:
                 _wait_to_see(folder := Path(folder))
                 stored = Manifest.from_json(json.loads(manifest)).with_parts(plan.parts())
                 groups = grouped(stored.plan, options.envs)
-                options.with_code_recorded(stored, groups, folder)  # It may differ on this machine.
+                options.with_code_recorded(stored, groups, folder)  # This machine's may differ.
                 work = Work.from_message(message, folder, groups)
-                engine(work, _relay(team, folder, first_checkpoint)).run()
+                engine(work, _relay(processes, folder, first_checkpoint)).run()
 
 
-def _relay(team: ProcessGroup, folder: Path, first_checkpoint: int) -> events.Relay:
-    def on_saved(checkpoint: Any) -> None:
-        relay.hear(events.Saved(checkpoint.as_message()))
+def _relay(processes: ProcessGroup, folder: Path, first_checkpoint: int) -> events.Relay:
+    def on_saved(checkpoint: Checkpoint) -> None:
+        relay.handle(events.Saved(checkpoint.as_message()))
 
-    saver = Saver(folder / checkpoints.NAME, first_checkpoint + team.rank, team.size, on_saved)
-    relay = events.Relay(team, saver)
+    saver = Saver(
+        folder / checkpoints.NAME, first_checkpoint + processes.rank, processes.size, on_saved
+    )
+    relay = events.Relay(processes, saver)
     return relay
 
 
 def _wait_to_see(folder: Path) -> None:
     deadline = time.monotonic() + _STALE_SECONDS
-    while not (folder / NAME).exists():
+    while not (folder / MANIFEST_NAME).exists():
         if time.monotonic() > deadline:
             raise InputError(f"It cannot see {folder}, which must be on a shared file system.")
         for parent in filter(Path.is_dir, (folder, *folder.parents)):

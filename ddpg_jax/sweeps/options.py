@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ddpg_jax.agent import custom_parts
 from ddpg_jax.agent.evaluation import Callback
@@ -25,18 +24,20 @@ CHECKPOINT_SECONDS = 45.0
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """`sweep`'s, checked.
+    """The checked arguments of `sweep`, most of which keep their names.
 
     Attributes:
-        given: Each environment as the user gave it.
-        offers: What each process of the `team` had free as the sweep began.
+        env_sources: Each environment as the user gave it.
+        envs: Each environment, resolved.
+        resources: What each process had free as the sweep began.
+        feeds: One for each experiment tracker.
     """
 
-    given: Mapping[str, Any]
+    env_sources: Mapping[str, object]
     envs: Mapping[str, StaticEnv]
-    team: ProcessGroup
+    processes: ProcessGroup
     quiet: bool
-    offers: Sequence[Resources] = ()
+    resources: Sequence[Resources] = ()
     callback: Callback | None = None
     keep_state: bool = False
     checkpoint_seconds: float = CHECKPOINT_SECONDS
@@ -44,16 +45,17 @@ class Options:
     dry_run: bool = False
     feeds: Sequence[Feed] = ()
     profile: Path | None = None
-    # A search aims at a plan many times, and its environments need running only once.
+    # A search sets a plan many times, and its environments need running only once.
     _observed: dict[str, Record] = dataclasses.field(default_factory=dict)
 
     def machines(self) -> Machines:
-        return Machines.of([Resources.now(), *self.offers[1:]], self.memory_bytes)
+        """Returns the hardware to plan for, with this process's memory measured anew."""
+        return Machines.of([Resources.measure(), *self.resources[1:]], self.memory_bytes)
 
     def with_code_recorded(
         self, manifest: Manifest, groups: Sequence[Group], folder: Path | None
     ) -> Manifest:
-        """Records the environments and custom parts. Refuses any that the folder did not have."""
+        """Records the environments and custom parts. Refuses any that have changed."""
         # Running the user's code takes a compile, which only a folder is worth.
         is_recorded = folder is not None and (not self.dry_run or bool(manifest.environments))
         described = {}
@@ -63,12 +65,14 @@ class Options:
                 variation = Variation.of(first.example.config)
                 stored = manifest.environments.get(name)
                 self._observed[name] = observe(self.envs[name], variation, stored)
-            described[name] = describe(self.given[name], self.envs[name], self._observed.get(name))
+            described[name] = describe(
+                self.env_sources[name], self.envs[name], self._observed.get(name)
+            )
         manifest = manifest.with_environments(folder, described)
         for group in groups:
             if is_recorded and group.example.config.custom_parts():
                 group.footprint.check_fits(memory.free_bytes(available_devices()[:1]))
                 config = group.original_config
-                now = custom_parts.record(group.env, config, manifest.parts.get(group.name))
-                manifest = manifest.with_record_of_parts(folder, group.name, config, now)
+                record = custom_parts.record(group.env, config, manifest.parts.get(group.name))
+                manifest = manifest.with_record_of_parts(folder, group.name, config, record)
         return manifest

@@ -23,7 +23,7 @@ _STEPS = 32
 
 
 def record(job: Job, folder: Path) -> str:
-    """Rehearses a job's wave, which is then thrown away. Returns what it found."""
+    """Profiles a throwaway copy of a job's wave into `folder`, and returns a summary."""
     population = copy.copy(job.group.population(job.placement))
     population.schedule = dataclasses.replace(
         population.schedule, warmup=_STEPS // 2, stops=(_STEPS, 2 * _STEPS)
@@ -32,7 +32,7 @@ def record(job: Job, folder: Path) -> str:
     options.python_tracer_level = 0
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    with population.wave([*map(job.group.member, job.members)]) as wave:
+    with job.start(population) as wave:
         while not wave.generation:
             wave.train_chunk(_STEPS)
         with jax.profiler.trace(folder, profiler_options=options):
@@ -50,7 +50,10 @@ def record(job: Job, folder: Path) -> str:
 
 
 def _parts(population: Population) -> dict[tuple[str, str], str]:
-    """By program and kernel. Loops and branches are left out, as their time is their kernels'."""
+    """Maps (program, kernel) to the part of training that the kernel belongs to.
+
+    Loops and branches are left out, as their time is that of their kernels.
+    """
     parts, scope = {}, re.compile(rf"[/(]({'|'.join(PARTS)})(?=[/)])")
     for text in (program.compiled.as_text() for program in population.programs):
         module = text.split(maxsplit=2)[1].rstrip(",")
@@ -61,13 +64,15 @@ def _parts(population: Population) -> dict[tuple[str, str], str]:
     return parts
 
 
-def _events(profile: Any, parts: dict[tuple[str, str], str]) -> Iterator[dict[str, Any]]:
-    """In Chrome's trace format, which Perfetto opens."""
+def _events(
+    profile: jax.profiler.ProfileData, parts: dict[tuple[str, str], str]
+) -> Iterator[dict[str, Any]]:
+    """Yields the kernels' runs in Chrome's trace format, which Perfetto opens."""
     lines = (line for plane in profile.planes for line in plane.lines)
     for thread, line in enumerate(lines):
         for event in line.events:
-            about = dict(event.stats)
-            kernel = about.get("hlo_op", "")
-            if part := parts.get((about.get("hlo_module", ""), kernel)):
+            stats = dict(event.stats)
+            kernel = stats.get("hlo_op", "")
+            if part := parts.get((stats.get("hlo_module", ""), kernel)):
                 times = {"ts": event.start_ns / 1000, "dur": event.duration_ns / 1000}
                 yield {"name": part, "ph": "X", "pid": 0, "tid": thread, **times, "cat": kernel}

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
+from jaxtyping import Float
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -22,6 +23,8 @@ _LEADERS = 3
 
 
 class Messages(Console):
+    """A console that prints plain text to standard error."""
+
     def __init__(self, quiet: bool) -> None:
         super().__init__(stderr=True, quiet=quiet, highlight=False, markup=False, emoji=False)
 
@@ -29,6 +32,7 @@ class Messages(Console):
         """A closed pipe must not end a sweep, as rich would have it."""
 
     def say(self, message: str) -> None:
+        """Prints a line, or nothing if that fails."""
         with contextlib.suppress(OSError):  # The log may be on the disk that has filled.
             self.print(message, soft_wrap=True)
 
@@ -37,12 +41,17 @@ class Progress:
     """A live bar on a terminal, and occasional plain lines anywhere else."""
 
     def __init__(
-        self, plan: Plan, scores: np.ndarray, steps: int, quiet: bool, members: int
+        self,
+        plan: Plan,
+        scores: Float[np.ndarray, " members"],
+        steps: int,
+        quiet: bool,
+        members: int,
     ) -> None:
         """`scores` has each member's final score, or NaN. `steps` and `members` are still to do."""
         self._plan, self._steps, self._quiet = plan, steps, quiet
         self._scores, self._finished = scores.copy(), ~np.isnan(scores)
-        self._in_all = self._finished.sum() + members
+        self._total = self._finished.sum() + members
         self._console = Messages(quiet)
         self._done = self._updates = 0
         self._started, self._next_line = 0.0, np.inf
@@ -65,9 +74,11 @@ class Progress:
         self._exits.close()
 
     def say(self, message: str) -> None:
+        """Prints a line above the bar."""
         self._console.say(message)
 
     def add_steps(self, steps: int, updates: int) -> None:
+        """Counts environment steps and updates, and logs a line if one is due."""
         with self._lock:
             now = time.monotonic()
             if not self._started:
@@ -79,10 +90,12 @@ class Progress:
                 # Ever further apart, so that a night's log stays short.
                 self._next_line = now + max(_SECONDS_BETWEEN_LINES, (now - self._started) / 10)
 
-    def set_scores(self, members: Sequence[int], scores: np.ndarray) -> None:
+    def set_scores(self, members: Sequence[int], scores: Float[np.ndarray, " members"]) -> None:
+        """Takes these members' latest scores."""
         self._scores[members] = scores
 
     def add_members(self, members: Sequence[int]) -> None:
+        """Counts these members as finished."""
         self._finished[members] = True
 
     def _render(self) -> Group:
@@ -93,19 +106,21 @@ class Progress:
 
     def _status(self) -> str:
         status = f"{self._done / max(self._steps, 1):4.0%}  "
-        status += f"{self._finished.sum():,}/{self._in_all:,} members done"
+        status += f"{self._finished.sum():,}/{self._total:,} members done"
         if failed := np.isneginf(self._scores[self._finished]).sum():
             status += f", {failed:,} failed"
         if self._updates and self._done > 0:
             seconds = time.monotonic() - self._started
-            left = datetime.timedelta(
-                seconds=min(round(seconds * (self._steps / self._done - 1)), 10**13)
-            )
+            seconds_left = min(round(seconds * (self._steps / self._done - 1)), 10**13)
+            left = datetime.timedelta(seconds=seconds_left)
             status += f", {self._updates / seconds:,.0f} updates/s, {left} left"
         return status
 
     def _leaders(self, count: int) -> list[str]:
-        """In each environment, by finished members once there are any, and before by the latest."""
+        """Describes the best `count` configurations in each environment.
+
+        They are ranked by finished members once there are any, and until then by latest scores.
+        """
         plan, lines = self._plan, []
         latest = plan.as_grid(self._scores)
         final = plan.as_grid(np.where(self._finished, self._scores, np.nan))
@@ -117,6 +132,6 @@ class Progress:
                     seeds = f"{(~np.isnan(scores[index])).sum():,}/{len(plan.seeds):,} seeds"
                     if failed := np.isneginf(scores[index]).sum():
                         seeds += f", {failed:,} failed"
-                    label = " ".join([name] * (len(plan.envs) > 1) + [plan.label(index)]).strip()
+                    label = plan.label(index, name)
                     lines.append(f"return {means[index]:.5g} ({seeds}) {label}".rstrip())
         return lines

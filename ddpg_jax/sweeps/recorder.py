@@ -2,49 +2,56 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent import futures
 from typing import Any
 
 import jax
-import numpy as np
 
 from ddpg_jax.agent.evaluation import Callback, score
 from ddpg_jax.backends.signals import WAKE_SECONDS
+from ddpg_jax.backends.types import PyTree
+from ddpg_jax.population.wave import History, history_rows
 from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
 from ddpg_jax.runs.storage.checkpoints import Saver
-from ddpg_jax.runs.storage.results import Cost, Table, rows_of
+from ddpg_jax.runs.storage.results import Cost, rows_of
 from ddpg_jax.runs.storage.writer import Writer
 from ddpg_jax.sweeps import events
 from ddpg_jax.sweeps.cluster import ProcessGroup, messaging
 from ddpg_jax.sweeps.engine import SAVE_SPACING
 from ddpg_jax.sweeps.events import Event, Listener
 from ddpg_jax.sweeps.progress import Progress
+from ddpg_jax.sweeps.tracking.curves import Curves
 from ddpg_jax.sweeps.work import Work
 
 # Finished members wait for others to share a commit: briefly at first, and never longer than this.
 _LONGEST_WAIT = 15.0
 _MOST_PENDING_BYTES = 2**25
 
-# Gets members' evaluations, and whether those are their last.
-Track = Callable[[Sequence[int], Table, bool], None]
-
 
 class Recorder(Listener):
+    """The leader's listener, which handles the events of every process.
+
+    It updates the progress display, calls the user's callback, feeds the trackers, and hands
+    finished members to the `Writer`, which it commits from a thread of its own.
+    """
+
     def __init__(
         self,
-        team: ProcessGroup,
+        processes: ProcessGroup,
         work: Work,
         writer: Writer,
         progress: Progress,
         callback: Callback | None,
-        track: Track,
+        curves: Curves,
     ) -> None:
         stored = writer.checkpoints
-        saver = Saver(stored.root, stored.next_number, team.size, self._adopt) if stored else None
-        super().__init__(team, saver)
+        saver = (
+            Saver(stored.root, stored.next_number, processes.size, self._adopt) if stored else None
+        )
+        super().__init__(processes, saver)
         self._work, self._writer, self._progress = work, writer, progress
-        self._callback, self._callback_lock, self._track = callback, threading.Lock(), track
+        self._callback, self._callback_lock, self._curves = callback, threading.Lock(), curves
         self._groups = {member: job.group for job in work.jobs for member in job.members}
         self._cost_before, self._lock = writer.results.cost, threading.Lock()
         self._updates = self._active = self._finished = 0
@@ -52,18 +59,19 @@ class Recorder(Listener):
 
     @property
     def cost(self) -> Cost:
+        """The cost of the sweep so far, earlier calls included."""
         with self._lock:
             running = time.perf_counter() - self._active_since if self._active else 0
-            own = Cost(self._updates, self._compile_seconds, self._train_seconds + running)
-        return self._cost_before.plus(own)
+            added = Cost(self._updates, self._compile_seconds, self._train_seconds + running)
+        return self._cost_before.plus(added)
 
     def compiled(self, seconds: float, text: str) -> None:
         self._compile_seconds += seconds
         self._progress.say(f"Compiled in {seconds:.1f} s. {text}")
 
-    def hear(self, told: Event) -> None:
-        match told:
-            case events.Said(text):
+    def handle(self, event: Event) -> None:
+        match event:
+            case events.Logged(text):
                 self._progress.say(text)
             case events.Busy(change):
                 self._count_busy(change)
@@ -72,7 +80,7 @@ class Recorder(Listener):
                     self._updates += updates
                 self._progress.add_steps(steps, updates)
             case events.Evaluated(members, columns, is_new):
-                self._track(members, columns, False)
+                self._curves.put(members, columns, is_whole=False)
                 if is_new:
                     self._announce(members, columns)
             case events.Saved(checkpoint):
@@ -82,28 +90,28 @@ class Recorder(Listener):
             case events.Finished(members, history, policy):
                 self._finish(members, history, policy)
             case events.Failed(error, stops):
-                self.fail(messaging.revived(*error), stops)
+                self.fail(messaging.decode_error(*error), stops)
 
-    def attend(self, trained: threading.Event) -> None:
-        with futures.ThreadPoolExecutor(self.team.size) as pool:
-            others = [pool.submit(self._listen, rank) for rank in self.team.peers]
-            own = pool.submit(trained.wait)
-            with self.guarding():
-                self._keep_committing([own, *others])
+    def serve(self, trained: threading.Event) -> None:
+        with futures.ThreadPoolExecutor(self.processes.size) as pool:
+            others = [pool.submit(self._listen, rank) for rank in self.processes.peers]
+            local = pool.submit(trained.wait)
+            with self.catching_errors():
+                self._keep_committing([local, *others])
         if self._work.lockstep and self._finished < len(self._work.members):
             self._writer.drop_pending()  # The rest could not go on without these.
         self._writer.commit(self.cost)
 
     def _listen(self, rank: int) -> None:
-        is_last = is_told = False
-        with self.guarding():
+        is_last = has_sent_stop = False
+        with self.catching_errors():
             while not is_last:
-                if self.stopping and not is_told:
-                    self.team.send(rank, is_told := True)
-                batch, is_last = self.team.receive(rank, WAKE_SECONDS) or ([], False)
+                if self.stopping and not has_sent_stop:
+                    self.processes.send(rank, has_sent_stop := True)
+                batch, is_last = self.processes.receive(rank, WAKE_SECONDS) or ([], False)
                 for name, fields in batch:
-                    with self.guarding():
-                        self.hear(events.KINDS[name](*fields))
+                    with self.catching_errors():
+                        self.handle(events.KINDS[name](*fields))
 
     def _keep_committing(self, training: Sequence[futures.Future[Any]]) -> None:
         started = due = time.monotonic()
@@ -121,27 +129,27 @@ class Recorder(Listener):
         if not self._work.lockstep:
             self._writer.prune(checkpoint.members)
 
-    def _announce(self, members: Sequence[int], columns: Table) -> None:
+    def _announce(self, members: Sequence[int], columns: History) -> None:
         self._progress.set_scores(members, score(columns["return"], columns["diverged"])[:, -1])
         if self._callback is not None:
             with self._callback_lock:
-                for row, column in np.ndindex(columns["step"].shape):
-                    values = {name: x[row, column].item() for name, x in columns.items()}
-                    if not self.stopping and self._callback({"member": members[row], **values}):
-                        self.stop()
+                for row, member in enumerate(members):
+                    for values in history_rows(columns, row):
+                        if not self.stopping and self._callback({"member": member, **values}):
+                            self.stop()
 
-    def _finish(self, members: Sequence[int], history: Table, policy: Sequence[np.ndarray]) -> None:
+    def _finish(self, members: Sequence[int], history: History, policy: Sequence[PyTree]) -> None:
         group = self._groups[members[0]]
         rows = rows_of(members, history, [leg.last_step for leg in group.legs])
         self._writer.add(members, rows, jax.tree.unflatten(group.policy_structure, policy))
         with self._lock:
             self._finished += len(members)
-        self._track(members, history, True)
+        self._curves.put(members, history, is_whole=True)
         self._progress.add_members(members)
 
     def _count_busy(self, change: int) -> None:
-        """Training time is that in which any wave is running."""
+        """Counts as training time any time in which at least one wave is running."""
         with self._lock:
             now = time.perf_counter()
-            self._train_seconds += (now - self._active_since) * bool(self._active)
+            self._train_seconds += now - self._active_since if self._active else 0
             self._active, self._active_since = self._active + change, now

@@ -36,7 +36,7 @@ from ddpg_jax.sweeps.sweeper import Sweeper
 
 
 def sweep(
-    env: Any,
+    env: object,
     config: Config | Mapping[str, Any] | None = None,
     space: Mapping[str, Any] | None = None,
     seeds: int | Sequence[int] = 1,
@@ -75,24 +75,27 @@ def sweep(
         wandb: A Weights & Biases project in which to log them.
         keep_state: Keep finished members' replay and optimisers, so that `steps` can be raised.
         checkpoint_seconds: How long a wave trains between checkpoints.
-        memory_gb: Members may use this much of the host or of each accelerator, at most.
-        device: The kind to train on, whose absence is an error. By default the best that JAX finds.
+        memory_gb: The most memory that members may use, on the host or on each accelerator.
+        device: The kind of device to train on, which must exist. By default the best JAX finds.
         profile: A folder for a trace of a few steps and an evaluation, made before training.
         dry_run: Check everything, print what it would take, and train nothing.
         quiet: Show no progress.
+
+    Returns:
+        The results of the members that have finished.
     """
-    with cluster.team().next_topic() as team, using_device(device):
+    with cluster.process_group().next_topic() as processes, using_device(device):
         if keep_state and out is None:
             raise InputError("keep_state needs `out`, a folder to keep the state in.")
         _check_positive("checkpoint_seconds", checkpoint_seconds)
         _check_positive("memory_gb", memory_gb := math.inf if memory_gb is None else memory_gb)
-        given, plan, method = _asked(env, config, space, seeds, search)
+        env_sources, plan, method = _parse_arguments(env, config, space, seeds, search)
         folder = None if out is None else run_folder.path_of(out)
         options = Options(
-            given=given,
+            env_sources=env_sources,
             feeds=_feeds(tensorboard, wandb, folder),
-            envs={name: envs.resolve(each) for name, each in given.items()},
-            team=team,
+            envs={name: envs.resolve(source) for name, source in env_sources.items()},
+            processes=processes,
             callback=callback,
             keep_state=keep_state,
             checkpoint_seconds=float(checkpoint_seconds),
@@ -109,39 +112,39 @@ def replay(
     seeds: int | Sequence[int] = 8,
     out: str | os.PathLike[str] | None = None,
     *,
-    env: Any = None,
+    env: object = None,
     quiet: bool = False,
 ) -> Runs:
-    """Trains a sweep's winner again. That of population-based training follows its schedule.
+    """Trains a sweep's winner again, with its hyperparameter schedule if it has one.
 
     Args:
-        runs: From `sweep` or `load`.
+        runs: The results of `sweep` or `load`.
         seeds: A count, for seeds that the sweep has not used, or a list.
         out: A new run folder.
-        env: Needed where `sweep` was not given it by name.
+        env: The environment, which is needed if `sweep` was not given it by name.
         quiet: Show no progress.
     """
-    with cluster.team().next_topic() as team:
+    with cluster.process_group().next_topic() as processes:
         listed = axes.seed_list(seeds)
         if np.ndim(seeds) == 0:
             listed = finals.fresh_seeds(runs.plan, 3, len(listed))
         resolved = {name: runs.environment(name, env) for name in runs.plan.envs}
         names = {name: runs.manifest.environments[name]["registered_as"] for name in resolved}
-        given = names if env is None else resolved
-        options = Options(given=given, envs=resolved, team=team, quiet=quiet)
+        env_sources = names if env is None else resolved
+        options = Options(env_sources=env_sources, envs=resolved, processes=processes, quiet=quiet)
         folder = None if out is None else run_folder.path_of(out)
         return _run(options, folder, finals.plan_for(runs, [runs.winner], listed), None)
 
 
-def _asked(
-    env: Any, config: Any, space: Any, seeds: Any, search: Any
+def _parse_arguments(
+    env: object, config: object, space: Mapping[str, Any] | None, seeds: object, search: Any
 ) -> tuple[dict[str, Any], Plan, Method | None]:
-    """The environments by name, the grid, and how its ranges are to be searched."""
+    """Returns the environments by name, the grid, and the method that searches its ranges."""
     space = {} if space is None else space
     if not isinstance(space, Mapping) or not all(isinstance(name, str) for name in space):
         raise InputError(f"space must be a dict such as {{'tau': [0.01, 0.02]}}, got {space!r}.")
     env = space.get("env", env)
-    given = envs.by_name(list(env) if is_sequence(env) else env)
+    env_sources = envs.by_name(list(env) if is_sequence(env) else env)
     space = {name: x for name, x in space.items() if name != "env"}
     axes.check_apart(config, space)
     ranges = {name: Range.of(name, x) for name, x in space.items() if isinstance(x, Mapping)}
@@ -149,13 +152,15 @@ def _asked(
     method = None
     if ranges or search is not None:
         method = stages.method_for(Search.of(search, ranges), search.get("method"))
-    return given, Plan.of(list(given), config, grid, seeds), method
+    return env_sources, Plan.of(list(env_sources), config, grid, seeds), method
 
 
 def _run(options: Options, folder: Path | None, plan: Plan, method: Method | None) -> Runs:
-    offers = multiprocess.offers(options, folder, plan, method.search if method else None)
-    options = dataclasses.replace(options, offers=offers)
-    if not options.team.rank:
+    """Runs this process's part of a sweep. Process 0 leads, and the others train what it sends."""
+    search = method.search if method else None
+    resources = multiprocess.gather_resources(options, folder, plan, search)
+    options = dataclasses.replace(options, resources=resources)
+    if not options.processes.rank:
         return _lead(options, folder, plan, method)
     multiprocess.follow(options, plan, method.engine if method else Engine)
     if folder is None or options.dry_run:
@@ -165,13 +170,13 @@ def _run(options: Options, folder: Path | None, plan: Plan, method: Method | Non
 
 
 def _lead(options: Options, folder: Path | None, plan: Plan, method: Method | None) -> Runs:
-    with contextlib.ExitStack() as held:
-        sweeper = held.enter_context(Sweeper(options, folder, "search" if method else None))
+    with contextlib.ExitStack() as stack:
+        sweeper = stack.enter_context(Sweeper(options, folder, "search" if method else None))
         for feed in options.feeds:
-            held.enter_context(feed)
+            stack.enter_context(feed)
         try:
             runs = stages.run(sweeper, plan, method) if method else _grid(sweeper, plan)
-        except SimulatorError:  # The others have finished, and that member may never.
+        except SimulatorError:  # The other members have finished, and this one may never.
             if folder and sweeper.stored:
                 report.write(sweeper.runs, folder)
             raise
@@ -181,7 +186,7 @@ def _lead(options: Options, folder: Path | None, plan: Plan, method: Method | No
 
 
 def _grid(sweeper: Sweeper, plan: Plan) -> Runs:
-    sweeper.aim(plan)
+    sweeper.set_plan(plan)
     if sweeper.options.dry_run:
         print(sweeper.work().describe())
     else:
@@ -189,7 +194,7 @@ def _grid(sweeper: Sweeper, plan: Plan) -> Runs:
     return sweeper.runs
 
 
-def _feeds(tensorboard: Any, wandb: Any, folder: Path | None) -> list[tracking.Feed]:
+def _feeds(tensorboard: object, wandb: object, folder: Path | None) -> list[tracking.Feed]:
     feeds = []
     if tensorboard is not None:
         feeds.append(tracking.Feed("tensorboard", run_folder.path_of(tensorboard)))
@@ -200,11 +205,11 @@ def _feeds(tensorboard: Any, wandb: Any, folder: Path | None) -> list[tracking.F
             )
         # W&B would stay disabled for as long as this process lives, once it had read that.
         if os.environ.get("WANDB_MODE") != "disabled":
-            place, group = folder or Path.cwd(), folder and folder.name
-            feeds.append(tracking.Feed("wandb", wandb, place, group))
+            root, group = folder or Path.cwd(), folder and folder.name
+            feeds.append(tracking.Feed("wandb", wandb, root, group))
     return feeds
 
 
-def _check_positive(name: str, value: Any) -> None:
+def _check_positive(name: str, value: object) -> None:
     if not isinstance(value, numbers.Real) or not float(value) > 0:
         raise InputError(f"{name} must be a number above 0, got {value!r}.")

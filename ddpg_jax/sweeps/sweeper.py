@@ -1,4 +1,4 @@
-"""One run folder, or its stand-in in memory, trained towards a plan in one call or in several."""
+"""Driving a sweep on the leading process: its run folder, its plan and its results."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from jaxtyping import Bool
 
 from ddpg_jax.agent.evaluation import Callback
 from ddpg_jax.algorithm.policy import Policy
@@ -36,10 +37,16 @@ from ddpg_jax.sweeps.work import Work
 
 
 class Sweeper:
-    """Runs on the leading process, and holds the folder's lock from its first use until closed.
+    """Trains one run folder, or its stand-in in memory, towards a plan.
+
+    Call `set_plan`, then `work` to find what is left, then `train`. A search repeats these calls.
+    The sweeper runs on the leading process, is the only writer of the manifest, and holds the
+    folder's lock from its first use until it is closed.
 
     Attributes:
-        stage: In a search, which part of it this is.
+        stage: In a search, which stage this is: "search", "finalists" or "winner".
+        stored: The manifest that the folder holds, or None while the folder is new.
+        runs: The current manifest and results, from the first `set_plan` on.
     """
 
     def __init__(self, options: Options, folder: Path | None, stage: str | None = None) -> None:
@@ -48,28 +55,27 @@ class Sweeper:
         self._has_trained = False
         self._explained: set[kernel_choice.KernelChoice] = set()
         self._results, self._policies = Results(), dict[int, tuple[Policy, int]]()
-        self._held = contextlib.ExitStack()
+        self._stack = contextlib.ExitStack()
         self._checkpoints: Checkpoints | None = None
 
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as stack:
             if self.folder and run_folder.is_used(self.folder):
                 if not self.options.dry_run:
-                    held.enter_context(run_folder.locked(self.folder))
+                    stack.enter_context(run_folder.locked(self.folder))
                 stored, self._results = run_folder.read(self.folder)
                 self.stored = stored.migrated(self.options.envs)
-            self._held = held.pop_all()
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._held.close()
+        self._stack.close()
 
-    @property
-    def runs(self) -> Runs:
-        return Runs(self._manifest, self._results, self.folder, self._policies)
+    def set_plan(self, plan: Plan) -> None:
+        """Checks a plan, against the folder too, and makes it the one to train.
 
-    def aim(self, plan: Plan) -> None:
-        """Checks a plan, against the folder too. Only one that takes a change back alters that."""
+        The folder changes only if the plan takes back an unfinished `steps` or `seeds`.
+        """
         options, manifest = self.options, Manifest(plan, keep_state=self.options.keep_state)
         withdrawal = self.stored and Withdrawal.of(self.stored, self._results, plan)
         stored, results = withdrawal[:2] if withdrawal else (self.stored, self._results)
@@ -81,16 +87,23 @@ class Sweeper:
         self._covered = growth.covered(manifest.plan, plan)
         self._groups = grouped(manifest.plan, options.envs)
         check_axes_are_read(manifest.plan, self._groups, is_new=not manifest.environments)
-        self._manifest = options.with_code_recorded(manifest, self._groups, self.folder)
+        manifest = options.with_code_recorded(manifest, self._groups, self.folder)
         self.stored, self._results = stored, results
+        self.runs = Runs(manifest, results, self.folder, self._policies)
         if withdrawal and self.folder:
             self._withdraw(withdrawal, self.folder)
 
     def work(
         self, leg: int | None = None, wanted: np.ndarray | bool = True, lockstep: bool = False
     ) -> Work:
-        """What it takes for the `wanted` members to reach the end of a leg, by default the last."""
-        manifest, plan, machines = self._manifest, self._manifest.plan, self.options.machines()
+        """Returns the work that takes members to the end of a leg.
+
+        Args:
+            leg: By default the last.
+            wanted: A mask of the members to train. By default all of them.
+            lockstep: Whether the members must train together, as in population-based training.
+        """
+        manifest, plan, machines = self.runs.manifest, self.runs.plan, self.options.machines()
         leg = plan.last_leg if leg is None else leg
         unfinished = np.isnan(self._results.scores(len(plan), leg)) & self._covered & wanted
         work = Work(
@@ -101,7 +114,9 @@ class Sweeper:
             checkpoint_seconds=self.options.checkpoint_seconds,
             keeps_state=manifest.keep_state or leg < plan.last_leg,
             lockstep=lockstep,
-        ).planned(manifest, self._groups, unfinished, self._stored_states(), machines, self._tiling)
+        ).with_jobs(
+            manifest, self._groups, unfinished, self._stored_states(), machines, self._tiling
+        )
         work.check_room()
         return work
 
@@ -111,37 +126,41 @@ class Sweeper:
         scores = self._results.scores(len(plan), work.leg)
         progress = Progress(plan, scores, work.steps, options.quiet, len(work.members))
         writer = self._begin(work, progress)
-        curves = Curves(options.feeds, self._manifest, self.stage or "member")
+        manifest = self.runs.manifest
+        curves = Curves(options.feeds, manifest, self.stage or "member")
         if not self._has_trained:
             curves.put_finished(self._results.table)
         try:
             if work.jobs:
                 if options.profile and not self._has_trained and self.stage in (None, "search"):
                     progress.say(profiling.record(work.jobs[0], options.profile))
-                order = multiprocess.ordered(options.team, work, self._manifest, self._checkpoints)
-                with progress, order as team:
-                    recorder = Recorder(team, work, writer, progress, self._callback(), curves.put)
+                sent = multiprocess.dispatch(options.processes, work, manifest, self._checkpoints)
+                with progress, sent as processes:
+                    recorder = Recorder(processes, work, writer, progress, self._callback(), curves)
                     engine(work, recorder).run()
         finally:
             self._has_trained, self._results = True, writer.results
             self._policies |= writer.policies
+            self.runs = dataclasses.replace(self.runs, _results=self._results)
         return not np.isnan(self._results.scores(len(plan), work.leg)[work.members]).any()
 
     def record(self, **changes: Any) -> None:
         """Changes fields of the manifest, and writes it to the folder."""
-        self.stored = self._manifest = dataclasses.replace(self._manifest, **changes)
+        self.stored = dataclasses.replace(self.runs.manifest, **changes)
+        self.runs = dataclasses.replace(self.runs, manifest=self.stored)
         if self.folder:
-            self._manifest.write(self.folder)
+            self.stored.write(self.folder)
 
-    def drop_states(self, members: np.ndarray) -> None:
+    def drop_states(self, members: Bool[np.ndarray, " members"]) -> None:
+        """Deletes the checkpoints of the members in a mask."""
         if checkpoints := self._stored_states():
             checkpoints.discard(np.flatnonzero(members).tolist())
 
     def _withdraw(self, withdrawal: Withdrawal, folder: Path) -> None:
-        say = Messages(quiet=False).say  # Nobody must be left to wonder where their work went.
+        say = Messages(quiet=False).say  # Even a quiet sweep must say where work has moved to.
         if self.options.dry_run:
             say("This would take back unfinished steps or seeds, and move their work aside.")
-            empty = self._held.enter_context(tempfile.TemporaryDirectory())
+            empty = self._stack.enter_context(tempfile.TemporaryDirectory())
             self._checkpoints = Checkpoints(Path(empty))
         else:
             aside = withdrawal.carry_out(folder)
@@ -151,7 +170,7 @@ class Sweeper:
     def _tiling(self, group: Group, placed: Placement) -> Tiling | None:
         env, config, device = group.env, group.example.config, placed.devices[0]
         say = Messages(self.options.quiet).say
-        if self.options.dry_run:  # It compiles nothing, so it tries nothing on the card.
+        if self.options.dry_run:  # It compiles nothing, so it times no kernels.
             choice = kernel_choice.without_trial(env, config, device)
         else:
             choice = kernel_choice.choose(env, config, placed.tile, device, say)
@@ -161,11 +180,11 @@ class Sweeper:
         return choice.tiling if choice else None
 
     def _begin(self, work: Work, progress: Progress) -> Writer:
-        """Says what the work will take, and readies the folder for it."""
-        manifest, text, checkpoints = self._manifest, work.describe(), self._checkpoints
+        """Prints what the work will take, and prepares the folder for it."""
+        manifest, text, checkpoints = self.runs.manifest, work.describe(), self._checkpoints
         if not self.stage:
             progress.say(text)
-        elif work.jobs:  # A search has many such calls, and the first of its own is the largest.
+        elif work.jobs:  # A search has many such calls, of which the first is the largest.
             is_first = self.stage == "search" and not self._has_trained
             progress.say(f"{self.stage.title()}: {text if is_first else text.splitlines()[0]}")
         machines = manifest.with_machine(self.options.machines().name).machines
@@ -173,7 +192,7 @@ class Sweeper:
         if self.stored and (work.rounds_differently(manifest) or has_moved):
             progress.say("The versions, devices or memory have changed, so rounding may differ.")
         if self.folder and not self.stored:  # Only now, so that a refused sweep leaves nothing.
-            self._held.enter_context(run_folder.claimed(self.folder))
+            self._stack.enter_context(run_folder.claimed(self.folder))
         self.record(**{"layouts": work.layouts, "machines": machines} if work.jobs else {})
         if checkpoints:
             while checkpoints.damage:
@@ -184,10 +203,13 @@ class Sweeper:
         return Writer(self.folder, len(work.plan), self._results, checkpoints, work.leg)
 
     def _stored_states(self) -> Checkpoints | None:
-        """Without a run folder, halving still has states to put aside, which may exceed memory."""
-        if not self._checkpoints and (self.folder or self._manifest.plan.rungs):
-            place = self.folder or self._held.enter_context(tempfile.TemporaryDirectory())
-            self._checkpoints = Checkpoints(Path(place).resolve())
+        """Returns the index of checkpoints, if this sweep has any use for them.
+
+        Without a run folder, halving still has states to put aside, which may exceed memory.
+        """
+        if not self._checkpoints and (self.folder or self.runs.plan.rungs):
+            root = self.folder or self._stack.enter_context(tempfile.TemporaryDirectory())
+            self._checkpoints = Checkpoints(Path(root).resolve())
         return self._checkpoints
 
     def _callback(self) -> Callback | None:

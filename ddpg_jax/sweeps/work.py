@@ -6,19 +6,23 @@ import functools
 import itertools
 import math
 import shutil
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from jaxtyping import Bool
 from rich.filesize import decimal
 
 from ddpg_jax.backends import memory
 from ddpg_jax.backends.devices import available_devices
+from ddpg_jax.backends.types import Json
 from ddpg_jax.errors import InputError, StorageError, counted
 from ddpg_jax.population import placement
 from ddpg_jax.population.machines import Machines
-from ddpg_jax.population.placement import Placement, layout_of, placed_as
+from ddpg_jax.population.placement import Layout, Placement, layout_of, placed_as
+from ddpg_jax.population.snapshot import Snapshot
+from ddpg_jax.population.wave import Population, Wave
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
 from ddpg_jax.runs.storage.checkpoints import Checkpoints
@@ -27,10 +31,12 @@ from ddpg_jax.sweeps.groups import SHARE_OF_MEMORY, Group, TilingChooser
 
 
 class Job(NamedTuple):
-    """The members of one wave, and where they train.
+    """The members of one wave, all from one group, and where they train.
 
     Attributes:
-        starts: The checkpoints to resume from, newest first. Each entry holds all the members.
+        members: Their numbers in the plan.
+        starts: The points to resume from, newest first. Each is a list of checkpoints that hold all
+            the members between them.
     """
 
     group: Group
@@ -44,7 +50,12 @@ class Job(NamedTuple):
 
     @property
     def wave_bytes(self) -> int:
+        """The memory that the wave takes on the host, or on each accelerator."""
         return self.placement.sharing_memory * self.group.footprint.total
+
+    def start(self, population: Population, saved: Snapshot | None = None) -> Wave:
+        """Starts the job's wave, from a snapshot if one is given."""
+        return population.wave([*map(self.group.member, self.members)], saved)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,9 +63,9 @@ class Work:
     """The jobs that take some members to the end of `leg`, dealt out in turn to the `processes`.
 
     Attributes:
-        free: The bytes of each process's host memory, or of each accelerator.
+        free: The free bytes of each process's host memory, or of each accelerator.
         keeps_state: Whether each member's last state is saved.
-        lockstep: Whether the members must all be in memory at once, and all go on or none.
+        lockstep: Whether the members must all be in memory at once, and advance together.
         layouts: How each group is placed, for the manifest.
     """
 
@@ -66,34 +77,36 @@ class Work:
     keeps_state: bool
     lockstep: bool = False
     jobs: Sequence[Job] = ()
-    layouts: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    layouts: dict[str, Layout] = dataclasses.field(default_factory=dict)
     processes: int = 1
 
-    def planned(
+    def with_jobs(
         self,
         manifest: Manifest,
         groups: Sequence[Group],
-        unfinished: np.ndarray,
+        unfinished: Bool[np.ndarray, " members"],
         stored: Checkpoints | None,
         machines: Machines,
         choose: TilingChooser = lambda *_: None,
     ) -> Self:
-        """With a job for each wave of the `unfinished` members, a mask over the plan."""
+        """Returns the work with a job for each wave of the `unfinished` members."""
         processes, platform = machines.processes, machines.devices[0].platform
-        # Kept for the sake of rounding, but not at the price of idle accelerators.
+        # Stored layouts keep rounding the same, but not at the price of idle accelerators.
         keeps_layouts = platform == "cpu" or manifest.last_ran_on(machines.name)
         layouts = dict(manifest.layouts) if keeps_layouts else {}
         by_program: dict[Hashable, list[Job]] = collections.defaultdict(list)
-        in_all = math.ceil(unfinished.sum() / processes)
-        for group in (each.until(self.leg) for each in groups):
+        total = math.ceil(unfinished.sum() / processes)
+        for group in (whole.until(self.leg) for whole in groups):
             name = f"{group.name}@{self.leg}" if self.plan.rungs and self.leg else group.name
             left = group.members[unfinished[group.members]].tolist()
             for paused, steps, members in self._by_start(left, stored):
                 layout = paused[0].layout if paused and keeps_layouts else layouts.get(name)
                 count = math.ceil(len(members) / processes)
-                placed = group.place(count, in_all, machines.devices, machines.free, layout, choose)
+                placed = group.place(count, total, machines.devices, machines.free, layout, choose)
                 jobs = by_program[group.program(placed)]  # Together, as few programs stay cached.
-                for wave in _waves(members, placed.wave_size):
+                # Waves finish and pause whole, so a resumed sweep cuts the same ones again.
+                for first in range(0, len(members), placed.wave_size):
+                    wave = members[first : first + placed.wave_size]
                     joined = [stored.holding(wave, step) for step in steps] if stored else []
                     jobs.append(Job(group, placed, wave, [*([x] for x in paused), *joined]))
                 if not paused:
@@ -105,16 +118,21 @@ class Work:
     def _by_start(
         self, members: Sequence[int], stored: Checkpoints | None
     ) -> Iterator[tuple[Sequence[Checkpoint], Sequence[int], Sequence[int]]]:
-        """Members that paused in the same checkpoints, and the steps at which they join anew."""
+        """Sorts members by where they resume.
+
+        Yields:
+            The checkpoints in which some members paused together, the steps at which they can
+                instead be gathered into new waves from any checkpoints, and those members.
+        """
         if self.lockstep and members:
             yield (), stored.shared_steps(range(len(self.plan))) if stored else (), members
             return
         repacks, by_start = bool(self.plan.rungs), collections.defaultdict(list)
         for member in members:
-            own = stored.of(member) if stored else ()
+            saved = stored.of(member) if stored else ()
             # Under halving, the survivors of a rung form new waves, wherever their states are.
-            rung = max((each.steps for each in own if each.final and repacks), default=0)
-            by_start[tuple(each for each in own if each.steps > rung), rung].append(member)
+            rung = max((x.steps for x in saved if x.final and repacks), default=0)
+            by_start[tuple(x for x in saved if x.steps > rung), rung].append(member)
         # Paused members first, in the layout that they began in: another rounds differently.
         for (paused, rung), together in sorted(by_start.items(), key=lambda item: not item[0][0]):
             yield paused, [rung] if rung else [], together
@@ -128,38 +146,32 @@ class Work:
         return dict(jobs)
 
     def share(self, rank: int) -> Self:
-        """The jobs of one process."""
-        jobs = [job for place, job in enumerate(self.jobs) if place % self.processes == rank]
+        """Returns the work of one process."""
+        jobs = [job for i, job in enumerate(self.jobs) if i % self.processes == rank]
         return dataclasses.replace(self, jobs=jobs, processes=1)
 
-    def as_message(self, rank: int) -> dict[str, Any]:
-        """In plain data for one process, which needs only its own checkpoints."""
-
-        def sent(place: int, job: Job) -> Any:
-            starts = job.starts if place % self.processes == rank else ()
-            checkpoints = [[each.as_message() for each in start] for start in starts]
-            return job.group.name, layout_of(job.placement), job.members, checkpoints
-
+    def as_message(self, rank: int) -> dict[str, Json]:
+        """Returns the work as plain data for one process, with only that process's checkpoints."""
+        jobs = []
+        for i, job in enumerate(self.jobs):
+            starts = job.starts if i % self.processes == rank else ()
+            checkpoints = [[saved.as_message() for saved in start] for start in starts]
+            jobs.append((job.group.name, layout_of(job.placement), job.members, checkpoints))
         plain = "leg", "free", "checkpoint_seconds", "keeps_state", "lockstep", "processes"
-        jobs = [*itertools.starmap(sent, enumerate(self.jobs))]
         return {"jobs": jobs, **{name: getattr(self, name) for name in plain}}
 
     @classmethod
-    def from_message(
-        cls, message: Mapping[str, Any], folder: Path, groups: Sequence[Group]
-    ) -> Self:
+    def from_message(cls, message: Json, folder: Path, groups: Sequence[Group]) -> Self:
+        """Inverts `as_message`, with this process's own groups and devices."""
         named = {group.name: group.until(message["leg"]) for group in groups}
-        devices = available_devices()
-
-        def received(name: str, layout: Any, members: Sequence[int], starts: Any) -> Job:
+        jobs, devices = [], available_devices()
+        for name, layout, members, starts in message["jobs"]:
             checkpoints = [[*map(Checkpoint.from_message, start)] for start in starts]
-            return Job(named[name], placed_as(layout, devices), members, checkpoints)
-
-        jobs = [*itertools.starmap(received, message["jobs"])]
+            jobs.append(Job(named[name], placed_as(layout, devices), members, checkpoints))
         return cls(plan=groups[0].plan, folder=folder, **{**message, "jobs": jobs})
 
     def rounds_differently(self, stored: Manifest) -> bool:
-        """Whether any member is placed otherwise than it was, or was going to be."""
+        """Returns whether any member is placed differently from what was stored."""
         moved = (
             first.layout not in (None, layout_of(job.placement))
             for job in self.jobs
@@ -174,25 +186,25 @@ class Work:
 
     @property
     def workers(self) -> int:
-        """Of each process."""
+        """The number of training threads in each process."""
         lanes = max(placed.lanes for _, placed in self.by_population)
         return placement.workers(math.ceil(len(self.jobs) / self.processes), lanes)
 
     @property
     def budget(self) -> float:
-        """For the waves that run at once in a process. A lone wave may go over it."""
+        """The bytes for the waves that run at once in a process. A lone wave may exceed it."""
         return SHARE_OF_MEMORY * self.free
 
     @property
     def steps(self) -> int:
-        """Environment steps, over all members."""
+        """The environment steps that are left, summed over members."""
         return sum(
             len(job.members) * (job.group.schedule.last_step - job.steps_done) for job in self.jobs
         )
 
     @functools.cached_property
     def results_bytes(self) -> int:
-        """What stays when the members have finished."""
+        """The storage that stays in use once the members have finished."""
         total = 0
         for job in self.jobs:
             size = job.group.footprint
@@ -219,6 +231,7 @@ class Work:
                 )
 
     def describe(self) -> str:
+        """Says what the work will take in compiles, steps, memory and disk."""
         plan, left = self.plan, len(self.members)
         lines = [f"{counted(len(plan), 'member')}: {plan}."]
         if not left:
@@ -243,11 +256,6 @@ class Work:
                 f"of checkpoints, of {decimal(_free_disk(self.folder))} free."
             )
         return "\n".join(lines)
-
-
-def _waves(members: Sequence[int], size: int) -> list[Sequence[int]]:
-    """Waves finish and pause whole, so a resumed sweep cuts the same ones as its first start."""
-    return [members[first : first + size] for first in range(0, len(members), size)]
 
 
 def _free_disk(folder: Path) -> int:

@@ -149,18 +149,18 @@ def test_every_card_of_every_process_gets_members_and_a_resume_uses_new_cards():
     plan, env = Plan.of(["a"], TINY, {}, 1001), envs.resolve(Slider())
     groups = grouped(plan, {"a": env})
 
-    def planned(about, left, cards, processes):
+    def planned(manifest, left, cards, processes):
         machines = Machines([*map(Card, range(cards))], 1e12, processes)
         idle = Work(
             plan=plan, leg=0, folder=None, free=1e12, checkpoint_seconds=45, keeps_state=False
         )
-        work = idle.planned(about, groups, np.arange(1001) < left, None, machines)
+        work = idle.with_jobs(manifest, groups, np.arange(1001) < left, None, machines)
         ((_, placed),) = work.by_population
         shares = [len(work.share(rank).members) for rank in range(processes)]
-        recorded = dataclasses.replace(about, layouts=work.layouts).with_machine(machines.name)
+        recorded = dataclasses.replace(manifest, layouts=work.layouts).with_machine(machines.name)
         return recorded, (len(placed.devices), placed.tile, shares)
 
-    about, found = planned(Manifest(plan), 1001, 4, 2)
+    manifest, found = planned(Manifest(plan), 1001, 4, 2)
     assert found == (4, 126, [504, 497])
-    assert planned(about, 497, 4, 2)[1] == (4, 126, [497, 0])  # So that it rounds as it did.
-    assert planned(about, 1001, 8, 3)[1] == (8, 42, [336, 336, 329])
+    assert planned(manifest, 497, 4, 2)[1] == (4, 126, [497, 0])  # So that it rounds as it did.
+    assert planned(manifest, 1001, 8, 3)[1] == (8, 42, [336, 336, 329])

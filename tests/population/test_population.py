@@ -65,12 +65,12 @@ def test_a_wave_restored_in_blocks_ends_in_the_same_bits(pause, monkeypatch):
     assert_same_bits(finish(tiled.wave(own, taken)), finish(first))
 
 
-def test_no_evaluation_is_skipped_however_other_waves_change_the_pace():
+def test_no_evaluation_is_skipped_however_other_waves_resize_the_chunks():
     class Restless(ChunkPlanner):
         evals = property(lambda _: next(counts), lambda *_: None)
 
     counts, shared = itertools.cycle([1, 3, 2, 1, 5]), population(TEN_UPDATES, 1)
-    shared.schedule, shared.pace = Schedule.of(TEN_UPDATES.replace(evals=20)), Restless(block=1)
+    shared.schedule, shared.planner = Schedule.of(TEN_UPDATES.replace(evals=20)), Restless(block=1)
     history = finish(shared.wave(members(TEN_UPDATES, [0])))[0]
     assert history["step"].tolist() == [list(range(4, 81, 4))]
 
@@ -106,7 +106,7 @@ def test_any_member_count_keeps_every_core_busy_to_the_end(cores, config, monkey
 def test_members_that_exceed_memory_take_turns_and_end_the_same(monkeypatch):
     config, alive, most = TINY.replace(steps=4000), set(), []
     roomy = sweep(Slider(), config, seeds=6)
-    start, finished = DeviceWave.__init__, DeviceWave.finished
+    start, finished = DeviceWave.__init__, DeviceWave.policies
 
     def counted_start(wave, *args):
         alive.add(threading.get_ident())
@@ -118,7 +118,7 @@ def test_members_that_exceed_memory_take_turns_and_end_the_same(monkeypatch):
         return finished(wave)
 
     monkeypatch.setattr(DeviceWave, "__init__", counted_start)
-    monkeypatch.setattr(DeviceWave, "finished", counted_finish)
+    monkeypatch.setattr(DeviceWave, "policies", counted_finish)
     assert_same_runs(sweep(Slider(), config, seeds=6, memory_gb=2e-4), roomy)
     assert most == [1] * 6
     with pytest.raises(dj.InputError, match=r"only 100.0 kB is free: 112.0 kB for 4,000 trans"):
@@ -191,15 +191,15 @@ def test_the_count_of_cores_follows_a_cpu_quota(files, count, tmp_path, monkeypa
 
 @pytest.mark.parametrize("speed", [1, 5, 40])
 def test_a_slow_waves_chunks_are_whole_blocks_so_that_a_gpu_masks_few_steps(speed):
-    schedule, pace, step, ends = (
+    schedule, planner, step, ends = (
         Schedule.of(TINY.replace(steps=4000)),
         ChunkPlanner(block=16),
         0,
         [],
     )
     while step < schedule.last:
-        pace.steps = {True: speed, False: speed}
-        _, step = pace.next_chunk(schedule, step)
+        planner.steps = {True: speed, False: speed}
+        _, step = planner.next_chunk(schedule, step)
         ends.append(step)
     assert {end for end in ends if end % 16} == {schedule.warmup, *schedule.stops}
     assert max(np.diff(ends)) <= max(speed, 16)
@@ -217,7 +217,7 @@ copying = rows.reader(placed).lower(wave, 0), rows.writer(placed).lower(wave, 0,
 for program in [*(x.compiled for x in spread.programs), *(x.compile() for x in copying)]:
     assert not any(op in program.as_text() for op in ("all-", "collective"))
 before = jax.tree.map(lambda x: x.copy(), jax.device_get(wave))
-after = rows.written(placed, wave, 2, rows.read(placed, wave, 5))
+after = rows.write(placed, wave, 2, rows.read(placed, wave, 5))
 assert_same_bits(after, jax.tree.map(lambda x: x[[0, 1, 5, 3, 4, 5]], before))
 def run(config, out):
     return sweep(Slider(), config, seeds=7, out=out, keep_state=True)

@@ -120,7 +120,7 @@ def test_optimisers_and_population_based_training_go_by_the_same_rank():
     runs = with_results(runs, plan, last_rows(range(16), returns))
     shaky, steady = trial_scores(runs, 2)
     assert shaky < steady == -141
-    (copy,) = pbt.copies(plan, 1, runs.scores.ravel(), trials)
+    (copy,) = pbt.exploit(plan, 1, runs.scores.ravel(), trials)
     assert (copy.source, copy.target) == (1, 0)
 
 

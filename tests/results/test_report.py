@@ -90,7 +90,7 @@ def test_the_page_stays_small_at_10_000_members(name):
         (np.r_[1:6, 11:16], slice(None), "Best: tau=0.2, .* of 13 .*lies above all the others"),
         (np.r_[1:6, 2:7], slice(None), "No clear winner: 1 other configuration"),
         (np.r_[1:6, 11:16], slice(6), "Best so far: tau=0.1,.*No clear winner"),
-        (np.r_[1:6, 11:16], slice(2), "2 seeds; an interval needs 5"),
+        (np.r_[1:6, 11:16], slice(2), "2 seeds; a confidence interval needs 5"),
         (
             [1, 1, 1, np.nan, np.nan, 9, 9, 9, np.nan, np.nan],
             slice(None),
@@ -119,7 +119,7 @@ def test_failing_in_one_environment_of_four_loses_though_the_pooled_mean_trims_i
 def test_an_environment_that_has_not_begun_is_left_out_of_the_ranking():
     runs = invented({}, 2, [1, 2, 3, 4], envs=("a", "b"), finished=slice(2))
     assert verdict(runs) == [
-        "On a, it returns 1.5 (interquartile mean of 2 seeds; an interval needs 5 seeds)."
+        "On a, it returns 1.5 (interquartile mean of 2 seeds; a confidence interval needs 5 seeds)."
     ]
     assert "not finished" in report.as_html(runs, "a")
 

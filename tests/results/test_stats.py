@@ -31,7 +31,7 @@ def test_intervals_cover_the_truth_95_times_in_100(shape, envs, seeds):
     rng, offsets = np.random.default_rng(0), 0.7 * np.arange(envs)[:, None]
     truth = scipy.stats.trim_mean(SHAPES[shape](rng, (envs, 10**6)) + offsets, 0.25, None)
     samples = SHAPES[shape](rng, (1000, envs, seeds)) + offsets
-    low, high = np.transpose([stats.interval(sample) for sample in samples])
+    low, high = np.transpose([stats.confidence_interval(sample) for sample in samples])
     assert 0.915 <= np.mean((low <= truth) & (truth <= high)) <= 0.985
 
 
@@ -42,9 +42,11 @@ def test_with_many_seeds_the_interval_is_scipys_percentile_bootstrap():
         return scipy.stats.trim_mean(np.concatenate([first, second], axis), 0.25, axis)
 
     ends = scipy.stats.bootstrap(scores, pooled, method="percentile", rng=1).confidence_interval
-    assert stats.interval(scores) == pytest.approx(ends, abs=0.05 * (ends.high - ends.low))
+    assert stats.confidence_interval(scores) == pytest.approx(
+        ends, abs=0.05 * (ends.high - ends.low)
+    )
 
 
 def test_the_bootstrap_is_stratified_and_needs_five_seeds():
-    assert stats.interval(np.repeat([[0.0], [1.0]], 6, 1)) == (0.5, 0.5)
-    assert np.isnan(stats.interval(np.ones((3, 4)))).all()
+    assert stats.confidence_interval(np.repeat([[0.0], [1.0]], 6, 1)) == (0.5, 0.5)
+    assert np.isnan(stats.confidence_interval(np.ones((3, 4)))).all()

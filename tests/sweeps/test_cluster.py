@@ -204,7 +204,7 @@ def test_a_slurm_step_is_found_and_no_gpu_is_left_out(changes, expected, monkeyp
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for name, value in (SLURM | changes).items():
         monkeypatch.setenv(name, value)
-    found = connection._found()
+    found = connection._detected_settings()
     assert (found and tuple(found.values())) == expected
     assert dj.connect(processes=1) == 0
 
@@ -230,14 +230,14 @@ def test_a_port_that_is_taken_is_named():
 
 
 def test_processes_plan_for_the_least_that_any_has():
-    offers = [
+    resources = [
         Resources("a", "cpu", 1, 90.0),
         Resources("a", "cpu", 1, 80.0),
         Resources("b", "cpu", 1, 50.0),
     ]
-    assert Machines.of(offers, 1000)[1:] == (40, 3)
+    assert Machines.of(resources, 1000)[1:] == (40, 3)
     with pytest.raises(InputError, match="process 0 has cpu and process 1 has H100"):
-        Machines.of([offers[0], Resources("b", "H100", 8, 1.0)], 1000)
+        Machines.of([resources[0], Resources("b", "H100", 8, 1.0)], 1000)
 
 
 @pytest.mark.parametrize(

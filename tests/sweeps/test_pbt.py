@@ -67,7 +67,7 @@ def test_it_resumes_exactly_and_compiles_nothing_more(runs, tmp_path, count_comp
         # As if it was killed while saving: one member lacks its newest checkpoint.
         (max((tmp_path / "checkpoints").iterdir()) / "checkpoint.json").unlink()
         resumed = sweep(Slider(), CONFIG, SPACE, out=tmp_path, search=PBT)
-    assert not {"jit(run)", "jit(own_row)", "jit(<lambda>)"} & set(compiles)
+    assert not {"jit(run)", "jit(read_row)", "jit(<lambda>)"} & set(compiles)
     assert_same_search(resumed, runs)
     assert resumed.cost.updates < 1.5 * runs.cost.updates
 

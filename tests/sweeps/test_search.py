@@ -22,7 +22,7 @@ from ddpg_jax.results.report.findings import rerun
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.ranges import Range
 from ddpg_jax.runs.search_spec import Search
-from ddpg_jax.sweeps.search.random_trials import drawn
+from ddpg_jax.sweeps.search.random_trials import draw
 
 
 class Hill(Constant):
@@ -67,7 +67,7 @@ def test_each_kind_of_range_is_drawn_evenly_on_its_own_scale(method):
         "hidden": {"choice": [[8], [8, 8], [16]]},
     }
     ranges = {name: Range.of(name, each) for name, each in given.items()}
-    trials = drawn(Search.of({"method": method, "trials": 1024}, ranges))
+    trials = draw(Search.of({"method": method, "trials": 1024}, ranges))
     columns = {name: [trial[name] for trial in trials] for name in given}
     shares = (np.array(columns["gamma"]) - 0.9) / 0.09, (np.log10(columns["actor_lr"]) + 5) / 4
     distance = max(scipy_stats.kstest(each, "uniform").statistic for each in shares)
@@ -75,13 +75,13 @@ def test_each_kind_of_range_is_drawn_evenly_on_its_own_scale(method):
     for name, values in [("n_step", [2, 3, 4, 5]), ("hidden", [(8,), (8, 8), (16,)])]:
         assert scipy_stats.chisquare([columns[name].count(x) for x in values]).pvalue > 1e-3
     backwards = dict(reversed(ranges.items()))
-    assert drawn(Search.of({"method": method, "trials": 10}, backwards)) == trials[:10]
-    assert drawn(Search.of({"method": method, "trials": 10, "seed": 1}, ranges)) != trials[:10]
+    assert draw(Search.of({"method": method, "trials": 10}, backwards)) == trials[:10]
+    assert draw(Search.of({"method": method, "trials": 10, "seed": 1}, ranges)) != trials[:10]
 
 
 def test_a_small_space_is_tried_once_over():
     ranges = {"n_step": Range.of("n_step", {"integer": [1, 3]})}
-    assert sorted(t["n_step"] for t in drawn(Search.of({"trials": 9}, ranges))) == [1, 2, 3]
+    assert sorted(t["n_step"] for t in draw(Search.of({"trials": 9}, ranges))) == [1, 2, 3]
 
 
 @pytest.mark.slow
@@ -128,7 +128,7 @@ def test_the_winner_is_scored_on_seeds_that_did_not_choose_it(lucky):
     assert runs.confirmed.iqm_low < 0 < runs.confirmed.iqm_high < runs.confirmed.search_iqm
     assert runs.finalists.p_best.sum() == pytest.approx(1)
     for text in printing.ranking(runs), (lucky.folder / "report.html").read_text():
-        assert "The data cannot tell it from the other finalists" in text
+        assert "No clear winner among the finalists" in text
         assert f"{runs.confirmed.iqm:.5g} (interquartile mean of 16 seeds" in text
         assert f"The search scored it {runs.confirmed.search_iqm:.5g}" in text
 
@@ -164,11 +164,11 @@ def test_chances_of_being_best_are_calibrated():
     rng = np.random.default_rng(0)
     truth = rng.normal(size=(300, 4))
     scores = truth[..., None, None] + 3 * rng.normal(size=(300, 4, 1, 8))
-    chances = np.array([stats.chances_of_best(each) for each in scores])
+    chances = np.array([stats.probability_of_best(each) for each in scores])
     is_right = chances.argmax(1) == truth.argmax(1)
     assert chances.max(1).mean() == pytest.approx(is_right.mean(), abs=0.08)
-    assert stats.chances_of_best(np.zeros((2, 1, 5))).tolist() == [0.5, 0.5]
-    assert stats.chances_of_best(np.array([[[1, 2, 3, 2, 1]], [[-np.inf] * 5]]))[0] > 0.99
+    assert stats.probability_of_best(np.zeros((2, 1, 5))).tolist() == [0.5, 0.5]
+    assert stats.probability_of_best(np.array([[[1, 2, 3, 2, 1]], [[-np.inf] * 5]]))[0] > 0.99
 
 
 def test_importance_finds_the_field_that_matters_and_its_good_values():
@@ -188,9 +188,7 @@ def test_importance_finds_the_field_that_matters_and_its_good_values():
 def test_importance_is_rarely_found_in_luck(trials, fields):
     ranges = {f"extra.x{i}": Range("uniform", (0, 1)) for i in range(fields)}
     search, rng = Search.of({"trials": trials}, ranges), np.random.default_rng(0)
-    plan = dataclasses.replace(Plan.of(["a"], None, {}, 1), search=search).with_trials(
-        drawn(search)
-    )
+    plan = dataclasses.replace(Plan.of(["a"], None, {}, 1), search=search).with_trials(draw(search))
     orders = [rng.permutation(trials) for _ in range(200)]
     found = [effects(plan, order, np.linspace(1, 0, trials), order) for order in orders]
     claims = [x.importance >= 0 or bool(x.good) for each in found for x in each]
@@ -449,9 +447,9 @@ def test_advice_holds_the_winner_and_most_leaders_or_is_not_given(kind):
     ranges = {"tau": Range(kind, ends), "gamma": Range("uniform", (0.0, 1.0))}
     search, rng, given = Search.of({"trials": 32}, ranges), np.random.default_rng(0), 0
     plan = dataclasses.replace(Plan.of(["a"], TINY, {}, 1), search=search)
-    plan = plan.with_trials(trials := drawn(search))
+    plan = plan.with_trials(trials := draw(search))
     tau = np.array([trial["tau"] for trial in trials])
-    shares = np.array([*map(ranges["tau"].share, tau)])
+    shares = np.array([*map(ranges["tau"].to_unit, tau)])
     for _ in range(50):
         order = np.argsort(-shares - rng.normal(0, 0.15, 32))
         ranking = np.r_[rng.permutation(order[:16]), order[16:]]

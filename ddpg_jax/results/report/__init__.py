@@ -20,12 +20,14 @@ _MOST_ROWS = 50
 
 
 def write(runs: Runs, folder: Path) -> Path:
+    """Writes `summary.csv` and `report.html` into a folder, and returns the page's path."""
     files.write(folder / "summary.csv", as_csv(runs.summary).encode("utf-8-sig"))
     files.write(folder / NAME, as_html(runs, folder.resolve().name).encode(errors="replace"))
     return folder / NAME
 
 
 def as_html(runs: Runs, title: str) -> str:
+    """Renders the report as one self-contained page."""
     import jinja2  # These are slow to import.
 
     from ddpg_jax.results.report import figures
@@ -57,7 +59,7 @@ def as_html(runs: Runs, title: str) -> str:
         fewest_seeds=stats.FEWEST_SEEDS_FOR_INTERVAL,
         failures=len(failed),
         failed=[
-            {**row, "label": plan.label(plan.places[0][row["member"]])}
+            {**row, "label": plan.label(plan.config_index[row["member"]])}
             for _, row in _records(failed.head(_MOST_ROWS))
         ],
         **figures.draw(runs),
@@ -65,9 +67,9 @@ def as_html(runs: Runs, title: str) -> str:
 
 
 def as_csv(table: "pd.DataFrame") -> str:
-    """A spreadsheet would run text that starts like a formula, so that gets an apostrophe."""
+    """Renders a table as CSV. Text that a spreadsheet would run as a formula is escaped."""
 
-    def as_text(value: Any) -> Any:
+    def as_text(value: object) -> object:
         value = shown(value) if isinstance(value, tuple) else value
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{value}" if is_formula else value

@@ -1,4 +1,4 @@
-"""The report's figures, as SVG. Each has a size that no number of members can raise."""
+"""The report's figures, as SVG. Their sizes are bounded, however many members there are."""
 
 import io
 import itertools
@@ -7,9 +7,11 @@ import textwrap
 import warnings
 from typing import Any, NamedTuple
 
+import matplotlib.axis
 import matplotlib.style
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -43,15 +45,15 @@ _STYLE = {
 
 
 class _Axis(NamedTuple):
-    """A swept field, with neighbouring values sharing a bin if it has many."""
+    """A swept hyperparameter, with neighbouring values sharing a bin if it has many."""
 
     name: str
     labels: list[str]
-    bins: np.ndarray  # Of each configuration.
+    bins: Int[np.ndarray, " configs"]
 
 
 def draw(runs: Runs) -> dict[str, Any]:
-    """Lists of figures, by the section of the page that shows them."""
+    """Returns lists of figures, by the section of the page that shows them."""
     if runs.summary.empty:
         sections = "curves", "effects", "pairs", "standings", "lineage", "diagnostics"
         return dict.fromkeys(sections, ()) | {"envs_left_out": 0}
@@ -65,38 +67,38 @@ def draw(runs: Runs) -> dict[str, Any]:
 
     curves = runs.curves.assign(**{"return": runs.curve_scores})
     of_env = [curves[plan.places[1][curves.member] == env] for env in envs]
-    sound = [own[np.isfinite(runs.scores[plan.places][own.member])] for own in of_env]
+    succeeded = [rows[np.isfinite(runs.scores[plan.places][rows.member])] for rows in of_env]
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its fonts.
         return {
             "curves": [_curves(runs, plan.envs[env], of_env[env]) for env in envs],
             "effects": [_effect(axis, scores, measure) for axis in axes],
             "pairs": [_heat_map(axes[i], axes[j], scores, measure) for i, j in pairs],
-            "standings": [] if is_grid else [_standing(runs, each) for each in runs.effects],
-            "lineage": _lineage(runs, sound[0]) if plan.copies else [],
-            "diagnostics": [_diagnostics(plan.envs[env], sound[env]) for env in envs],
+            "standings": [] if is_grid else [_standing(runs, x) for x in runs.effects],
+            "lineage": _lineage(runs, succeeded[0]) if plan.copies else [],
+            "diagnostics": [_diagnostics(plan.envs[env], succeeded[env]) for env in envs],
             "envs_left_out": len(plan.envs) - len(envs),
         }
 
 
 def _curves(runs: Runs, env: str, curves: pd.DataFrame) -> Markup:
     figure = _figure(9, 3.4)
-    plot, configurations = figure.subplots(), runs.plan.places[0][curves.member]
+    plot, configurations = figure.subplots(), runs.plan.config_index[curves.member]
     for rank, index in enumerate(runs.summary.index[:_MOST_CURVES]):
-        own = curves[configurations == index]
-        steps = np.unique(own.step)
+        rows = curves[configurations == index]
+        steps = np.unique(rows.step)
         steps = steps[_evenly(len(steps), _MOST_CURVE_POINTS)]
-        seeds = [x.to_numpy(float) for _, x in own[own.step.isin(steps)].groupby("step")["return"]]
-        if np.isfinite(own["return"]).any():
+        seeds = [
+            x.to_numpy(float) for _, x in rows[rows.step.isin(steps)].groupby("step")["return"]
+        ]
+        if np.isfinite(rows["return"]).any():
             label = textwrap.fill(f"{rank + 1}. {runs.plan.label(index)}", 34, max_lines=4)
             means = _finite(np.array([stats.interquartile_mean(returns) for returns in seeds]))
             plot.plot(steps, means, ".-", color=_COLOURS[rank], label=label, zorder=9 - rank)
             low, high = np.transpose([_band(returns) for returns in seeds])
             # A band that failures leave open below reaches the lowest return of all.
             low = np.maximum(low, np.nanmin(_finite(curves["return"].to_numpy())))
-            plot.fill_between(
-                steps, low, _finite(high), color=_COLOURS[rank], alpha=0.15, linewidth=0
-            )
+            plot.fill_between(steps, low, _finite(high), color=_COLOURS[rank], alpha=0.15, lw=0)
     plot.set(title=_short(env, 60), xlabel="environment steps", ylabel="return")
     plot.xaxis.set_major_formatter(EngFormatter(sep=""))
     plot.grid(alpha=0.25)
@@ -105,13 +107,13 @@ def _curves(runs: Runs, env: str, curves: pd.DataFrame) -> Markup:
     return _svg(figure)
 
 
-def _band(returns: np.ndarray) -> tuple[float, float]:
+def _band(returns: Float[np.ndarray, " seeds"]) -> tuple[float, float]:
     if len(returns) < stats.FEWEST_SEEDS_FOR_INTERVAL:
         return returns.min(), returns.max()
-    return stats.interval(returns[None])
+    return stats.confidence_interval(returns[None])
 
 
-def _effect(axis: _Axis, scores: np.ndarray, measure: str) -> Markup:
+def _effect(axis: _Axis, scores: Float[np.ndarray, "configs runs"], measure: str) -> Markup:
     figure, count = _figure(4.4, 3), len(axis.labels)
     plot, best = figure.subplots(), np.full(count, np.nan)
     np.fmax.at(best, axis.bins, stats.interquartile_mean(scores))
@@ -119,12 +121,17 @@ def _effect(axis: _Axis, scores: np.ndarray, measure: str) -> Markup:
     if len(scores) > count:
         plot.plot(_finite(best), "^--", color=_COLOURS[1], label="best configuration")
         figure.legend(loc="outside upper right", ncols=2, fontsize=8)
-    for place in range(count):
-        own = scores[axis.bins == place]
-        if failures := np.isneginf(own).sum():
-            text = f"{failures / (~np.isnan(own)).sum():.0%} failed"
-            style: Any = {"rotation": 90, "ha": "center", "color": "#b00020", "fontsize": 8}
-            plot.text(place, 0.02, text, transform=plot.get_xaxis_transform(), **style)
+    for column in range(count):
+        in_bin = scores[axis.bins == column]
+        if failures := np.isneginf(in_bin).sum():
+            text = f"{failures / (~np.isnan(in_bin)).sum():.0%} failed"
+            style: dict[str, Any] = {
+                "rotation": 90,
+                "ha": "center",
+                "color": "#b00020",
+                "fontsize": 8,
+            }
+            plot.text(column, 0.02, text, transform=plot.get_xaxis_transform(), **style)
     _label_columns(plot, axis)
     plot.set(ylabel=measure, xlim=(-0.5, count - 0.5))
     plot.grid(axis="y", alpha=0.25)
@@ -153,18 +160,17 @@ def _heat_map(across: _Axis, up: _Axis, scores: np.ndarray, measure: str) -> Mar
 
 def _standing(runs: Runs, effect: Effect) -> Markup:
     figure, (ranked, standing) = _figure(4.4, 3), runs.standing
-    plot, shown_ones = figure.subplots(), _evenly(len(ranked), _MOST_DOTS)
-    values, indices = runs.plan.column(effect.field, ranked[shown_ones])
-    tried, ladder = [values[i] for i in indices], effect.values
+    plot, sample = figure.subplots(), _evenly(len(ranked), _MOST_DOTS)
+    values, indices = runs.plan.column(effect.field, ranked[sample])
+    tried, grid = [values[i] for i in indices], effect.values
     if not effect.is_ordered:
-        tried, ladder = ([_tick(value) for value in each] for each in (tried, ladder))
-    plot.plot(
-        ladder, effect.standing, "-" if effect.is_ordered else "D", color=_COLOURS[1], zorder=3
-    )
-    plot.plot(tried, standing[shown_ones], ".", color=_COLOURS[0], alpha=0.5)
+        tried, grid = ([_tick(value) for value in column] for column in (tried, grid))
+    style = "-" if effect.is_ordered else "D"
+    plot.plot(grid, effect.standing, style, color=_COLOURS[1], zorder=3)
+    plot.plot(tried, standing[sample], ".", color=_COLOURS[0], alpha=0.5)
     if effect.is_ordered and 0 < len(effect.good) < len(effect.values):
         plot.axvspan(effect.good[0], effect.good[-1], color=_COLOURS[2], alpha=0.12, linewidth=0)
-    plot.set(xlabel=_short(effect.field, 48), ylabel="standing")
+    plot.set(xlabel=_short(effect.field, 48), ylabel="normalised rank")
     if _is_logarithmic(runs, effect.field):
         plot.set_xscale("log")
         _plain_numbers(plot.xaxis)
@@ -172,30 +178,26 @@ def _standing(runs: Runs, effect: Effect) -> Markup:
 
 
 def _lineage(runs: Runs, curves: pd.DataFrame) -> list[Markup]:
-    """Its returns in the first environment, then its schedule for each range."""
+    """Draws the winner's returns in the first environment, then its schedule for each range."""
     try:
         lineage, plan = runs.lineage, runs.plan
     except NoWinnerError:
         return []
     assert plan.search
-    table = curves.groupby([plan.places[0][curves.member], "step"])["return"].mean().unstack()
+    table = curves.groupby([plan.config_index[curves.member], "step"])["return"].mean().unstack()
     ends, owners = [*lineage.step[1:], runs.curves.step.max()], lineage.configuration.to_numpy()
     returns = _finite(table.reindex(range(plan.configurations), columns=ends).to_numpy(float))
     figures = [_figure(9, 3.2)]
-    plot, own = figures[0].subplots(), returns[owners, np.arange(len(owners))]
+    plot, winner = figures[0].subplots(), returns[owners, np.arange(len(owners))]
     plot.plot(ends, returns[_evenly(len(returns), 40)].T, color="#bbbbbb", linewidth=0.6)
-    plot.plot(ends, own, ".-", color=_COLOURS[1])
+    plot.plot(ends, winner, ".-", color=_COLOURS[1])
     moves = np.flatnonzero(np.diff(owners))
-    plot.plot(
-        np.take(ends, moves), own[moves], "o", color=_COLOURS[1], fillstyle="none", markersize=9
-    )
+    plot.plot(np.take(ends, moves), winner[moves], "o", color=_COLOURS[1], fillstyle="none", ms=9)
     plot.set(title=_short(plan.envs[0], 60), ylabel="return")
     for name in plan.search.ranges:
         figures.append(figure := _figure(4.4, 2.4))
-        plot = figure.subplots()
-        plot.stairs(
-            lineage[name].to_numpy(float), [0, *ends], baseline=None, color=_COLOURS[1], linewidth=2
-        )
+        plot, values = figure.subplots(), lineage[name].to_numpy(float)
+        plot.stairs(values, [0, *ends], baseline=None, color=_COLOURS[1], linewidth=2)
         plot.set(ylabel=_short(name, 30))
         if _is_logarithmic(runs, name):
             plot.set_yscale("log")
@@ -207,8 +209,8 @@ def _lineage(runs: Runs, curves: pd.DataFrame) -> list[Markup]:
 
 
 def _is_logarithmic(runs: Runs, name: str) -> bool:
-    own = runs.plan.search and runs.plan.search.ranges.get(name)
-    return bool(own and own.kind == "log_uniform")
+    range_ = runs.plan.search and runs.plan.search.ranges.get(name)
+    return bool(range_ and range_.kind == "log_uniform")
 
 
 def _diagnostics(env: str, curves: pd.DataFrame) -> Markup:
@@ -233,22 +235,22 @@ def _axis(runs: Runs, name: str) -> _Axis:
     if all(isinstance(value, int | float | None) for value in values):
         order.sort(key=lambda i: -math.inf if values[i] is None else values[i])
     labels, bin_of = [], np.empty(len(values), int)
-    for place, together in enumerate(np.array_split(order, min(len(order), _MOST_BINS))):
-        bin_of[together] = place
+    for number, together in enumerate(np.array_split(order, min(len(order), _MOST_BINS))):
+        bin_of[together] = number
         ends = dict.fromkeys(_tick(values[i]) for i in together[[0, -1]])
         labels.append(" to ".join(ends))
     indices = runs.plan.value_indices(name, np.arange(runs.plan.configurations))
     return _Axis(name, labels, bin_of[indices])
 
 
-def _tick(value: Any) -> str:
+def _tick(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else _short(shown(value), 18)
 
 
 def _pooled(scores: np.ndarray, bins: np.ndarray, count: int) -> np.ndarray:
-    """The interquartile mean of all members in each bin, or minus infinity if all of them failed.
+    """The interquartile mean of all members in each bin, or minus infinity if all failed.
 
-    A failure counts as the worst sound score, or one ruinous value would blank every other field.
+    A failure counts as the worst finite score, or one ruinous value would blank every other plot.
     """
     worst = scores.min(where=np.isfinite(scores), initial=np.inf)
     floors = [worst if np.isfinite(scores[bins == i]).any() else -np.inf for i in range(count)]
@@ -264,12 +266,12 @@ def _spread(means: np.ndarray) -> float:
 
 def _label_columns(plot: Axes, axis: _Axis) -> None:
     is_crowded = len(axis.labels) * max(map(len, axis.labels)) > 36
-    slant: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
-    plot.set_xticks(range(len(axis.labels)), axis.labels, fontsize=8, **slant)
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    plot.set_xticks(range(len(axis.labels)), axis.labels, fontsize=8, **slant if is_crowded else {})
     plot.set_xlabel(_short(axis.name, 48))
 
 
-def _plain_numbers(axis: Any) -> None:
+def _plain_numbers(axis: matplotlib.axis.Axis) -> None:
     """A logarithmic axis would be labelled in TeX, which is switched off for users' text."""
     axis.set_major_formatter("{x:g}")
     axis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.3)))

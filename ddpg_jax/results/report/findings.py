@@ -1,10 +1,13 @@
-"""What a sweep's winner is worth, and how to run it again, in words for a page or a terminal."""
+"""A sweep's conclusions in words, for the report and the terminal."""
 
 import itertools
 import math
 import re
 import shlex
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Bool
 
 from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.config.parts import is_part
@@ -17,12 +20,12 @@ from ddpg_jax.results.runs import STAGES, NoWinnerError, Runs
 if TYPE_CHECKING:
     import pandas as pd
 
-# The probability of being the best from which a finalist counts as told apart.
+# A finalist is a clear winner if it is the best with at least this probability.
 _CLEAR_LEAD = 0.95
 
 
 def verdict(runs: Runs) -> list[str]:
-    """A few sentences."""
+    """Returns a few sentences that name the winner and say how certain that is."""
     try:
         index = runs.winner
     except NoWinnerError as error:
@@ -34,9 +37,8 @@ def verdict(runs: Runs) -> list[str]:
     sentences = []
     if len(others):
         lead = "Best so far" if runs.remaining else "Best"
-        sentences.append(
-            f"{lead}: {plan.label(index)}, with a {_measure(runs)} of {estimate(best)}."
-        )
+        label = plan.label(index)
+        sentences.append(f"{lead}: {label}, with a {_measure(runs)} of {estimate(best)}.")
     elif len(plan.envs) == 1:  # In several, a lone configuration is normalised against itself.
         sentences.append(f"Final return {estimate(best)}.")
     sentences += [*_returns_by_env(runs), *_failures_beside_winner(runs)]
@@ -48,16 +50,15 @@ def verdict(runs: Runs) -> list[str]:
     if math.isnan(best.iqm_low):
         return [*sentences, "With so few seeds, the ranking may be luck."]
     if rivals := int((~(others.iqm_high < best.iqm_low)).sum()):
-        sentences.append(
-            f"No clear winner: {counted(rivals, 'other configuration')} may be as good."
-        )
+        close = counted(rivals, "other configuration")
+        sentences.append(f"No clear winner: {close} may be as good.")
     else:
-        sentences.append("Its interval lies above all the others.")
-    return [*sentences, "The best of several is partly lucky: quote a rerun with other seeds."]
+        sentences.append("Its confidence interval lies above all the others.")
+    return [*sentences, "The best of several scores is optimistic: report a rerun on new seeds."]
 
 
 def failures(members: "pd.DataFrame", who: str) -> list[str]:
-    """A sentence on the failures among these rows of `Runs.members`, if there are any."""
+    """Returns a sentence on the failures among these rows of `Runs.members`, if there are any."""
     causes = []
     if diverged := members.diverged.sum():
         causes.append(f"{diverged:,} diverged")
@@ -71,17 +72,14 @@ def failures(members: "pd.DataFrame", who: str) -> list[str]:
 
 def _failures_beside_winner(runs: Runs) -> list[str]:
     source, index = runs.evidence
-    own, others = source.members[_is_of(source, index)], runs.members[~_is_of(runs, runs.winner)]
-    if own_failures := failures(own, "members of this configuration"):
-        return [*own_failures, *failures(others, "other members")]
-    if other_failures := failures(others, "other members"):
-        return ["None of its members failed.", *other_failures]
-    return []
+    winners = failures(source.members[_is_of(source, index)], "members of this configuration")
+    others = failures(runs.members[~_is_of(runs, runs.winner)], "other members")
+    return ["None of its members failed.", *others] if others and not winners else winners + others
 
 
-def _is_of(runs: Runs, configuration: int) -> Any:
-    """For each row of `runs.members`."""
-    return runs.plan.places[0][runs.members.member] == configuration
+def _is_of(runs: Runs, configuration: int) -> Bool[np.ndarray, " rows"]:
+    """Returns, for each row of `runs.members`, whether it has this configuration."""
+    return runs.plan.config_index[runs.members.member] == configuration
 
 
 def _outranked(runs: Runs, table: "pd.DataFrame") -> list[str]:
@@ -106,10 +104,11 @@ def _measure(runs: Runs) -> str:
     return "normalised score" if len(runs.plan.envs) > 1 else "final return"
 
 
-def _confirmed(runs: Runs, row: Any) -> list[str]:
+def _confirmed(runs: Runs, row: "pd.Series") -> list[str]:
     plan, finalists = runs.plan, runs.finalists
-    best = "the schedule that ends at " * bool(plan.copies) + plan.label(runs.winner)
-    sentences = [f"Best: {best}."] * bool(plan.swept) + [
+    lead = "Best: the schedule that ends at" if plan.copies else "Best:"
+    sentences = [f"{lead} {plan.label(runs.winner)}."] if plan.swept else []
+    sentences += [
         f"On seeds that had no part in choosing it, its {_measure(runs)} is {estimate(row)}.",
         *_returns_by_env(runs),
         *_failures_beside_winner(runs),
@@ -119,32 +118,30 @@ def _confirmed(runs: Runs, row: Any) -> list[str]:
         return sentences
     sentences += failures(runs.stages[STAGES[0]].members, "members in the finals")
     sentences += _outranked(runs, finalists)
-    chance = finalists.p_best[runs.winner]
-    if finalists.seeds.min() < stats.FEWEST_SEEDS_FOR_INTERVAL or not chance >= _CLEAR_LEAD:
-        return [
-            *sentences,
-            "The data cannot tell it from the other finalists: more final_seeds may.",
-        ]
-    return [
-        *sentences,
-        f"It is the best of {len(finalists)} finalists with probability {chance:.0%}.",
-    ]
+    p_best = finalists.p_best[runs.winner]
+    if finalists.seeds.min() < stats.FEWEST_SEEDS_FOR_INTERVAL or not p_best >= _CLEAR_LEAD:
+        return [*sentences, "No clear winner among the finalists: more final_seeds may help."]
+    count = len(finalists)
+    return [*sentences, f"It is the best of {count} finalists with probability {p_best:.0%}."]
 
 
 def edges(runs: Runs) -> list[str]:
+    """Returns a warning for each hyperparameter whose best values reach an end of its range."""
     return [
-        f"The best values of {each.field} reach the {each.edge} end of its range: "
+        f"The best values of {effect.field} reach the {effect.edge} end of its range: "
         f"try beyond it, if that is possible."
-        for each in runs.effects
-        if each.edge
+        for effect in runs.effects
+        if effect.edge
     ]
 
 
 def importance(effect: Effect) -> str:
+    """Formats a hyperparameter's importance."""
     return "unknown" if math.isnan(effect.importance) else f"{effect.importance:.0%}"
 
 
 def good_values(effect: Effect) -> str:
+    """Formats the values that are about as good as the best."""
     if not effect.good:
         return "too little evidence"
     if len(effect.good) == len(effect.values):
@@ -153,19 +150,21 @@ def good_values(effect: Effect) -> str:
         groups = itertools.groupby(effect.values, set(effect.good).__contains__)
         spans = [[*map(shown, values)] for is_good, values in groups if is_good]
         return ", ".join(" to ".join(dict.fromkeys([span[0], span[-1]])) for span in spans)
-    return ", ".join(map(shown, effect.good[:8])) + ", ..." * (len(effect.good) > 8)
+    return ", ".join(map(shown, effect.good[:8])) + (", ..." if len(effect.good) > 8 else "")
 
 
-def estimate(row: Any) -> str:
-    """From a row of `summary`."""
+def estimate(row: "pd.Series") -> str:
+    """Formats the score and confidence interval in a row of `summary`."""
     over = f"interquartile mean of {int(row.seeds):,} seeds" if row.seeds > 1 else "one seed"
     if math.isnan(row.iqm_low):
-        return f"{row.iqm:.5g} ({over}; an interval needs {stats.FEWEST_SEEDS_FOR_INTERVAL} seeds)"
-    return f"{row.iqm:.5g} ({over}; 95% interval {row.iqm_low:.5g} to {row.iqm_high:.5g})"
+        interval = f"a confidence interval needs {stats.FEWEST_SEEDS_FOR_INTERVAL} seeds"
+    else:
+        interval = f"95% confidence interval {row.iqm_low:.5g} to {row.iqm_high:.5g}"
+    return f"{row.iqm:.5g} ({over}; {interval})"
 
 
 def rerun(runs: Runs) -> str | None:
-    """Commands that train the members behind the winner's score again, or else Python."""
+    """Returns shell commands, or else Python, that train the winner's quoted members again."""
     try:
         config = runs.best
     except NoWinnerError:
@@ -186,18 +185,18 @@ def rerun(runs: Runs) -> str | None:
         re.fullmatch(r"\w[^=]*", name) and isinstance(x, int | float) for name, x in entries
     )
     if None in names or not fits_flags or config.env_ranges or config.custom_parts():
-        given = (f"{k}={shown(x) if is_part(x) else repr(x)}" for k, x in changes.items())
-        settings = ", ".join([repr(preset), *given])
+        arguments = (f"{k}={shown(x) if is_part(x) else repr(x)}" for k, x in changes.items())
+        settings = ", ".join([repr(preset), *arguments])
         count = len(seeds) if counts_up else seeds
         env = "env" if None in names else repr(names if names[1:] else names[0])
         return f"dj.sweep({env}, dj.Config.preset({settings}), seeds={count})"
-    words = ["--preset", preset] * (preset != "default")
+    words = [] if preset == "default" else ["--preset", preset]
     words += [word for name, value in changes.items() for word in _flag(name, value)]
     words += ["--seeds", str(len(seeds))] if counts_up else ["--seed", *map(str, seeds)]
     return "\n".join(shlex.join(["ddpg-jax", "train", name, *words]) for name in names)
 
 
-def _flag(name: str, value: Any) -> list[str]:
+def _flag(name: str, value: object) -> list[str]:
     flag = name.replace("_", "-")
     match value:
         case bool():

@@ -1,4 +1,4 @@
 """The run folder. docs/run-folder.md describes its format.
 
-Every change is a rename of something complete, so a folder is sound whenever its writer dies.
+Every change is a rename of something complete, so a folder stays valid whenever its writer dies.
 """

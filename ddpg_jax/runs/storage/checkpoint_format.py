@@ -13,6 +13,7 @@ import safetensors.numpy
 from ddpg_jax.algorithm.normalize import Extremes
 from ddpg_jax.buffers.replay import Cursor
 from ddpg_jax.population import snapshot
+from ddpg_jax.population.placement import Layout
 from ddpg_jax.population.snapshot import Snapshot
 from ddpg_jax.runs.storage import files, orbax_reader
 
@@ -25,29 +26,39 @@ _LAST_WITHOUT_EXTREMES = 3
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """`final` marks the state at the end of a leg, kept for longer training."""
+    """A folder with the state of some members at one step.
+
+    Attributes:
+        steps: The environment steps that each member has taken.
+        layout: How the members were placed, if that was recorded.
+        final: Whether it is the state at the end of a leg, which is kept for longer training.
+    """
 
     path: Path
     members: Sequence[int]
     steps: int
-    layout: Any
+    layout: Layout | None
     final: bool
 
     @classmethod
     def at(cls, path: Path) -> Self:
-        about = files.read_json(path / _INDEX)
+        """Opens the checkpoint in a folder, reading only its index."""
+        header = files.read_json(path / _INDEX)
         with files.reading(path / _INDEX):
-            members = [int(member) for member in about["members"]]
-            return cls(path, members, int(about["steps"]), about.get("layout"), about["final"])
+            members = [int(member) for member in header["members"]]
+            return cls(path, members, int(header["steps"]), header.get("layout"), header["final"])
 
     @classmethod
     def from_message(cls, message: Sequence[Any]) -> Self:
+        """Inverts `as_message`."""
         return cls(Path(message[0]), *message[1:])
 
     def as_message(self) -> Sequence[Any]:
+        """Returns plain data that can be sent to another process."""
         return str(self.path), self.members, self.steps, self.layout, self.final
 
     def write(self, state: Snapshot) -> None:
+        """Writes the members' state to `path`, atomically."""
         partial = self.path.with_suffix(files.PARTIAL)
         try:
             with files.writing(self.path):
@@ -58,32 +69,32 @@ class Checkpoint:
             shutil.rmtree(partial, ignore_errors=True)
 
     def read(self, members: Sequence[int]) -> Snapshot:
-        """Of some of its members. Reading on through `replay` can still meet damage."""
-        version, about = files.read_versioned(self.path / _INDEX)
+        """Reads some of its members. Iterating over `replay` can still find damage."""
+        version, header = files.read_versioned(self.path / _INDEX)
         read_part = _read_part if version > _LAST_WITH_ORBAX else orbax_reader.read
         row = {member: index for index, member in enumerate(self.members)}
         rows = [row[member] for member in members]
 
         def part(name: str) -> dict[str, np.ndarray]:
             with files.reading(self.path / name):
-                return read_part(self.path / name, about["parts"][name], rows)
+                return read_part(self.path / name, header["parts"][name], rows)
 
         with files.reading(self.path / _INDEX):
-            blocks = [f"replay-{i}" for i in range(about["replay_blocks"])]
-            place = self.steps, about["capacity"], Cursor(**about["cursor"])
+            blocks = [f"replay-{i}" for i in range(header["replay_blocks"])]
+            position = self.steps, header["capacity"], Cursor(**header["cursor"])
         arrays = part("agent")
         names = [name for name in arrays if name.startswith(_HISTORY)]
         history = {name.removeprefix(_HISTORY): arrays.pop(name) for name in names}
         if version <= _LAST_WITHOUT_EXTREMES:
             arrays |= _extremes_for(arrays)
-        return Snapshot(*place, history, arrays, (part(name)["rows"] for name in blocks))
+        return Snapshot(*position, history, arrays, (part(name)["rows"] for name in blocks))
 
     def _write(self, path: Path, state: Snapshot) -> None:
         history = {_HISTORY + name: column for name, column in state.history.items()}
         parts = {"agent": _write_part(path / "agent", state.arrays | history)}
         for i, block in enumerate(state.replay):
             parts[f"replay-{i}"] = _write_part(path / f"replay-{i}", {"rows": block})
-        about = {
+        header = {
             "members": list(self.members),
             "steps": self.steps,
             "layout": self.layout,
@@ -93,18 +104,21 @@ class Checkpoint:
             "replay_blocks": len(parts) - 1,
             "parts": parts,
         }
-        files.write_json(path / _INDEX, about)
+        files.write_json(path / _INDEX, header)
 
 
 def read_wave(checkpoints: Sequence[Checkpoint], members: Sequence[int]) -> Snapshot:
-    """From checkpoints at one step that hold these members between them."""
-    holder = {member: each for each in checkpoints for member in each.members}
+    """Reads a wave from checkpoints at one step that hold its members between them."""
+    holder = {member: checkpoint for checkpoint in checkpoints for member in checkpoint.members}
     runs = itertools.groupby(members, holder.__getitem__)
-    return snapshot.joined([each.read(list(own)) for each, own in runs])
+    return snapshot.joined([checkpoint.read(list(held)) for checkpoint, held in runs])
 
 
 def _extremes_for(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """For a state from before they were kept. Its scales stay, and no past reward is an outlier."""
+    """Makes up the running extremes for a state from before they were stored.
+
+    Its scales stay as they were, and no past reward counts as an outlier.
+    """
     units, obs = ".learner.units.", arrays[".episodes.obs"]
     if not {f"{units}observations.count", f"{units}rewards.count"} & arrays.keys():
         return {}
@@ -120,7 +134,7 @@ def _extremes_for(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _write_part(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Returns what the index holds of each array. As bytes, so that any dtype will do."""
+    """Writes arrays as bytes, so that any dtype will do. Returns their entries in the index."""
     tensors = {str(i): files.as_bytes(x) for i, x in enumerate(arrays.values()) if x.size}
     tensors[_CHECKSUMS] = np.array(files.checksums(tensors.values()), np.uint32)
     path.with_suffix(".safetensors").write_bytes(safetensors.numpy.save(tensors))
@@ -138,6 +152,6 @@ def _read_part(path: Path, index: dict[str, Any], rows: Sequence[int]) -> dict[s
         if files.checksums(stored) != read(_CHECKSUMS).tolist():
             raise ValueError("it fails its checksum")
     return {
-        name: x.view(about["dtype"]).reshape(len(rows), *about["shape"][1:])
-        for (name, about), x in zip(index.items(), stored, strict=True)
+        name: x.view(entry["dtype"]).reshape(len(rows), *entry["shape"][1:])
+        for (name, entry), x in zip(index.items(), stored, strict=True)
     }

@@ -1,4 +1,4 @@
-"""Writes that are all or nothing, and errors that name their file."""
+"""Atomic writes, checksums, and errors that name their file."""
 
 import contextlib
 import itertools
@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Shaped, UInt8
 
+from ddpg_jax.backends.types import Json
 from ddpg_jax.errors import FolderError, InputError, StorageError
 
 VERSION = 4
@@ -18,14 +20,15 @@ _FIRST_WITH_CHECKSUMS = 3
 PARTIAL = ".partial"
 
 
-def destination(file: Any) -> Path:
-    """For a file that the user names."""
+def destination(file: object) -> Path:
+    """Checks the name of a file that the user wants written, and returns its path."""
     if not isinstance(file, str | os.PathLike) or (path := Path(file).expanduser()).is_dir():
         raise InputError(f"Give a file to write, not {str(file)!r}.")
     return path
 
 
 def write(path: Path, content: bytes | memoryview) -> None:
+    """Writes a file atomically, unless it already has this content."""
     with writing(path):
         if path.exists() and path.stat().st_size == len(content) and path.read_bytes() == content:
             return
@@ -35,7 +38,7 @@ def write(path: Path, content: bytes | memoryview) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which replaces `path` in one step once it is on the disk."""
+    """Yields a temporary path, which atomically replaces `path` once it is on the disk."""
     partial = path.with_name(path.name + PARTIAL)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,14 +50,15 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def publish(partial: Path, path: Path) -> None:
-    """Renames a file or folder. The syncs keep that whole if the machine itself goes down."""
-    for each in [*partial.rglob("*"), partial]:
-        sync(each)
+    """Renames a file or folder, with the syncs that make that survive a crash of the machine."""
+    for written in [*partial.rglob("*"), partial]:
+        sync(written)
     partial.replace(path)
     sync(path.parent)
 
 
 def sync(path: Path) -> None:
+    """Flushes a file or folder to the disk."""
     if os.name == "posix":  # Windows can sync neither a folder nor a file opened for reading.
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -64,15 +68,18 @@ def sync(path: Path) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Writes a JSON object atomically, with the format's version and a checksum."""
     whole = {"format_version": VERSION, **content, "crc32": _checksum(content)}
     write(path, json.dumps(whole, indent=1).encode())
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads and verifies what `write_json` wrote."""
     return read_versioned(path)[1]
 
 
 def read_versioned(path: Path) -> tuple[int, dict[str, Any]]:
+    """Like `read_json`, but returns the file's format version too."""
     with reading(path):
         content = json.loads(path.read_bytes())
         check_version(path, version := content.pop("format_version"))
@@ -82,29 +89,30 @@ def read_versioned(path: Path) -> tuple[int, dict[str, Any]]:
     return version, content
 
 
-def checksums(arrays: Iterable[np.ndarray]) -> list[int]:
-    """For each member, the CRC-32 of its rows of them all."""
+def checksums(arrays: Iterable[Shaped[np.ndarray, "members ..."]]) -> list[int]:
+    """Returns, for each member, one CRC-32 over its rows of all the arrays."""
     sums: Iterable[int] = itertools.repeat(0)
     for array in arrays:
         sums = list(map(zlib.crc32, as_bytes(array), sums))
     return list(sums)
 
 
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    """With a row for each member."""
+def as_bytes(array: Shaped[np.ndarray, "members ..."]) -> UInt8[np.ndarray, "members bytes"]:
+    """Returns each member's row of an array as raw bytes."""
     return np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
 
 
-def _checksum(content: Any) -> int:
-    """Of the values, so that other line ends or indents do no harm."""
+def _checksum(content: Json) -> int:
+    """Sums the values rather than the text, so that other line ends or indents do no harm."""
     return zlib.crc32(json.dumps(content).encode())
 
 
 class NewerFormatError(FolderError):
-    """Not damage: the file must be left as it is."""
+    """A file from a newer version. It is not damaged, and must be left as it is."""
 
 
 def check_version(path: Path, version: int) -> None:
+    """Refuses a file whose format is newer than this version reads."""
     if version > VERSION:
         raise NewerFormatError(
             f"{path} has format version {version}, and this ddpg-jax reads up to {VERSION}. "
@@ -118,6 +126,7 @@ class DamagedError(FolderError):
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turns errors while reading `path` into a `DamagedError` that names it."""
     try:
         yield
     except (DamagedError, NewerFormatError, MemoryError):
@@ -129,6 +138,7 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns the system's errors while writing `path` into a `StorageError` that names it."""
     try:
         yield
     except StorageError:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ddpg_jax.errors import FolderError
-from ddpg_jax.runs.storage import files, manifest, table
-from ddpg_jax.runs.storage.manifest import Manifest
+from ddpg_jax.runs.storage import files, table
+from ddpg_jax.runs.storage.manifest import MANIFEST_NAME, Manifest
 from ddpg_jax.runs.storage.results import Results
 
 _LOCK, _LEASE = ".lock", ".lease"
@@ -19,11 +19,11 @@ _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 # Longer than NFS may keep showing a file's old time.
 _LEASE_SECONDS = 90
 # What a folder can hold and still count as empty.
-_HARMLESS = {_LOCK, _LEASE, manifest.NAME + files.PARTIAL, ".DS_Store", "lost+found"}
+_HARMLESS = {_LOCK, _LEASE, MANIFEST_NAME + files.PARTIAL, ".DS_Store", "lost+found"}
 
 
-def path_of(folder: Any) -> Path:
-    """Absolute, since the working directory can change."""
+def path_of(folder: object) -> Path:
+    """Checks a folder's name, and makes it absolute since the working directory can change."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise FolderError(f"A run folder must be a path, got {folder!r}.")
     if "://" in os.fspath(folder):
@@ -32,19 +32,22 @@ def path_of(folder: Any) -> Path:
 
 
 def read(folder: Path) -> tuple[Manifest, Results]:
-    Manifest.read(folder)  # Its errors come first.
+    """Reads a run folder, which a sweep may be writing meanwhile."""
     # In this order, because a writer adds members to the plan before it adds their results.
-    results, about = table.read(folder), Manifest.read(folder)
+    try:
+        results = table.read(folder)
+    finally:  # An error in the manifest takes precedence.
+        manifest = Manifest.read(folder)
     with files.reading(folder / table.NAME):
         members = results.table["member"]
-        if len(members) and not 0 <= members.min() <= members.max() < len(about.plan):
-            raise ValueError(f"it has members that {manifest.NAME} does not")
-    return about, results
+        if len(members) and not 0 <= members.min() <= members.max() < len(manifest.plan):
+            raise ValueError(f"it has members that {MANIFEST_NAME} does not")
+    return manifest, results
 
 
 def is_used(folder: Path) -> bool:
-    """Refuses a folder that holds anything other than a run."""
-    if (folder / manifest.NAME).exists():
+    """Returns whether a folder holds a run. Refuses one that holds anything else."""
+    if (folder / MANIFEST_NAME).exists():
         Manifest.read(folder)  # Refuses another tool's file of that name.
         return True
     if folder.exists() and not folder.is_dir():
@@ -59,7 +62,7 @@ def is_used(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock when its process ends, however that happens.
+    """Holds a folder's lock, which the system releases however the process ends.
 
     Without `flock`, the lock is a lease that its holder keeps renewing, and that a later process
     takes over once it has seen no renewal for a while.
@@ -90,7 +93,10 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _stop_if_taken_over(compromise: Any) -> None:
-    """As after a long suspension. Two writers would spoil the folder."""
+    """Ends a process that lost its lease, as after a long suspension.
+
+    Two writers would corrupt the folder.
+    """
     if compromise.reason != "refresh-failed":
         os.kill(os.getpid(), signal.SIGTERM)
 

@@ -13,39 +13,43 @@ import numpy as np
 from ddpg_jax.agent import custom_parts
 from ddpg_jax.backends import digests
 from ddpg_jax.backends.digests import Record
+from ddpg_jax.backends.types import Json
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.settings import shown
 from ddpg_jax.envs import StaticEnv, description
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import FolderError
+from ddpg_jax.population.placement import Layout
 from ddpg_jax.runs import growth
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.search_spec import Search
 from ddpg_jax.runs.storage import files
 from ddpg_jax.spaces.packing import EVERY_KEY, PRIVILEGED
 
-NAME = "run.json"
+MANIFEST_NAME = "run.json"
 _LIBRARIES = ("ddpg-jax", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy", "orbax-checkpoint")
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """A resolved sweep.
+    """A sweep's plan, with all that is needed to check that a later call resumes the same sweep.
 
     Attributes:
-        environments: Each one's description, by name.
+        plan: Which members the sweep has.
+        environments: Each environment's description, by name.
+        keep_state: Whether finished members' states are kept.
         layouts: How each group of members is placed, by its first member's number.
         machines: The versions and devices that have worked on it.
         sealed: It holds a continued or stopped `train`, which its configuration would not repeat.
         parts: What the custom parts of each group compute, by its first member's number.
-        tag: In the names of its members in trackers, which other sweeps may share.
+        tag: A random suffix that keeps its members' names in trackers apart from other sweeps'.
     """
 
     plan: Plan
     environments: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     keep_state: bool = False
-    layouts: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    layouts: dict[str, Layout] = dataclasses.field(default_factory=dict)
     machines: Sequence[dict[str, Any]] = ()
     sealed: bool = False
     tag: str = ""
@@ -53,30 +57,38 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        if not (folder / NAME).exists():
-            cause = f"it has no {NAME}" if folder.exists() else "it does not exist"
+        """Reads the manifest of a run folder."""
+        if not (folder / MANIFEST_NAME).exists():
+            cause = f"it has no {MANIFEST_NAME}" if folder.exists() else "it does not exist"
             raise FolderError(f"{folder} is not a run folder: {cause}.")
-        content = files.read_json(folder / NAME)
-        with files.reading(folder / NAME):
+        content = files.read_json(folder / MANIFEST_NAME)
+        with files.reading(folder / MANIFEST_NAME):
             return cls.from_json(content)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
+        """Inverts `as_json`."""
         # Before format 4, "programs" had digests that held only for one version of this package.
         others = {name: x for name, x in content.items() if name not in ("plan", "programs")}
         return cls(Plan.from_json(content["plan"]), **others)
 
     def as_json(self) -> dict[str, Any]:
+        """Returns the manifest as JSON values."""
         return vars(self) | {"plan": self.plan.as_json()}
 
     def write(self, folder: Path) -> None:
-        files.write_json(folder / NAME, self.as_json())
+        """Writes the manifest to a run folder, atomically."""
+        files.write_json(folder / MANIFEST_NAME, self.as_json())
 
     def with_parts(self, parts: Iterable[tuple[str, Any]]) -> Self:
+        """Supplies the plan's custom parts, as `Plan.with_parts` does."""
         return dataclasses.replace(self, plan=self.plan.with_parts(parts))
 
     def migrated(self, envs: Mapping[str, StaticEnv]) -> Self:
-        """Before format 4, which began to record behaviour, actors saw `privileged_state` too."""
+        """Keeps an old folder's actors seeing `privileged_state`, as they did when it began.
+
+        That changed with format 4, which is also the first to record environments' behaviour.
+        """
         old = {name for name, x in self.environments.items() if "behaviour" not in x} & envs.keys()
         tasks = (Task(envs[name].env, Variation({}, {})) for name in old)
         if not any(task.observations.under(PRIVILEGED) for task in tasks):
@@ -87,7 +99,7 @@ class Manifest:
     def extended(
         self, folder: Path | None, plan: Plan, keep_state: bool, finished: np.ndarray
     ) -> Self:
-        """For going on with `plan`, which must be the same sweep or more of it."""
+        """Returns the manifest for continuing with `plan`, which must extend this sweep."""
         if self.sealed:
             raise FolderError(f"{folder} holds a saved result of `train`. Choose another folder.")
         self.check_search(folder, plan.search)
@@ -102,33 +114,35 @@ class Manifest:
         return dataclasses.replace(self, plan=grown, keep_state=keep_state, layouts=layouts)
 
     def check_search(self, folder: Path | None, search: Search | None) -> None:
+        """Refuses a search that is neither the stored one nor an extension of it."""
         grid = Search.of({}, {})
         _refuse(folder, (self.plan.search or grid).differences(search or grid))
 
     def with_record_of_parts(
-        self, folder: Path | None, group: str, config: Config, now: Record
+        self, folder: Path | None, group: str, config: Config, record: Record
     ) -> Self:
-        stored, parts = self.parts.get(group, now), config.custom_parts()
-        if changed := [shown(parts[name]) for name in custom_parts.changed(stored, now, config)]:
+        """Records what a group's custom parts compute. Refuses changed code."""
+        stored, parts = self.parts.get(group, record), config.custom_parts()
+        if changed := [shown(parts[name]) for name in custom_parts.changed(stored, record, config)]:
             _refuse(folder, [f"the code of {' or '.join(changed)} has changed"])
-        return dataclasses.replace(self, parts=self.parts | {group: digests.merged(stored, now)})
+        return dataclasses.replace(self, parts=self.parts | {group: digests.merged(stored, record)})
 
-    def with_environments(self, folder: Path | None, now: dict[str, dict[str, Any]]) -> Self:
-        merged = dict(now)
+    def with_environments(self, folder: Path | None, current: dict[str, Json]) -> Self:
+        """Records the environments' descriptions. Refuses a changed environment."""
+        merged = dict(current)
         for name, stored in self.environments.items():
-            _refuse(folder, list(description.differences(name, stored, now[name])))
-            merged[name] = digests.merged(stored, now[name])
+            _refuse(folder, list(description.differences(name, stored, current[name])))
+            merged[name] = digests.merged(stored, current[name])
         return dataclasses.replace(self, environments=merged)
 
     def last_ran_on(self, device: str) -> bool:
+        """Returns whether the sweep is new or last ran on these devices."""
         return not self.machines or self.machines[-1]["device"] == device
 
     def with_machine(self, device: str) -> Self:
+        """Records the current versions and devices, if they differ from the last."""
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        machine = {
-            "versions": {"python": platform.python_version(), **versions},
-            "device": device,
-        }
+        machine = {"versions": {"python": platform.python_version(), **versions}, "device": device}
         if self.machines and machine.items() <= self.machines[-1].items():
             return self
         since = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

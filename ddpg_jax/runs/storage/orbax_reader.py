@@ -16,6 +16,7 @@ _lock = threading.Lock()
 
 
 def read(path: Path, index: dict[str, Any], rows: Sequence[int]) -> dict[str, np.ndarray]:
+    """Returns these members' rows of each array that `index` lists, checksums verified."""
     with _lock:
         # Finding no log handler, Orbax would install one, and print each error that it raises.
         logging.root.addHandler(silent := logging.NullHandler())
@@ -24,10 +25,10 @@ def read(path: Path, index: dict[str, Any], rows: Sequence[int]) -> dict[str, np
         finally:
             logging.root.removeHandler(silent)
     arrays = {}
-    for i, (name, about) in enumerate(index.items()):
+    for i, (name, entry) in enumerate(index.items()):
         # Orbax cannot hold an empty array.
-        array = tree[str(i)] if all(about["shape"]) else np.zeros(about["shape"], about["dtype"])
-        if zlib.crc32(array.ravel().view(np.uint8).data) != about["crc32"]:
+        array = tree[str(i)] if all(entry["shape"]) else np.zeros(entry["shape"], entry["dtype"])
+        if zlib.crc32(array.ravel().view(np.uint8).data) != entry["crc32"]:
             raise ValueError(f"{name} fails its checksum")
         arrays[name] = array[rows]
     return arrays
@@ -38,6 +39,6 @@ def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # Slow to import.
 
     # Each process reads its own waves, where Orbax would wait for all to read one.
-    own = jax.process_index()
-    alone = {"multiprocessing_options": ocp.options.MultiprocessingOptions(own, {own})}
+    process = jax.process_index()
+    alone = {"multiprocessing_options": ocp.options.MultiprocessingOptions(process, {process})}
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**alone), **alone)

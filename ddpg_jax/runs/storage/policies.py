@@ -14,8 +14,10 @@ from ddpg_jax.algorithm.networks import Actor
 from ddpg_jax.algorithm.normalize import RunningStatistics, Units
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.backends import digests
+from ddpg_jax.backends.types import Params
 from ddpg_jax.config.parts import Missing, name_of
 from ddpg_jax.errors import InputError
+from ddpg_jax.runs.axes import Setting
 from ddpg_jax.runs.storage import files
 from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.choices import Choices
@@ -25,47 +27,54 @@ NAME = "policies"
 
 
 def write(folder: Path, number: int, members: Sequence[int], stacked: Policy) -> None:
-    path, about = _path(folder, number), _about(jax.tree.map(lambda x: x[0], stacked))
+    """Writes the stacked policies of these members as the folder's policy file `number`."""
+    path, header = _path(folder, number), _header(jax.tree.map(lambda x: x[0], stacked))
     files.write(path, _with_metadata(tensors := _tensors(stacked)))
-    own = {"members": list(members), "checksums": _checksums(tensors)}
-    files.write_json(path.with_suffix(".json"), about | own)
+    index = {"members": list(members), "checksums": _checksums(tensors)}
+    files.write_json(path.with_suffix(".json"), header | index)
 
 
-def read(folder: Path, number: int, member: int, own_actor: Any) -> Policy:
-    """`own_actor` is the `actor` of the member's configuration."""
-    if isinstance(own_actor, Missing):
-        raise own_actor.error("actor")
+def read(folder: Path, number: int, member: int, custom_actor: Setting) -> Policy:
+    """Reads one member's policy. `custom_actor` is the `actor` of that member's configuration."""
+    if isinstance(custom_actor, Missing):
+        raise custom_actor.error("actor")
     path = _path(folder, number)
-    about = files.read_json(path.with_suffix(".json"))
+    header = files.read_json(path.with_suffix(".json"))
     with files.reading(path.with_suffix(".json")):
-        row, static = about["members"].index(member), _static(about, own_actor)
+        row, static = header["members"].index(member), _static(header, custom_actor)
     with files.reading(path), safetensors.safe_open(path, "numpy") as file:
         names = file.keys()
         rows = {name: file.get_slice(name)[row : row + 1] for name in names}
-        if "checksums" in about and _checksums(rows) != [about["checksums"][row]]:
+        if "checksums" in header and _checksums(rows) != [header["checksums"][row]]:
             raise ValueError("it fails its checksum")
         policy = Policy(*static, *_arrays({name: x[0] for name, x in rows.items()}))
-    return _verified(policy, about["network"])
+    return _verified(policy, header["network"])
 
 
 def serialized(policy: Policy) -> bytes:
-    """One policy as one file, with no axis for members and its JSON inside."""
-    return _with_metadata(_tensors(policy), policy=json.dumps(_about(policy)))
+    """Returns one policy as a single file, with no axis for members and its JSON inside."""
+    return _with_metadata(_tensors(policy), policy=json.dumps(_header(policy)))
 
 
-def read_one(path: Path, own_actor: Any) -> Policy:
+def read_one(path: Path, custom_actor: object) -> Policy:
+    """Reads a file from `serialized`. One with a custom actor needs that as `custom_actor`."""
     with files.reading(path), safetensors.safe_open(path, "numpy") as file:
         files.check_version(path, int(file.metadata()["format_version"]))
-        about, names = json.loads(file.metadata()["policy"]), file.keys()
+        header, names = json.loads(file.metadata()["policy"]), file.keys()
         arrays = _arrays({name: file.get_tensor(name) for name in names})
-        is_own = about["network"]["kind"] == "own"
-        static = None if is_own and not own_actor else _static(about, own_actor if is_own else None)
+        is_custom = header["network"]["kind"] == "own"
+        static = (
+            None
+            if is_custom and not custom_actor
+            else _static(header, custom_actor if is_custom else None)
+        )
     if static is None:
-        raise InputError(f"{path} needs your own {about['network']['name']}: pass it as `actor`.")
-    return _verified(Policy(*static, *arrays), about["network"])
+        raise InputError(f"{path} needs your own {header['network']['name']}: pass it as `actor`.")
+    return _verified(Policy(*static, *arrays), header["network"])
 
 
 def joined(stacks: Sequence[Policy]) -> Policy:
+    """Concatenates stacks of policies along the members' axis."""
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *stacks)
 
 
@@ -86,7 +95,7 @@ def _with_metadata(tensors: dict[str, np.ndarray], **metadata: str) -> bytes:
     return safetensors.numpy.save(tensors, {"format_version": str(files.VERSION), **metadata})
 
 
-def _arrays(tensors: dict[str, np.ndarray]) -> tuple[Any, Units]:
+def _arrays(tensors: dict[str, np.ndarray]) -> tuple[Params, Units]:
     tree = traverse_util.unflatten_dict(tensors, sep="/")
     units = tree["units"]
     observations, rewards = [
@@ -95,7 +104,7 @@ def _arrays(tensors: dict[str, np.ndarray]) -> tuple[Any, Units]:
     return tree["weights"], Units(AffineBijector(**units["bounds"]), observations, rewards)
 
 
-def _about(policy: Policy) -> dict[str, Any]:
+def _header(policy: Policy) -> dict[str, Any]:
     return {
         "network": _describe_network(policy),
         "observations": _describe(policy.observations),
@@ -103,16 +112,19 @@ def _about(policy: Policy) -> dict[str, Any]:
     }
 
 
-def _static(about: dict[str, Any], own_actor: Any) -> tuple[Any, Packing, Packing]:
-    own = about["network"]
+def _static(header: dict[str, Any], custom_actor: object) -> tuple[object, Packing, Packing]:
+    """Rebuilds a policy's static fields: its network, observations and actions."""
+    network = header["network"]
     return (
-        own_actor or Actor(own["action_size"], tuple(own["hidden"]), own["kind"] == "residual"),
-        _packing("observation", about["observations"]),
-        _packing("action", about["actions"]),
+        custom_actor
+        or Actor(network["action_size"], tuple(network["hidden"]), network["kind"] == "residual"),
+        _packing("observation", header["observations"]),
+        _packing("action", header["actions"]),
     )
 
 
 def _verified(policy: Policy, network: dict[str, Any]) -> Policy:
+    """Refuses a custom actor that computes something other than the trained one did."""
     if network["kind"] != "own":
         return policy
     if digests.differ(network["programs"], _digests(policy)):

@@ -1,15 +1,17 @@
-"""The table of what members achieved: a row per member and evaluation, only ever added to."""
+"""The table of results, with a row per member and evaluation. Rows are only ever added."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int, Shaped
 
 from ddpg_jax.agent.evaluation import score
+from ddpg_jax.population.wave import History
 
-Table = dict[str, np.ndarray]
+Table = dict[str, Shaped[np.ndarray, " rows"]]
 
 _EMPTY = {
     "member": int,
@@ -29,12 +31,19 @@ class Cost(NamedTuple):
     train_seconds: float = 0.0
 
     def plus(self, other: "Cost") -> "Cost":
+        """Adds two costs, field by field."""
         return Cost(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
 class Results:
-    """A member's rows are in order of step. `leg` counts the times that `steps` had been raised."""
+    """The stored results of a sweep.
+
+    Attributes:
+        table: The columns by name. A member's rows are in order of step, and `leg` counts the times
+            that `steps` had been raised, or the rungs that had been passed.
+        cost: What it took to train them.
+    """
 
     table: Table = dataclasses.field(
         default_factory=lambda: {name: np.zeros(0, dtype) for name, dtype in _EMPTY.items()}
@@ -42,21 +51,32 @@ class Results:
     cost: Cost = Cost()  # noqa: RUF009
 
     @functools.cached_property
-    def broken_episodes(self) -> np.ndarray:
+    def broken_episodes(self) -> Shaped[np.ndarray, " rows"]:
         return self.table.get("broken_episodes", np.zeros_like(self.table["member"]))
 
     @functools.cached_property
-    def returns(self) -> np.ndarray:
-        """NaN where an episode broke, for which earlier formats hold the mean of the others."""
+    def returns(self) -> Float[np.ndarray, " rows"]:
+        """Each row's mean return, or NaN if an episode broke.
+
+        Earlier formats hold the mean of the other episodes there.
+        """
         return np.where(self.broken_episodes > 0, np.nan, self.table["return"])
 
-    def including(self, tables: Sequence[Table], cost: Cost) -> "Results":
+    def extended(self, tables: Sequence[Table], cost: Cost) -> "Results":
+        """Returns the results with these rows appended, and with a new total cost."""
         if tables and len(self.table["member"]):
             tables = [self.table, *tables]
         return Results(joined(tables) if tables else self.table, cost)
 
-    def last_rows(self, members: int, leg: Any = None) -> np.ndarray:
-        """For each member the index of its last row or -1, in `leg` or in its entry of that."""
+    def last_rows(
+        self, members: int, leg: int | np.ndarray | None = None
+    ) -> Int[np.ndarray, " members"]:
+        """Returns the index of each member's last row, or -1 if it has none.
+
+        Args:
+            members: The number of members in the plan.
+            leg: Look only in this leg, which may be given for each member.
+        """
         member, last = self.table["member"], np.full(members, -1)
         rows = np.arange(len(member))
         if leg is not None:
@@ -64,25 +84,26 @@ class Results:
         np.maximum.at(last, member[rows], rows)
         return last
 
-    def scores(self, members: int, leg: int) -> np.ndarray:
-        """Each member's score at the end of `leg`, or NaN if it has not got there."""
+    def scores(self, members: int, leg: int) -> Float[np.ndarray, " members"]:
+        """Returns each member's score at the end of `leg`, or NaN if it has not got there."""
         return self.scores_at(self.last_rows(members, leg))
 
-    def scores_at(self, rows: np.ndarray) -> np.ndarray:
+    def scores_at(self, rows: Int[np.ndarray, " members"]) -> Float[np.ndarray, " members"]:
+        """Returns the scores in these rows, with NaN for an index of -1."""
         scores, done = np.full(len(rows), np.nan), rows[rows >= 0]
         scores[rows >= 0] = score(self.returns[done], self.table["diverged"][done])
         return scores
 
 
-def rows_of(members: Sequence[int], history: Table, leg_ends: Sequence[int]) -> Table:
-    """From `[members, evaluations]` columns, given the step at which each leg ends."""
+def rows_of(members: Sequence[int], history: History, leg_ends: Sequence[int]) -> Table:
+    """Flattens a wave's history into table rows, given the step at which each leg ends."""
     table = {name: column.ravel() for name, column in history.items()}
     member = np.repeat(np.asarray(members), history["step"].shape[1])
     return {"member": member, "leg": np.searchsorted(leg_ends, table["step"]), **table}
 
 
 def joined(tables: Sequence[Table]) -> Table:
-    """A metric that only some members have is NaN for the others."""
+    """Concatenates tables. A metric that only some members have is NaN for the others."""
 
     def column(table: Table, name: str) -> np.ndarray:
         return table[name] if name in table else np.full(len(table["member"]), np.nan, np.float32)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 from ddpg_jax import envs
 from ddpg_jax.agent import agent, custom_parts
@@ -17,25 +16,39 @@ from ddpg_jax.errors import FolderError
 from ddpg_jax.population import snapshot
 from ddpg_jax.population.machines import Machines
 from ddpg_jax.population.placement import Placement, layout_of
+from ddpg_jax.population.wave import History
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage import folder
 from ddpg_jax.runs.storage.checkpoints import Checkpoints, Saver
 from ddpg_jax.runs.storage.manifest import Manifest
-from ddpg_jax.runs.storage.results import Cost, Results, Table, rows_of
+from ddpg_jax.runs.storage.results import Cost, Results, rows_of
 from ddpg_jax.runs.storage.writer import Writer
 
 
 def save_one(
-    out: Any,
-    env: Any,
+    out: object,
+    env: object,
     config: Config,
     seed: int,
-    history: Table,
+    history: History,
     policies: Policy,
     state: TrainState | None,
     sealed: bool,
     tiling: Tiling | None,
 ) -> None:
+    """Writes a new run folder for one finished run.
+
+    Args:
+        out: A folder that is empty or does not exist.
+        env: The environment, or its name.
+        config: The run's configuration.
+        seed: Its seed.
+        history: Its evaluations, as `[1, evals]` columns.
+        policies: Its policy, with a first axis of length one.
+        state: Its final state, if that is to be kept.
+        sealed: Whether it was continued or stopped, so that `config` would not repeat it.
+        tiling: The block sizes of the fused kernels, if it used those.
+    """
     path, (name,), resolved = folder.path_of(out), envs.by_name(env), envs.resolve(env)
     plan = dataclasses.replace(Plan.of([name], config, {}, 1), seeds=(seed,))
     prepared = agent.prepare(resolved, config)
@@ -44,23 +57,21 @@ def save_one(
     devices = tuple(available_devices()[:1])
     layout = layout_of(Placement(devices, 1, False, tiling)) if tiling else None
     layouts = {"0": layout} if layout else {}
-    about = Manifest(plan, {name: described}, state is not None, layouts, sealed=sealed)
-    if config.custom_parts():
-        about = dataclasses.replace(about, parts={"0": custom_parts.record(resolved, prepared)})
-    about = about.with_machine(Machines(devices, math.inf).name)
+    parts = {"0": custom_parts.record(resolved, prepared)} if config.custom_parts() else {}
+    manifest = Manifest(
+        plan, {name: described}, state is not None, layouts, (), sealed, parts=parts
+    )
+    manifest = manifest.with_machine(Machines(devices, math.inf).name)
 
     folder.is_used(path)  # Refuses another's folder before a lock is put in it.
     with folder.locked(path):
         stored, results = folder.read(path) if folder.is_used(path) else (None, Results())
         checkpoints = Checkpoints(path)
         # The same save again may go on from one that was cut short.
-        if stored and (
-            stored.plan.as_json() != plan.as_json()
-            or len(results.table["member"])
-            or checkpoints.of(0)
-        ):
+        has_work = len(results.table["member"]) or checkpoints.of(0)
+        if stored and (has_work or stored.plan.as_json() != plan.as_json()):
             raise FolderError(f"{path} already holds a run. Choose a new or empty folder.")
-        about.write(path)
+        manifest.write(path)
         checkpoints.clear_leftovers()
         writer = Writer(path, 1, results, checkpoints, 0)
         if state is not None:

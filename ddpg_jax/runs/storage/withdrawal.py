@@ -10,26 +10,26 @@ import numpy as np
 
 from ddpg_jax.runs import growth
 from ddpg_jax.runs.plan import Plan
-from ddpg_jax.runs.storage import checkpoints, files, manifest, policies, table
+from ddpg_jax.runs.storage import checkpoints, files, policies, table
 from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
-from ddpg_jax.runs.storage.manifest import Manifest
+from ddpg_jax.runs.storage.manifest import MANIFEST_NAME, Manifest
 from ddpg_jax.runs.storage.results import Results
 
 
 class Withdrawal(NamedTuple):
-    """A folder's sweep and results as they were before the change.
+    """A folder's manifest and results as they were before the change that is taken back.
 
     Attributes:
         members: How many of the first members keep their results and checkpoints.
     """
 
-    about: Manifest
+    manifest: Manifest
     results: Results
     members: int
 
     @classmethod
     def of(cls, stored: Manifest, results: Results, asked: Plan) -> Self | None:
-        """None if `asked` takes nothing back."""
+        """Returns what `asked` takes back, or None if it takes nothing back."""
         rows, reached = results.table, np.full(len(stored.plan), -1)
         np.maximum.at(reached, rows["member"], rows["leg"])
         earlier = growth.taken_back(stored.plan.with_parts(asked.parts()), asked, reached)
@@ -43,14 +43,17 @@ class Withdrawal(NamedTuple):
         return cls(dataclasses.replace(stored, plan=plan, layouts={}), kept, members)
 
     def carry_out(self, folder: Path) -> Path:
-        """Returns the run folder that the rest has moved to. Both are whole at every moment."""
+        """Moves the withdrawn work to a new run folder, and returns its path.
+
+        Both folders are valid at every moment.
+        """
         names = (folder / f"withdrawn-{number}" for number in itertools.count(1))
         aside = next(name for name in names if not name.exists())
         partial = aside.with_suffix(files.PARTIAL)
         with files.writing(aside):
             shutil.rmtree(partial, ignore_errors=True)
             (partial / checkpoints.NAME).mkdir(parents=True)
-            for path in filter(Path.exists, (folder / manifest.NAME, folder / table.NAME)):
+            for path in filter(Path.exists, (folder / MANIFEST_NAME, folder / table.NAME)):
                 shutil.copy(path, partial)
             if (folder / policies.NAME).exists():
                 shutil.copytree(folder / policies.NAME, partial / policies.NAME)
@@ -58,10 +61,10 @@ class Withdrawal(NamedTuple):
             for path in (folder / checkpoints.NAME).glob("*[0-9]"):
                 if not self._keeps(path):
                     path.replace(aside / checkpoints.NAME / path.name)
-            for each in filter(Path.exists, (aside / checkpoints.NAME, folder / checkpoints.NAME)):
-                files.sync(each)
+            for path in filter(Path.exists, (aside / checkpoints.NAME, folder / checkpoints.NAME)):
+                files.sync(path)
         table.write(folder, self.results)
-        self.about.write(folder)
+        self.manifest.write(folder)
         return aside
 
     def _keeps(self, path: Path) -> bool:
@@ -71,5 +74,6 @@ class Withdrawal(NamedTuple):
             return False
         if max(checkpoint.members) >= self.members:
             return False
-        config = self.about.plan.configuration(self.about.plan.place(checkpoint.members[0])[0])
-        return checkpoint.steps <= self.about.plan.legs(config)[-1].last_step
+        plan = self.manifest.plan
+        config = plan.configuration(plan.place(checkpoint.members[0])[0])
+        return checkpoint.steps <= plan.legs(config)[-1].last_step

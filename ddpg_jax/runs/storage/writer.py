@@ -15,10 +15,13 @@ from ddpg_jax.runs.storage.results import Cost, Results, Table, joined
 
 
 class Writer:
-    """Takes waves as they finish, from any thread. The caller holds the folder's lock.
+    """Collects finished waves from any thread, and commits them in batches.
+
+    The caller holds the folder's lock.
 
     Attributes:
-        policies: Without a folder: for each member, a stack of policies and its place in that.
+        results: All the results that have been committed, by earlier calls too.
+        policies: Used without a folder. For each member, a stack of policies and its index in that.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class Writer:
         self.prune(range(members))
 
     def prune(self, members: Iterable[int]) -> None:
+        """Deletes the checkpoints that these members no longer need."""
         if self.checkpoints:
             self.checkpoints.prune(members, self._is_finished)
 
@@ -47,16 +51,16 @@ class Writer:
         self._pending.append((members, rows, stacked))
 
     def drop_pending(self) -> None:
+        """Forgets the members that have been added since the last commit."""
         self._pending.clear()
 
     @property
     def pending_bytes(self) -> int:
-        return sum(
-            x.nbytes for *_, stacked in list(self._pending) for x in jax.tree.leaves(stacked)
-        )
+        stacks = [stacked for *_, stacked in list(self._pending)]
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(stacks))
 
     def commit(self, cost: Cost) -> None:
-        """Policies first, then the table that points to them, and only then is anything deleted."""
+        """Stores the policies, then the table that points to them, and only then prunes."""
         with self._lock:
             by_shape = collections.defaultdict(list)
             for _ in range(len(self._pending)):
@@ -66,24 +70,26 @@ class Writer:
             tables, finished = [], []
             for number, waves in enumerate(by_shape.values(), used + 1):
                 members, rows, stacks = zip(*waves, strict=True)
-                self._keep(number, members, stacks)
-                tables.append(self._new(joined(rows), number))
-                finished += [member for own in members for member in own]
-            results = self.results.including(tables, cost)
+                self._store_policies(number, members, stacks)
+                tables.append(self._new_rows(joined(rows), number))
+                finished += [member for wave in members for member in wave]
+            results = self.results.extended(tables, cost)
             if self.folder:
                 table.write(self.folder, results)
             self.results, self._leg[finished] = results, self._last_leg
             self.prune(finished)
 
-    def _keep(self, number: int, waves: Sequence[Sequence[int]], stacks: Sequence[Policy]) -> None:
+    def _store_policies(
+        self, number: int, waves: Sequence[Sequence[int]], stacks: Sequence[Policy]
+    ) -> None:
         if self.folder:
             members = [member for wave in waves for member in wave]
             return policies.write(self.folder, number, members, policies.joined(stacks))
         for wave, stack in zip(waves, stacks, strict=True):
-            self.policies |= {member: (stack, place) for place, member in enumerate(wave)}
+            self.policies |= {member: (stack, index) for index, member in enumerate(wave)}
 
-    def _new(self, rows: Table, policy_file: int) -> Table:
-        """A wave brings its whole history, of which earlier legs are there already."""
+    def _new_rows(self, rows: Table, policy_file: int) -> Table:
+        """Drops the rows of earlier legs, which a wave's history repeats."""
         is_new = rows["leg"] > self._leg[rows["member"]]
         rows = {name: column[is_new] for name, column in rows.items()}
         return rows | {"policy_file": np.full(is_new.sum(), policy_file)}

@@ -26,7 +26,7 @@ _WAIT_SECONDS = 300
 _LOOPBACK = "127.0.0.1"
 # A machine that has gone down closes no connection. The kernel gives up on it after 30 s.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
-_team: ProcessGroup | None = None
+_process_group: ProcessGroup | None = None
 
 
 def connect(
@@ -45,11 +45,13 @@ def connect(
     Returns:
         This process's number.
     """
-    global _team
-    if _team or jax.distributed.is_initialized():
-        return team().rank
+    global _process_group
+    if _process_group or jax.distributed.is_initialized():
+        return process_group().rank
     is_given = (coordinator, processes, process_id) != (None, None, None)
-    settings = _given(coordinator, processes, process_id) if is_given else _found()
+    settings = (
+        _settings_from(coordinator, processes, process_id) if is_given else _detected_settings()
+    )
     if not settings:
         return 0
     host, _, port = (address := settings["coordinator_address"]).rpartition(":")
@@ -72,23 +74,26 @@ def connect(
     except RuntimeError as error:
         hint = "Call `connect` first of all: even `import gymnax` starts JAX."
         raise InputError(f"Cannot join the other processes: {error} {hint}") from None
-    _team = _linked()
+    _process_group = _open_links()
     try:
         available_devices()  # Back ends tell each other of their devices as they start.
     finally:
         jax.distributed.shutdown()
-    return _team.rank
+    return _process_group.rank
 
 
-def team() -> ProcessGroup:
-    """Those that `connect` or the user's own `jax.distributed.initialize` has joined."""
-    global _team
-    if _team is None and jax.distributed.is_initialized():
-        _team = _linked()
-    return _team or ProcessGroup()
+def process_group() -> ProcessGroup:
+    """Returns the processes that `connect`, or the user's `jax.distributed.initialize`, joined."""
+    global _process_group
+    if _process_group is None and jax.distributed.is_initialized():
+        _process_group = _open_links()
+    return _process_group or ProcessGroup()
 
 
-def _given(coordinator: Any, processes: Any, process_id: Any) -> dict[str, Any] | None:
+def _settings_from(
+    coordinator: str | None, processes: Any, process_id: int | None
+) -> dict[str, Any] | None:
+    """Checks `connect`'s arguments. Returns JAX's settings, or None for a lone process."""
     if processes is not None and whole_number("processes", processes, 1, 2**16) == 1:
         return None
     if None in (coordinator, processes, process_id):
@@ -103,7 +108,8 @@ def _given(coordinator: Any, processes: Any, process_id: Any) -> dict[str, Any] 
     }
 
 
-def _found() -> dict[str, Any] | None:
+def _detected_settings() -> dict[str, Any] | None:
+    """Detects a Slurm step or a TPU pod. Returns JAX's settings, or None for a lone process."""
     job, variables = jax_internals.detected_cluster(), os.environ
     # An interactive shell is a step of one task, in a job that may have many.
     if not job or job.get_process_count() == 1 or variables.get("SLURM_STEP_NUM_TASKS") == "1":
@@ -127,7 +133,8 @@ def _found() -> dict[str, Any] | None:
     }
 
 
-def _linked() -> ProcessGroup:
+def _open_links() -> ProcessGroup:
+    """Opens an authenticated connection between process 0 and each of the others."""
     state = jax_internals.distributed_state()
     rank, size = state.process_id, state.num_processes
     host = state.coordinator_address.rpartition(":")[0]
@@ -152,7 +159,7 @@ def _linked() -> ProcessGroup:
     return ProcessGroup(0, size, dict(sorted(links.items())))
 
 
-def _link(opened: Any, peer: int) -> Link:
+def _link(opened: connection.Connection, peer: int) -> Link:
     with socket.fromfd(opened.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
         same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         same.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -171,7 +178,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _check_is_free(host: str, port: int) -> None:
-    """JAX would crash."""
+    """Refuses a port that is in use, on which JAX would crash."""
     try:
         socket.create_server((host if _is_loopback(host) else "", port)).close()
     except OSError as error:

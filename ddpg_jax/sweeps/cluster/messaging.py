@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeAlias
 
 from flax import serialization
 
@@ -22,14 +22,18 @@ _PASSED_ON: dict[str, type[Exception]] = {
 }
 
 
+# What flax's msgpack can send: lists and dicts of numbers, text and NumPy arrays.
+Message: TypeAlias = Any
+
+
 class HungUp(Exception):
     """The other process has finished with this topic."""
 
 
-def described(error: BaseException, rank: int) -> tuple[str, str]:
-    """An error of this process, as the others are to raise it."""
-    if told := getattr(error, "as_told", None):
-        return told
+def encode_error(error: BaseException, rank: int) -> tuple[str, str]:
+    """Encodes an error of this process as the type's name and text that the others raise."""
+    if encoded := getattr(error, "encoded", None):
+        return encoded
     text = " ".join([str(error), *getattr(error, "__notes__", ())])
     for name, kind in _PASSED_ON.items():
         if isinstance(error, kind):
@@ -39,9 +43,10 @@ def described(error: BaseException, rank: int) -> tuple[str, str]:
     return PeerError.__name__, f"Process {rank} was told to stop."
 
 
-def revived(name: str, text: str) -> Exception:
+def decode_error(name: str, text: str) -> Exception:
+    """Rebuilds an error from `encode_error`. Passing it on again keeps its text."""
     error: Any = _PASSED_ON[name](text)
-    error.as_told = name, text
+    error.encoded = name, text
     return error
 
 
@@ -55,19 +60,20 @@ class Link:
         self._ended: dict[str, Any] = {}
         threading.Thread(target=self._read, daemon=True).start()
 
-    def send(self, topic: str, message: Any, is_last: bool = False) -> None:
+    def send(self, topic: str, message: Message, is_last: bool = False) -> None:
+        """Sends a message. One that `is_last` ends the topic, and holds an error or None."""
         content = serialization.msgpack_serialize(_listed([topic, message, is_last]), in_place=True)
         with self._sending, contextlib.suppress(OSError):  # The reading thread will report it.
             self._connection.send_bytes(content)
 
-    def receive(self, topic: str, seconds: float = math.inf) -> Any:
-        """The next message, or None after `seconds`. Raises if no more can come."""
+    def receive(self, topic: str, seconds: float = math.inf) -> Message:
+        """Returns the next message, or None after `seconds`. Raises if no more can come."""
         deadline = time.monotonic() + seconds
         with self._arrived:
             while not self._inbox[topic]:
                 for ended, error in self._ended.items():
                     if topic.startswith(ended):
-                        raise revived(*error) if error else HungUp
+                        raise decode_error(*error) if error else HungUp
                 if (left := deadline - time.monotonic()) <= 0:
                     return None
                 self._arrived.wait(min(left, WAKE_SECONDS))
@@ -77,9 +83,8 @@ class Link:
         is_lost = False
         while not is_lost:
             try:
-                topic, message, is_last = serialization.msgpack_restore(
-                    self._connection.recv_bytes()
-                )
+                content = self._connection.recv_bytes()
+                topic, message, is_last = serialization.msgpack_restore(content)
             except (EOFError, OSError):
                 cause = f"Process {self._peer} has died or cannot be reached."
                 topic, message, is_last, is_lost = "", (PeerError.__name__, cause), True, True
@@ -93,7 +98,10 @@ class Link:
 
 @dataclasses.dataclass(frozen=True)
 class ProcessGroup:
-    """The first `size` processes, speaking of one topic. By default, a process that is alone."""
+    """The first `size` processes, exchanging messages on one topic. By default a lone one.
+
+    A topic keeps the messages of one phase of a sweep apart from those of the others.
+    """
 
     rank: int = 0
     size: int = 1
@@ -103,33 +111,38 @@ class ProcessGroup:
 
     @property
     def peers(self) -> list[int]:
-        """Those that this process has a link to."""
+        """The ranks in the group that this process has a link to."""
         return [rank for rank in self.links if rank < self.size]
 
     @contextlib.contextmanager
     def next_topic(self, size: int | None = None) -> Iterator["ProcessGroup"]:
-        """For all to enter in the same order. One that leaves ends the others' waits for it."""
-        topic, told = f"{self.topic}{next(self._numbers)}/", None
-        team = ProcessGroup(self.rank, size or self.size, self.links, topic)
+        """Yields a group on a new topic. All processes must call this in one order.
+
+        When a process leaves the topic, the others stop waiting for it and get its error, if any.
+        """
+        topic, encoded = f"{self.topic}{next(self._numbers)}/", None
+        group = ProcessGroup(self.rank, size or self.size, self.links, topic)
         try:
-            yield team
+            yield group
         except HungUp:
             raise
         except BaseException as error:
-            told = described(error, self.rank)
+            encoded = encode_error(error, self.rank)
             raise
         finally:
-            for rank in team.peers:
-                self.links[rank].send(topic, told, is_last=True)
+            for rank in group.peers:
+                self.links[rank].send(topic, encoded, is_last=True)
 
-    def send(self, rank: int, message: Any) -> None:
+    def send(self, rank: int, message: Message) -> None:
+        """Sends a message to a peer."""
         self.links[rank].send(self.topic, message)
 
-    def receive(self, rank: int, seconds: float = math.inf) -> Any:
+    def receive(self, rank: int, seconds: float = math.inf) -> Message:
+        """Returns a peer's next message, or None after `seconds`."""
         return self.links[rank].receive(self.topic, seconds)
 
-    def pooled(self, value: Any) -> list[Any]:
-        """Every process's value, by rank."""
+    def all_gather(self, value: Message) -> list[Message]:
+        """Returns every process's value, by rank."""
         if self.rank:
             self.send(0, value)
             return self.receive(0)
@@ -138,8 +151,8 @@ class ProcessGroup:
             self.send(rank, values)
         return values
 
-    def passed(self, source: int, target: int, make: Callable[[], Any]) -> Any:
-        """What `make` gives on one process, on another. All call this in the same order."""
+    def transfer(self, source: int, target: int, make: Callable[[], Message]) -> Message:
+        """Sends `make()` from `source` to `target`. All must call this in one order."""
         if self.rank not in (source, target, 0):
             return None
         message = make() if self.rank == source else self.receive(0 if self.rank else source)
@@ -148,8 +161,8 @@ class ProcessGroup:
         return message
 
 
-def _listed(value: Any) -> Any:
-    """A copy without tuples, which flax's msgpack does not take."""
+def _listed(value: Message) -> Message:
+    """Returns a copy with lists for tuples, which flax's msgpack does not take."""
     if isinstance(value, Mapping):
-        return {key: _listed(each) for key, each in value.items()}
+        return {key: _listed(item) for key, item in value.items()}
     return [*map(_listed, value)] if isinstance(value, list | tuple) else value

@@ -1,1 +1,1 @@
-"""Searching for settings: which trials run, which go on, and what the winner is really worth."""
+"""Hyperparameter search: choosing trials, stopping poor ones, and confirming the winner."""

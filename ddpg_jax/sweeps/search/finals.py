@@ -1,13 +1,12 @@
 """The plans that follow a search: its finalists on fresh seeds, then their winner on yet others.
 
-The best of several scores is too high, on fresh seeds too. So the seeds that choose the winner are
-not those that say what it is worth.
+The best of several noisy scores is biased upwards, on fresh seeds too. So the seeds that choose the
+winner are not those that estimate its return.
 """
 
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from ddpg_jax.results.runs import Runs
 from ddpg_jax.runs.axes import MOST_MEMBERS
@@ -16,23 +15,14 @@ from ddpg_jax.sweeps.search.random_trials import distinct
 
 
 def plan_for(runs: Runs, configurations: Sequence[int], seeds: Sequence[int]) -> Plan:
-    """These configurations of a search, each by the schedule that it followed if it had one."""
+    """Returns a plan that trains these configurations again, each by its schedule if it had one."""
     plan, trials = runs.plan, tuple(distinct(map(runs.plan.as_trial, configurations)))
-    space: dict[str, Any] = {TRIAL: trials}
-    return dataclasses.replace(
-        plan,
-        space=space,
-        seeds=tuple(seeds),
-        earlier_shapes=(),
-        search=None,
-        rungs=(),
-        copies=(),
-        asked=(),
-    )
+    grid = Plan(plan.envs, plan.config, plan.presets, {TRIAL: trials}, tuple(seeds))
+    return dataclasses.replace(grid, earlier_steps=plan.earlier_steps)
 
 
 def fresh_seeds(plan: Plan, stage: int, count: int) -> list[int]:
-    """Beyond any count of seeds, and apart from those of the other stage."""
+    """Returns seeds that neither the plan, any count of seeds nor another stage uses."""
     used = set(plan.seeds)
     unused = (seed for seed in itertools.count(2 * stage * MOST_MEMBERS) if seed not in used)
     return list(itertools.islice(unused, count))

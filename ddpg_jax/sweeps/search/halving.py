@@ -14,8 +14,9 @@ from ddpg_jax.sweeps.work import Work
 class Halving(Method):
     """Trains all trials up to a rung, then only the best of them up to the next, and so on."""
 
-    def prepared(self, plan: Plan, stored: Plan | None) -> Plan:
-        return dataclasses.replace(plan, rungs=(stored and stored.rungs) or rungs(plan))
+    def prepare(self, sweeper: Sweeper, plan: Plan) -> Plan:
+        plan, stored = super().prepare(sweeper, plan), sweeper.stored
+        return dataclasses.replace(plan, rungs=(stored and stored.plan.rungs) or rungs(plan))
 
     def first_work(self, sweeper: Sweeper) -> Work:
         return sweeper.work(sweeper.runs.rung[0])
@@ -23,12 +24,12 @@ class Halving(Method):
     def run(self, sweeper: Sweeper, plan: Plan) -> bool:
         while True:
             leg, alive = sweeper.runs.rung
-            going_on = alive[sweeper.runs.plan.places[0]]
-            sweeper.drop_states(~going_on)
-            if not sweeper.train(sweeper.work(leg, going_on)):
+            survivors = alive[sweeper.runs.plan.config_index]
+            sweeper.drop_states(~survivors)
+            if not sweeper.train(sweeper.work(leg, survivors)):
                 return False
             if leg == sweeper.runs.plan.last_leg:
-                sweeper.drop_states(~(going_on & sweeper.options.keep_state))
+                sweeper.drop_states(~(survivors & sweeper.options.keep_state))
                 return True
 
     def outline(self, plan: Plan) -> list[str]:
@@ -36,7 +37,7 @@ class Halving(Method):
 
 
 def rungs(plan: Plan) -> list[tuple[int, int]]:
-    """For each, the evaluations made by then and the configurations that go on from it.
+    """Returns, for each rung, the evaluations made by then and how many configurations continue.
 
     Each rung has learned for `1 / halving` as long as the next, as nearly as evaluations allow.
     """
@@ -49,8 +50,8 @@ def rungs(plan: Plan) -> list[tuple[int, int]]:
     if plan.configurations <= fewest:
         raise InputError(f"halving needs more than the {fewest} configurations that it would keep.")
 
-    def evaluations(schedule: Schedule, share: float) -> int:
-        reach = schedule.warmup + share * (schedule.last - schedule.warmup)
+    def evaluations(schedule: Schedule, fraction: float) -> int:
+        reach = schedule.warmup + fraction * (schedule.last - schedule.warmup)
         return 1 + bisect.bisect_left(schedule.stops, reach)
 
     counts, depth = set(), 1

@@ -1,34 +1,33 @@
 """The interface of a search method, which is also the method for a grid or for random trials."""
 
-from typing import Any
-
-from ddpg_jax.runs.plan import Plan
+from ddpg_jax.runs.plan import TRIAL, Plan, Trial
 from ddpg_jax.runs.search_spec import Search
 from ddpg_jax.sweeps.engine import Engine
 from ddpg_jax.sweeps.events import Listener
+from ddpg_jax.sweeps.search.random_trials import distinct, draw
 from ddpg_jax.sweeps.sweeper import Sweeper
 from ddpg_jax.sweeps.work import Work
 
 
 class Method:
-    """Trains every trial to the end. The other methods override some of these steps.
+    """Draws every trial at the start and trains it to the end. Other methods override some steps.
 
     A method keeps nothing between calls of `sweep`. It works out from the stored plan and results
     what is left to do, so a search resumes wherever it was stopped.
-
-    Attributes:
-        given: The `method` as the user gave it: a name, a study or an optimiser.
     """
 
-    def __init__(self, search: Search, given: Any = None) -> None:
-        self.search, self.given = search, given
+    def __init__(self, search: Search) -> None:
+        self.search = search
 
-    def prepared(self, plan: Plan, stored: Plan | None) -> Plan:
-        """Returns `plan` with what the method adds to it, or raises if it cannot be searched."""
-        return plan
+    def prepare(self, sweeper: Sweeper, plan: Plan) -> Plan:
+        """Returns `plan` with the method's trials, or raises if it cannot be searched."""
+        if not self.search.ranges:
+            return plan
+        trials = distinct([*stored_trials(sweeper), *draw(self.search)])
+        return plan.with_trials(trials[: self.search.trials])
 
     def first_work(self, sweeper: Sweeper) -> Work:
-        """What the method trains first, which a dry run describes."""
+        """Returns what the method trains first, which a dry run describes."""
         return sweeper.work()
 
     def run(self, sweeper: Sweeper, plan: Plan) -> bool:
@@ -36,9 +35,14 @@ class Method:
         return sweeper.train(self.first_work(sweeper))
 
     def engine(self, work: Work, listener: Listener) -> Engine:
-        """What trains the leader's orders in each of the other processes."""
+        """Returns the engine with which the other processes train what the leader sends."""
         return Engine(work, listener)
 
     def outline(self, plan: Plan) -> list[str]:
-        """Sentences for a dry run, on what follows the first work."""
+        """Returns sentences for a dry run, on what follows the first work."""
         return []
+
+
+def stored_trials(sweeper: Sweeper) -> list[Trial]:
+    """Returns the trials that the search has begun so far."""
+    return list(sweeper.stored.plan.space.get(TRIAL, ())) if sweeper.stored else []

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from ddpg_jax.errors import InputError
 from ddpg_jax.results import stats
+from ddpg_jax.runs.axes import Setting
 from ddpg_jax.runs.plan import TRIAL, Copy, Plan, Trial
 from ddpg_jax.runs.ranges import Range
 from ddpg_jax.sweeps.engine import Engine
@@ -18,17 +19,18 @@ from ddpg_jax.sweeps.search.pbt_engine import LockstepEngine
 from ddpg_jax.sweeps.sweeper import Sweeper
 from ddpg_jax.sweeps.work import Work
 
-# Of a range, on its own scale.
-_NUDGE = 0.1
-_CHANCE_OF_NEW_CHOICE = 0.25
+# A perturbation moves a value by this fraction of its range, on that range's scale.
+_PERTURBATION = 0.1
+_RESAMPLE_PROBABILITY = 0.25
 
 
 class PopulationBased(Method):
     """After each evaluation, the worst trials copy the best and perturb their hyperparameters."""
 
-    def prepared(self, plan: Plan, stored: Plan | None) -> Plan:
+    def prepare(self, sweeper: Sweeper, plan: Plan) -> Plan:
+        plan = super().prepare(sweeper, plan)
         schedules = plan.schedules
-        if len({(each.num_envs, each.stops, each.warmup) for each in schedules}) > 1:
+        if len({(x.num_envs, x.stops, x.warmup) for x in schedules}) > 1:
             raise InputError(
                 "Under population-based training all members move in step, so no axis or preset "
                 "may change steps, num_envs, evals or warmup_steps."
@@ -49,21 +51,25 @@ class PopulationBased(Method):
         def record(made: Sequence[Copy]) -> None:
             sweeper.record(plan=dataclasses.replace(work.plan, copies=tuple(made)))
 
-        return sweeper.train(work, functools.partial(LockstepEngine, decide=copies, record=record))
+        return sweeper.train(work, functools.partial(LockstepEngine, decide=exploit, record=record))
 
     def engine(self, work: Work, listener: Listener) -> Engine:
         # The finals are ordinary sweeps.
-        return LockstepEngine(work, listener, copies) if work.lockstep else Engine(work, listener)
+        return LockstepEngine(work, listener, exploit) if work.lockstep else Engine(work, listener)
 
 
-def copies(plan: Plan, generation: int, scores: np.ndarray, current: list[Trial]) -> Iterator[Copy]:
-    """In each cell of the grid, each of the worst quarter copies one of the best quarter.
+def exploit(
+    plan: Plan, generation: int, scores: Float[np.ndarray, " members"], current: list[Trial]
+) -> Iterator[Copy]:
+    """Truncation selection: each trial in the worst quarter copies one in the best quarter.
+
+    Trials compete only within a cell of the grid. The copied hyperparameters are then perturbed.
 
     Args:
-        plan: Of the search.
+        plan: The search's plan.
         generation: How many evaluations there have been.
-        scores: The last of those, for each member.
-        current: Each configuration's values in the ranges.
+        scores: Each member's score at the last of those.
+        current: Each configuration's current hyperparameters.
     """
     assert plan.search
     generator = np.random.default_rng([plan.search.seed, generation])
@@ -75,16 +81,17 @@ def copies(plan: Plan, generation: int, scores: np.ndarray, current: list[Trial]
             draws = generator.random((len(current[source]), 2)).tolist()
             by_name = dict(zip(sorted(current[source]), draws, strict=True))
             values = {
-                name: _perturbed(own, current[source][name], *by_name[name])
-                for name, own in plan.search.ranges.items()
+                name: _explore(range_, current[source][name], *by_name[name])
+                for name, range_ in plan.search.ranges.items()
             }
             yield Copy(generation, source, target, values)
 
 
-def _perturbed(own: Range, value: Any, chance: float, share: float) -> Any:
-    if own.kind == "choice":
-        return own.at(share) if chance < _CHANCE_OF_NEW_CHOICE else value
-    one_step = 2 * own.share(own.values[0]) if own.kind == "integer" else 0
-    nudge = max(_NUDGE, one_step)
-    moved = own.share(value) + (nudge if chance < 0.5 else -nudge)
-    return own.at(min(max(moved, 0), 1))
+def _explore(range_: Range, value: Setting, coin: float, unit: float) -> Setting:
+    """Perturbs one hyperparameter, given two uniform random numbers."""
+    if range_.kind == "choice":
+        return range_.from_unit(unit) if coin < _RESAMPLE_PROBABILITY else value
+    one_step = 2 * range_.to_unit(range_.values[0]) if range_.kind == "integer" else 0
+    step = max(_PERTURBATION, one_step)
+    moved = range_.to_unit(value) + (step if coin < 0.5 else -step)
+    return range_.from_unit(min(max(moved, 0), 1))

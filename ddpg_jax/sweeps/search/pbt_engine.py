@@ -1,10 +1,11 @@
 """The engine of population-based training: every wave stays alive, and all move in step."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from ddpg_jax.sweeps.engine import Engine, SaveClock
 from ddpg_jax.sweeps.events import Listener
 from ddpg_jax.sweeps.work import Job, Work
 
-# Between two chances to save or stop.
+# The time between opportunities to save or stop.
 _SLICE_SECONDS = 2.0
 
 
@@ -36,7 +37,7 @@ class LockstepEngine(Engine):
     """Keeps every wave in memory, and copies members' states between them after each evaluation.
 
     A checkpoint is of all members at one step, after any copies that are made there. Every process
-    takes the same decisions, from scores that they pool.
+    takes the same decisions, from the scores of all.
 
     Args:
         decide: Gives the copies to make after an evaluation.
@@ -56,34 +57,35 @@ class LockstepEngine(Engine):
 
     def _submit_all(self, pool: futures.Executor) -> None:
         self._pool = pool
-        with contextlib.ExitStack() as held:
-            self._team = held.enter_context(self._listener.team.next_topic())
+        with contextlib.ExitStack() as stack:
+            self._processes = stack.enter_context(self._listener.processes.next_topic())
             compiled = [(self._compile(jobs), jobs) for jobs in self._work.by_population.values()]
-            held.enter_context(self._busy())
-            self._live = self._start_all([(own, job) for own, jobs in compiled for job in jobs])
-            held.callback(self._each, lambda live: live.wave.close())
+            stack.enter_context(self._busy())
+            self._live = self._start_all([(x, job) for x, jobs in compiled for job in jobs])
+            stack.callback(self._for_each_wave, lambda live: live.wave.close())
             for live in self._live:
-                live.wave.remembers_divergence = False  # A copy puts an end to it.
-                self._take_up(*live)
+                live.wave.remembers_divergence = False  # A diverged member recovers by copying.
+                self._report_start(*live)
             self._evolve()
 
     def _start_all(self, jobs: list[tuple[Population, Job]]) -> list[_Live]:
-        """From the newest step at which every member has a sound checkpoint."""
+        """Starts from the newest step at which every member's checkpoint is readable."""
         for start in range(len(jobs[0][1].starts)):
             waves = [self._resumed(population, job, start) for population, job in jobs]
-            if all(self._team.pooled(all(waves))):
+            if all(self._processes.all_gather(all(waves))):
                 return [_Live(x[1], wave) for x, wave in zip(jobs, waves, strict=True) if wave]
             waves.clear()
-        return [_Live(job, self._start(own, job._replace(starts=()))) for own, job in jobs]
+        return [_Live(job, job.start(population)) for population, job in jobs]
 
     def _evolve(self) -> None:
+        """Trains all waves in slices, with copies after each evaluation."""
         first, schedule, length = self._live[0].wave, self._live[0].job.group.schedule, 16
         for generation in range(1, first.generation + 1):
-            self._breed(generation)
+            self._decide_copies(generation)
         self._reassign()
         clock = SaveClock(self._work.checkpoint_seconds, first.step)
         while not first.is_done:
-            votes = self._team.pooled((self._listener.stopping, clock.is_due, length))
+            votes = self._processes.all_gather((self._listener.stopping, clock.is_due, length))
             (stopping, is_due, _), length = np.any(votes, 0), min(vote[2] for vote in votes)
             if clock.is_behind(first.step) and (stopping or is_due):
                 with clock.saving(first.step):
@@ -92,42 +94,45 @@ class LockstepEngine(Engine):
                 return
             before, generation, now = first.step, first.generation, time.monotonic()
             self._advance(min(before + length, schedule.stops[generation]))
-            pace = (first.step - before) / (time.monotonic() - now)
-            length = min(1 + int(pace * _SLICE_SECONDS), 8 * length)
+            speed = (first.step - before) / (time.monotonic() - now)
+            length = min(1 + int(speed * _SLICE_SECONDS), 8 * length)
             if first.generation > generation:
-                self._copy(self._breed(first.generation))
+                self._copy(self._decide_copies(first.generation))
         self._record(self._copies)
-        self._each(lambda live: self._finish(*live))
+        self._for_each_wave(lambda live: self._finish(*live))
 
     def _advance(self, end: int) -> None:
-        """A wave whose simulator raises still goes on to `end`, as all must save at one step."""
+        """Trains all waves to step `end`.
+
+        A wave whose simulator raises still continues to there, as all must save at one step.
+        """
 
         def advance(live: _Live) -> None:
             wave, failed_at = live.wave, None
-            while wave.step < end or wave.owes_evaluation:
+            while wave.step < end or wave.needs_evaluation:
                 try:
                     self._train_chunk(*live, end)
                 except SimulatorError as error:
                     if failed_at == wave.step:
                         raise
-                    self._blame(*live, error)
+                    self._report_error(*live, error)
                     wave.recover()
                     failed_at = wave.step
 
-        self._each(advance)
+        self._for_each_wave(advance)
 
-    def _breed(self, generation: int) -> list[Copy]:
+    def _decide_copies(self, generation: int) -> list[Copy]:
         """Decides the copies after an evaluation. There are none before learning or at the end."""
         schedule, plan = self._live[0].job.group.schedule, self._work.plan
         if not schedule.warmup < schedule.stops[generation - 1] < schedule.last:
             return []
-        own, scores = [], np.empty(len(plan))
+        local, scores = [], np.empty(len(plan))
         for job, wave in self._live:
             history = wave.history()
-            own.append((job.members, score(history["return"], history["diverged"])))
-        for process in self._team.pooled([(m, x[:, generation - 1]) for m, x in own]):
-            for members, theirs in process:
-                scores[members] = theirs
+            wave_scores = score(history["return"], history["diverged"])[:, generation - 1]
+            local.append((job.members, wave_scores))
+        for members, wave_scores in itertools.chain(*self._processes.all_gather(local)):
+            scores[members] = wave_scores
         copies = list(self._decide(plan, generation, scores, self._current))
         for copy in copies:
             self._current[copy.target] = copy.values
@@ -135,23 +140,26 @@ class LockstepEngine(Engine):
         return copies
 
     def _copy(self, copies: list[Copy]) -> None:
-        plan, rank = self._work.plan, self._team.rank
-        places = {m: (x.wave, i) for x in self._live for i, m in enumerate(x.job.members)}
-        owners = {
-            m: i % self._all.processes for i, job in enumerate(self._all.jobs) for m in job.members
-        }
+        """Copies the states of each seed and environment, between processes where needed."""
+        plan, rank, work = self._work.plan, self._processes.rank, self._all_work
+        rows = {m: (wave, i) for job, wave in self._live for i, m in enumerate(job.members)}
+        owners = {m: i % work.processes for i, job in enumerate(work.jobs) for m in job.members}
+
+        def state_of(member: int) -> Sequence[object]:
+            wave, row = rows[member]
+            return wave.snapshot_member(row).as_message()
 
         def copy_member(source: int, target: int) -> None:
             if owners[source] == owners[target] == rank:
-                places[target][0].copy_in(places[target][1], *places[source])
+                wave, row = rows[target]
+                wave.copy_member(row, *rows[source])
             elif owners[source] != owners[target]:
-                sent = self._team.passed(
-                    owners[source],
-                    owners[target],
-                    lambda: places[source][0].snapshot_of(places[source][1]).as_message(),
+                sent = self._processes.transfer(
+                    owners[source], owners[target], lambda: state_of(source)
                 )
                 if owners[target] == rank:
-                    places[target][0].restore_to(places[target][1], Snapshot.from_message(sent))
+                    wave, row = rows[target]
+                    wave.restore_member(row, Snapshot.from_message(sent))
 
         members = plan.as_grid(np.arange(len(plan))).astype(int).reshape(plan.configurations, -1)
         for copy in copies:
@@ -160,20 +168,20 @@ class LockstepEngine(Engine):
         self._reassign()
 
     def _reassign(self) -> None:
-        configurations = self._work.plan.places[0]
+        indices = self._work.plan.config_index
         for job, wave in self._live:
-            wave.reassign(
-                [job.group.member(m, self._current[configurations[m]]) for m in job.members]
-            )
+            wave.reassign([job.group.member(m, self._current[indices[m]]) for m in job.members])
 
     def _save_all(self) -> None:
         for live in self._live:
             self._save(*live)
-        self._team.pooled(True)
-        if not self._team.rank:
-            self._tell(events.AllSaved())
+        self._processes.all_gather(True)  # A barrier.
+        if not self._processes.rank:
+            self._emit(events.AllSaved())
 
-    def _each(self, function: Callable[[_Live], Any]) -> None:
+    def _for_each_wave(self, function: Callable[[_Live], object]) -> None:
+        """Calls `function` for every wave on the worker threads, and waits for all."""
+
         def with_settings(live: _Live) -> None:
             with live.wave.population.settings():
                 function(live)

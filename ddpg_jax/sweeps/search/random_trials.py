@@ -1,8 +1,7 @@
-"""Trials that are all drawn before any is trained."""
+"""Random and Sobol trials, which are all drawn before any is trained."""
 
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 
@@ -14,22 +13,20 @@ from ddpg_jax.runs.search_spec import Search
 _DRAWS_PER_TRIAL = 32
 
 
-def drawn(search: Search) -> list[Trial]:
-    """Distinct trials. A search of more begins with the same ones."""
+def draw(search: Search) -> list[Trial]:
+    """Draws the search's trials, all distinct. A larger search begins with the same ones."""
     from scipy.stats import qmc  # Slow to import.
 
     names = sorted(search.ranges)  # So that reordering a file changes nothing.
-    generator, trials = np.random.default_rng(search.seed), dict[Any, Trial]()
+    generator, trials = np.random.default_rng(search.seed), dict[Hashable, Trial]()
     sobol = qmc.Sobol(len(names), seed=search.seed)
     for _ in range(_DRAWS_PER_TRIAL):
-        with warnings.catch_warnings(action="ignore"):  # Of counts that are no power of two.
+        with warnings.catch_warnings(action="ignore"):  # Sobol warns unless given a power of two.
             shape = search.trials, len(names)
-            shares = (
-                generator.random(shape) if search.method == "random" else sobol.random(shape[0])
-            )
-        for row in shares.tolist():
+            units = generator.random(shape) if search.method == "random" else sobol.random(shape[0])
+        for row in units.tolist():
             by_name = dict(zip(names, row, strict=True))
-            trial = {name: own.at(by_name[name]) for name, own in search.ranges.items()}
+            trial = {name: x.from_unit(by_name[name]) for name, x in search.ranges.items()}
             trials.setdefault(identity(trial), trial)
             if len(trials) == search.trials:
                 return list(trials.values())
@@ -37,13 +34,14 @@ def drawn(search: Search) -> list[Trial]:
 
 
 def extremes(search: Search) -> list[Trial]:
-    """Enough trials to try every end and every choice of the ranges."""
-    count = max(len(own.values) for own in search.ranges.values())
+    """Returns enough trials to try every end and every choice of the ranges."""
+    count = max(len(range_.values) for range_ in search.ranges.values())
     return distinct(
-        {name: own.values[i % len(own.values)] for name, own in search.ranges.items()}
+        {name: range_.values[i % len(range_.values)] for name, range_ in search.ranges.items()}
         for i in range(count)
     )
 
 
 def distinct(trials: Iterable[Trial]) -> list[Trial]:
+    """Removes repeated trials, and keeps their order."""
     return list({identity(trial): trial for trial in trials}.values())

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
+from jaxtyping import Shaped
 
 from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.errors import missing_extra
@@ -23,31 +24,40 @@ class Curve(NamedTuple):
     """Some evaluations of one member.
 
     Attributes:
-        name: The same in every process, and not that of any other run.
-        settings: Makes its hyperparameters, as scalars.
-        is_whole: No more will follow for now.
+        name: The member's name, which is the same in every process and unique to the sweep.
+        settings: Returns its hyperparameters, as scalars.
+        columns: The evaluations' values, by name.
+        is_whole: Whether these are its last evaluations for now.
     """
 
     name: str
     settings: Callable[[], dict[str, Any]]
-    columns: dict[str, np.ndarray]
+    columns: dict[str, Shaped[np.ndarray, " evals"]]
     is_whole: bool
 
 
 class Tracker(Protocol):
+    """An experiment tracker. Its `folder` holds the ledger of what it has been sent."""
+
     folder: Path
 
-    def log(self, curve: Curve, is_first: bool) -> None: ...
+    def log(self, curve: Curve, is_first: bool) -> None:
+        """Logs evaluations, and the member's hyperparameters too if `is_first`."""
 
-    def release(self, name: str) -> None: ...
+    def release(self, name: str) -> None:
+        """Closes whatever is open for one member."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Closes everything."""
 
 
 class Feed:
-    """Passes on only evaluations that are new, going by a ledger that outlasts the process."""
+    """A queue and a thread that pass curves to one tracker.
 
-    def __init__(self, library: str, *args: Any) -> None:
+    A ledger on disk records what was sent, so that a resumed sweep logs only new evaluations.
+    """
+
+    def __init__(self, library: str, *args: object) -> None:
         """`args` are those of that library's `Tracker`."""
         if not importlib.util.find_spec(library):
             raise missing_extra(f"Logging to {library}", library)
@@ -64,10 +74,11 @@ class Feed:
             self._thread.join(WAKE_SECONDS)
 
     def put(self, curve: Curve) -> None:
+        """Queues a curve, unless logging has failed."""
         if self._thread.is_alive():
             self._curves.put(curve)
 
-    def _run(self, library: str, args: Any) -> None:
+    def _run(self, library: str, args: Iterable[object]) -> None:
         curves = iter(self._curves.get, None)
         try:
             # Only once there is a curve, as its folder may lie in a run folder yet to be made.

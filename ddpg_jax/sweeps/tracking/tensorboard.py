@@ -12,7 +12,10 @@ from ddpg_jax.sweeps.tracking import Curve
 
 
 class Tracker:
-    """Writes records itself, as TensorBoard's writer keeps a thread and a file for each run."""
+    """Logs to TensorBoard's event files.
+
+    It writes the records itself, as TensorBoard's writer keeps a thread and a file for each run.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -38,7 +41,7 @@ class Tracker:
         """Nothing stays open."""
 
     def close(self) -> None:
-        """Likewise."""
+        """Nothing stays open."""
 
 
 def _record(content: bytes) -> bytes:

@@ -10,15 +10,13 @@ from ddpg_jax.sweeps.tracking import Curve
 
 
 class Tracker:
+    """Logs to Weights & Biases, keeping a run open for each member that is training."""
+
     def __init__(self, project: str, folder: Path, group: str | None) -> None:
         # A ledger for each destination, as what went to one has not reached another.
         settings = wandb.setup().settings
-        destination = [
-            settings.mode,
-            str(urlsplit(settings.base_url).hostname),
-            settings.entity or "",
-        ]
-        self.folder = folder.joinpath("wandb", project, *destination)
+        host = str(urlsplit(settings.base_url).hostname)
+        self.folder = folder.joinpath("wandb", project, settings.mode, host, settings.entity or "")
         self._project, self._group = project, group
         self._root, self._runs = folder, dict[str, Any]()
 
