@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from tyro.constructors import (
@@ -80,6 +80,16 @@ def assignments(words: list[str]) -> dict[str, Any]:
     return values
 
 
+def _one_word(metavar: str, parse: Callable[[str], object], kind: type) -> PrimitiveConstructorSpec:
+    return PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=metavar,
+        instance_from_str=lambda words: parse(words[0]),
+        is_instance=lambda value: isinstance(value, kind),
+        str_from_instance=lambda value: [str(value)],
+    )
+
+
 @registry.primitive_rule
 def _rule(
     info: PrimitiveTypeInfo,
@@ -88,22 +98,10 @@ def _rule(
     if Part in get_args(info.type):
         return UnsupportedTypeAnnotationError(())
     if NoiseProcess in get_args(info.type):
-        return PrimitiveConstructorSpec(
-            nargs=1,
-            metavar=f"{{{','.join(get_args(Noise))}}}",
-            instance_from_str=lambda words: words[0],
-            is_instance=lambda value: isinstance(value, str),
-            str_from_instance=lambda value: [value],
-        )
+        return _one_word(f"{{{','.join(get_args(Noise))}}}", str, str)
     if info.type is int:
         # A fraction gets through, for `Config` to refuse in its own words.
-        return PrimitiveConstructorSpec(
-            nargs=1,
-            metavar="INT",
-            instance_from_str=lambda words: number(words[0]),
-            is_instance=lambda value: isinstance(value, int),
-            str_from_instance=lambda value: [str(value)],
-        )
+        return _one_word("INT", number, int)
     if info.type_origin is dict:
         return PrimitiveConstructorSpec(
             nargs="*",

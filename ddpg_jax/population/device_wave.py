@@ -22,16 +22,8 @@ from ddpg_jax.backends import programs
 from ddpg_jax.backends.types import PyTree
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.population.placement import Placement
-from ddpg_jax.population.snapshot import Snapshot
-from ddpg_jax.population.wave import (
-    CHUNK_SECONDS,
-    History,
-    Member,
-    Population,
-    Wave,
-    jit_init,
-    program_key,
-)
+from ddpg_jax.population.snapshot import History, Snapshot
+from ddpg_jax.population.wave import CHUNK_SECONDS, Member, Population, Wave, jit_init
 
 # The most intervals, the stretches between evaluations, in one compiled call.
 _MAX_INTERVALS = 16
@@ -94,7 +86,7 @@ class DevicePopulation(Population):
 
     def _compile(self, members: Member) -> Programs:
         env, schedule = self.env, self.schedule
-        jitted = _jitted(self.placement, program_key(env, schedule, self.example.config))
+        jitted = _jitted(self.placement, self.example.program_key(env, schedule))
         with ThreadPoolExecutor(1) as pool:  # Tracing `run` would leave a core idle.
             init = pool.submit(jitted.init.lower(env, schedule.capacity, members).compile)
             run = traced_run(env, schedule, self.example, self.placement).lower().compile()
@@ -138,10 +130,9 @@ class DeviceWave(Wave):
 def traced_run(env: StaticEnv, schedule: Schedule, example: Member, placement: Placement) -> Traced:
     """Traces the training program from shapes alone, so it can be lowered for absent devices."""
     state = agent.init.eval_shape(env, schedule.capacity, *example)
-    run = _jitted(placement, program_key(env, schedule, example.config)).run
-    return run.trace(
-        env, *placement.wave_shapes((example, state)), interval_table(schedule, 0, [], 0)
-    )
+    run = _jitted(placement, example.program_key(env, schedule)).run
+    members, state = placement.wave_shapes((example, state))
+    return run.trace(env, members, state, interval_table(schedule, 0, [], 0))
 
 
 def interval_table(
@@ -163,9 +154,8 @@ def _jitted(placement: Placement, _key: Hashable) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
 
     def run(env: StaticEnv, members: Member, state: AgentState, intervals: _Intervals) -> PyTree:
-        return placement.map_members(functools.partial(run_intervals, env))(
-            (members, state), intervals
-        )
+        run_all = placement.map_members(functools.partial(run_intervals, env))
+        return run_all((members, state), intervals)
 
     return Programs(jit_init(placement), placement.jit(run, static_argnums=0, donate_argnums=2))
 
@@ -185,10 +175,8 @@ def run_intervals(
     shapes = evaluate.eval_shape(state, Span.of(intervals[0]))
 
     def interval(i: Array, carry: tuple[AgentState, Evaluation]) -> tuple[AgentState, Evaluation]:
-        state, evaluations = (
-            loop.advance(env, config, root, carry[0], Span.of(intervals[i])),
-            carry[1],
-        )
+        state, evaluations = carry
+        state = loop.advance(env, config, root, state, Span.of(intervals[i]))
 
         def with_evaluation() -> Evaluation:
             new = evaluate(state, Span.of(intervals[i + 1]))

@@ -49,6 +49,7 @@ class Footprint:
 
     @property
     def state(self) -> int:
+        """The bytes of its state, which is what a checkpoint holds."""
         return self.replay + self.learner
 
     @property

@@ -5,13 +5,12 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.stages import Compiled
 from jaxtyping import Array, Float, Shaped
 
 from ddpg_jax.agent import agent, evaluation, host_rollout
@@ -24,7 +23,7 @@ from ddpg_jax.algorithm import learner
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import loops, programs, signals
 from ddpg_jax.backends.keys import Purpose
-from ddpg_jax.backends.types import Jitted, PyTree
+from ddpg_jax.backends.types import PyTree
 from ddpg_jax.buffers.replay import Replay
 from ddpg_jax.buffers.transitions import Transition
 from ddpg_jax.config.config import Config
@@ -35,16 +34,8 @@ from ddpg_jax.envs.static_env import up_to_date
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.population.placement import Placement
-from ddpg_jax.population.snapshot import Snapshot
-from ddpg_jax.population.wave import (
-    CHUNK_SECONDS,
-    History,
-    Member,
-    Population,
-    Wave,
-    jit_init,
-    program_key,
-)
+from ddpg_jax.population.snapshot import History, Snapshot
+from ddpg_jax.population.wave import CHUNK_SECONDS, Member, Population, Wave, jit_init
 
 # Held by the wave that has a simulator open of which there can be only one.
 _only_simulator = threading.Lock()
@@ -77,7 +68,7 @@ class HostPopulation(Population):
 
     def _compile(self, members: Member) -> Programs:
         env, capacity, config = self.env, self.schedule.capacity, self.example.config
-        jitted = _jitted(self.placement, program_key(env, self.schedule, config))
+        jitted = _jitted(self.placement, self.example.program_key(env, self.schedule))
         task, clock = Task.of(env, config), np.zeros(6, np.uint32)
         _check_instances(env, config.num_envs, self.placement.wave_size)
         obs = np.zeros((config.eval_episodes, task.observations.size), np.float32)
@@ -85,16 +76,12 @@ class HostPopulation(Population):
         state = agent.init.eval_shape(env, capacity, *self.example)
         shapes = state, rows, obs[: playing_at_once(task, len(obs))], Tally.start(obs).scores
         state, rows, playing, scores = self.placement.wave_shapes(shapes)
-        with ThreadPoolExecutor(2) as pool:
-
-            def compiling(function: Jitted, *args: PyTree) -> Future[Compiled]:
-                return pool.submit(function.lower(env, *args).compile)
-
-            turn = compiling(jitted.turn, members, state, rows, clock)
-            init = compiling(jitted.init, capacity, members)
-            greedy = compiling(jitted.greedy, members, state.learner, playing)
-            evaluate = compiling(jitted.evaluate, members, state, scores, clock)
-        return Programs(init.result(), turn.result(), greedy.result(), evaluate.result())
+        with ThreadPoolExecutor(2) as pool:  # Each compiles while this thread traces the next.
+            turn = pool.submit(jitted.turn.lower(env, members, state, rows, clock).compile)
+            init = pool.submit(jitted.init.lower(env, capacity, members).compile)
+            greedy = pool.submit(jitted.greedy.lower(env, members, state.learner, playing).compile)
+            score = pool.submit(jitted.evaluate.lower(env, members, state, scores, clock).compile)
+        return Programs(init.result(), turn.result(), greedy.result(), score.result())
 
 
 class HostWave(Wave):
@@ -193,17 +180,15 @@ class HostWave(Wave):
         replay, cursor = self.state.replay, self._schedule.cursor(self.step)
         lengths = np.array(episodes.length).ravel()
         depth = min(int(lengths.max()), cursor.filled // num_envs)
-        newest = jax.tree.map(
-            lambda x: np.concatenate(np.asarray(x), 1), _newest(replay, cursor, depth)
-        )
+        by_member = _newest(replay, cursor, depth)
+        newest = jax.tree.map(lambda x: np.concatenate(np.asarray(x), 1), by_member)
         with self._using(pool, may_forgive=False):
             lost = host_rollout.pick_up(pool, self.step, num_envs, lengths, newest)
         if lost.any():
             replay = _cut(replay, cursor, lost.reshape(-1, num_envs))
         obs, length = pool.obs().reshape(episodes.obs.shape), pool.length.reshape(-1, num_envs)
-        state = self.state.replace(
-            replay=replay, episodes=episodes.replace(obs=obs, length=length.copy())
-        )
+        episodes = episodes.replace(obs=obs, length=length.copy())
+        state = self.state.replace(replay=replay, episodes=episodes)
         self.state = jax.device_put(state, self.population.placement.sharding)
         return self._turn(Collected.blank(self._task, len(lengths)), 0)
 

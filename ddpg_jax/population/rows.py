@@ -18,9 +18,11 @@ def read(placement: Placement, wave: PyTree, row: int) -> PyTree:
     """Returns one member of `wave`, with a first axis of length one, on its own device."""
     device = placement.devices[row // placement.tile]
     per_device = reader(placement)(wave, np.int32(row % placement.tile))
-    return jax.tree.map(
-        lambda x: next(s.data for s in x.addressable_shards if s.device == device), per_device
-    )
+
+    def local(x: Array) -> Array:
+        return next(shard.data for shard in x.addressable_shards if shard.device == device)
+
+    return jax.tree.map(local, per_device)
 
 
 def write(placement: Placement, wave: PyTree, row: int, member: PyTree) -> PyTree:

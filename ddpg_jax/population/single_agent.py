@@ -23,7 +23,8 @@ from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.population.device_wave import ChunkPlanner, interval_table, run_intervals
 from ddpg_jax.population.placement import Placement
-from ddpg_jax.population.wave import History, Member, program_key
+from ddpg_jax.population.snapshot import History
+from ddpg_jax.population.wave import Member
 
 
 class SingleAgent:
@@ -41,7 +42,7 @@ class SingleAgent:
         start: AgentState | None,
     ) -> None:
         self._env, self._schedule, self._member = env, schedule, member
-        key = program_key(env, schedule, member.config)
+        key = member.program_key(env, schedule)
         block = loop.steps_at_no_waste(env, member.config)
         init, self._program, self._planner = _jitted(placement, block, key)
         self._evaluated: list[tuple[Sequence[int], Evaluation]] = []

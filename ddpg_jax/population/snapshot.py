@@ -19,6 +19,8 @@ from ddpg_jax.errors import InputError
 _BLOCK_BYTES = 2**26
 _PRIORITIES, _LARGEST = "priorities", "largest_priority"
 
+# Evaluation results by name: "step", "return", "diverged" and the metrics.
+History = dict[str, Shaped[np.ndarray, "members evals"]]
 _Block = Shaped[np.ndarray, "members rows width"]
 _Replay = Shaped[Array, "members capacity width"]
 
@@ -30,7 +32,7 @@ class Snapshot(NamedTuple):
         steps: The environment steps that each has taken.
         capacity: The rows of each replay buffer.
         cursor: The write position in those buffers.
-        history: The `[members, evals]` columns of their evaluations.
+        history: Their evaluations so far.
         arrays: The leaves of `AgentState` by path, without the replay buffer's rows.
         replay: The filled rows, in consecutive blocks. It may be iterable only once.
     """
@@ -38,7 +40,7 @@ class Snapshot(NamedTuple):
     steps: int
     capacity: int
     cursor: Cursor
-    history: dict[str, np.ndarray]
+    history: History
     arrays: dict[str, np.ndarray]
     replay: Iterable[_Block]
 
@@ -59,7 +61,7 @@ class Snapshot(NamedTuple):
         return self._replace(history=history, arrays=arrays, replay=map(dropped, self.replay))
 
 
-def take(state: TrainState, count: int, history: dict[str, np.ndarray]) -> Snapshot:
+def take(state: TrainState, count: int, history: History) -> Snapshot:
     """Takes a snapshot of the first `count` agents. Replay is copied as it is iterated over."""
     rows, filled = state.agent.replay.rows, state.cursor.filled
 
@@ -77,7 +79,7 @@ def take(state: TrainState, count: int, history: dict[str, np.ndarray]) -> Snaps
     return Snapshot(state.steps, rows.shape[1], state.cursor, history, arrays, blocks())
 
 
-def take_one(state: TrainState, history: dict[str, np.ndarray]) -> Snapshot:
+def take_one(state: TrainState, history: History) -> Snapshot:
     """Takes a snapshot of a single agent, as a batch of one."""
     return take(jax.tree.map(lambda x: jax.numpy.asarray(x)[None], state), 1, history)
 
@@ -149,10 +151,8 @@ def _write_rows(rows: _Replay, block: Array, start: Int[Array, ""]) -> _Replay:
     return jax.lax.dynamic_update_slice_in_dim(rows, block, start, 1)
 
 
-def _with_replay(
-    state: AgentState, rows: Array | None, priorities: Priorities | None
-) -> AgentState:
-    return state.replace(replay=state.replay.replace(rows=rows, priorities=priorities))
+def _with_replay(state: AgentState, rows: Array | None, tree: Priorities | None) -> AgentState:
+    return state.replace(replay=state.replay.replace(rows=rows, priorities=tree))
 
 
 def _without_replay(state: AgentState) -> dict[str, Array]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Shaped, UInt32
+from jaxtyping import UInt32
 
 from ddpg_jax.agent import agent
 from ddpg_jax.agent.agent import AgentState, TrainState
@@ -22,13 +22,10 @@ from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.population import rows, snapshot
 from ddpg_jax.population.placement import Placement
-from ddpg_jax.population.snapshot import Snapshot
+from ddpg_jax.population.snapshot import History, Snapshot
 
 # Long enough to hide the host's work between chunks, short enough for Ctrl-C and progress.
 CHUNK_SECONDS = 0.4
-
-# Evaluation results by name: "step", "return", "diverged" and the metrics.
-History = dict[str, Shaped[np.ndarray, "members evals"]]
 
 
 class Member(NamedTuple):
@@ -36,6 +33,10 @@ class Member(NamedTuple):
 
     config: Config
     root: UInt32[Any, " 2"]
+
+    def program_key(self, env: StaticEnv, schedule: Schedule) -> Hashable:
+        """Returns a key that is equal for members that can share a compiled program."""
+        return env, schedule.capacity, programs.structure(self.config)
 
 
 class Population(abc.ABC):
@@ -188,17 +189,11 @@ def history_rows(history: History, row: int = 0) -> list[dict[str, Any]]:
     return [dict(zip(history, values, strict=True)) for values in evaluations]
 
 
-def program_key(env: StaticEnv, schedule: Schedule, config: Config) -> Hashable:
-    """Returns a key that is equal for runs that can share a compiled program."""
-    return env, schedule.capacity, programs.structure(config)
-
-
 def jit_init(placement: Placement) -> Jitted:
     """Returns the jitted function that initialises every member of a wave."""
 
     def init(env: StaticEnv, capacity: int, members: Member) -> AgentState:
-        return placement.map_members(lambda member, _: agent.init(env, capacity, *member))(
-            members, None
-        )
+        init_all = placement.map_members(lambda member, _: agent.init(env, capacity, *member))
+        return init_all(members, None)
 
     return placement.jit(init, static_argnums=(0, 1))

@@ -26,7 +26,7 @@ from ddpg_jax.policies.playing import evaluate
 from ddpg_jax.policies.video import record
 from ddpg_jax.population import snapshot
 from ddpg_jax.results import stats
-from ddpg_jax.results.tables import Tables, frame, settings_column
+from ddpg_jax.results.tables import Tables, as_column, frame
 from ddpg_jax.runs.plan import TRIAL
 from ddpg_jax.runs.storage import folder as run_folder
 from ddpg_jax.runs.storage import policies
@@ -181,9 +181,7 @@ class Runs(Tables):
         owners = plan.lineage(self.winner)
         points = [plan.point(owner, generation) for generation, owner in enumerate(owners)]
         steps, rows = [0, *schedule.eval_steps[: len(owners) - 1]], np.arange(len(points))
-        values = {
-            name: settings_column([point[name] for point in points], rows) for name in plan.swept
-        }
+        values = {name: as_column([point[name] for point in points], rows) for name in plan.swept}
         return frame({"step": steps, "configuration": owners, **values})
 
     @property
@@ -244,17 +242,11 @@ class Runs(Tables):
             resolved, config, _ = self._member_setup(member, env)
             policy = self.policy(member)
             returns[row] = evaluate(resolved, policy, episodes, seed, *Variation.of(config))
-        by_episode, numbers = frame(dict(enumerate(returns))), np.array(members, int)
-        return frame(
-            {
-                **self._member_columns(numbers),
-                **self._setting_columns(self.plan.config_index[numbers]),
-                "return": by_episode.mean(skipna=False).to_numpy(),
-                "standard_error": by_episode.sem(skipna=False).to_numpy(),
-                "episodes": np.full(len(members), episodes),
-                "broken_episodes": np.isnan(returns).sum(1),
-            }
-        )
+        by_episode = frame(dict(enumerate(returns)))
+        table = self._member_table(np.array(members, int))
+        table["return"] = by_episode.mean(skipna=False).to_numpy()
+        table["standard_error"] = by_episode.sem(skipna=False).to_numpy()
+        return table.assign(episodes=episodes, broken_episodes=np.isnan(returns).sum(1))
 
     def record(
         self,

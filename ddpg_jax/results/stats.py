@@ -76,10 +76,8 @@ def ranking(scores: Scores) -> Int[np.ndarray, " ranked"]:
     """
     seeds, failures = (~np.isnan(scores[:, 0])).sum(1), np.isneginf(scores).sum((1, 2))
     is_early = seeds < min(seeds.max(), FEWEST_SEEDS_FOR_INTERVAL)
-    values, finite_iqm = (
-        ranking_score(scores),
-        pooled_iqm(np.where(np.isfinite(scores), scores, np.nan)),
-    )
+    values = ranking_score(scores)
+    finite_iqm = pooled_iqm(np.where(np.isfinite(scores), scores, np.nan))
     order = np.lexsort([-finite_iqm, failures, -values, is_early, np.isneginf(values)])
     return order[seeds[order] > 0]
 
@@ -116,9 +114,8 @@ def probability_of_best(scores: Scores) -> Float[np.ndarray, " configs"]:
     if seeds < 2:
         return np.full(count, np.nan)
     finite = scores[np.isfinite(scores)]
-    flat = np.maximum(scores, finite.min() - np.ptp(finite) if finite.size else 0).reshape(
-        count, -1
-    )
+    failure_score = finite.min() - np.ptp(finite) if finite.size else 0
+    flat = np.maximum(scores, failure_score).reshape(count, -1)
     indices, freedom = _resamples(strata, seeds, 0, _RESAMPLES), strata * (seeds - 1)
     spread = np.random.default_rng(0).chisquare(freedom, _RESAMPLES) / freedom
     centres = interquartile_mean(flat)[:, None]

@@ -74,15 +74,11 @@ class Tables:
         """A row per finished member: its seed, its settings, its `final_return` and any failure."""
         member, results = np.flatnonzero(self._scored_rows >= 0), self._results
         rows = self._scored_rows[member]
-        return frame(
-            {
-                **self._member_columns(member),
-                **self._setting_columns(self.plan.config_index[member]),
-                "final_return": results.returns[rows].astype(float),
-                "diverged": results.table["diverged"][rows],
-                "broken_episodes": results.broken_episodes[rows],
-                "failed": np.isneginf(results.scores_at(rows)),
-            }
+        return self._member_table(member).assign(
+            final_return=results.returns[rows].astype(float),
+            diverged=results.table["diverged"][rows],
+            broken_episodes=results.broken_episodes[rows],
+            failed=np.isneginf(results.scores_at(rows)),
         )
 
     @functools.cached_property
@@ -90,9 +86,8 @@ class Tables:
         """A row per member and evaluation: `member`, `seed`, `step`, `return`, the metrics."""
         table, order = self._results.table | {"return": self._results.returns}, self._curve_rows
         names = ["step", "return", *sorted(table.keys() - set(_NOT_IN_CURVES))]
-        return frame(
-            self._member_columns(table["member"][order]) | {n: table[n][order] for n in names}
-        )
+        columns = {name: table[name][order] for name in names}
+        return frame(self._member_columns(table["member"][order]) | columns)
 
     @property
     def curve_scores(self) -> Float[np.ndarray, " rows"]:
@@ -124,9 +119,8 @@ class Tables:
     @functools.cached_property
     def score_ranges(self) -> dict[str, tuple[float, float]]:
         """For each environment, the 5th and 95th percentiles of its members' final returns."""
-        return {
-            env: stats.percentile_range(self.scores[:, i]) for i, env in enumerate(self.plan.envs)
-        }
+        ranges = map(stats.percentile_range, self.scores.swapaxes(0, 1))
+        return dict(zip(self.plan.envs, ranges, strict=True))
 
     @functools.cached_property
     def scores(self) -> Scores:
@@ -159,9 +153,8 @@ class Tables:
         marks = np.column_stack([np.isfinite(scores), self._legs[configurations], scores])
         for mask in (envs == env for env in np.unique(envs)):
             _, level, ties = np.unique(marks[mask], axis=0, return_inverse=True, return_counts=True)
-            standing[mask] = (ties.cumsum() - (ties + 1) / 2)[level.ravel()] / max(
-                mask.sum() - 1, 1
-            )
+            mean_rank = ties.cumsum() - (ties + 1) / 2
+            standing[mask] = mean_rank[level.ravel()] / max(mask.sum() - 1, 1)
         order = np.argsort(-standing, kind="stable")
         return configurations[order], standing[order]
 
@@ -245,20 +238,21 @@ class Tables:
         _, env, seed = self.plan.places
         columns = {"member": member, "seed": np.array(self.plan.seeds)[seed[member]]}
         if len(self.plan.envs) > 1:
-            columns["env"] = settings_column(self.plan.envs, env[member])
+            columns["env"] = as_column(self.plan.envs, env[member])
         return columns
 
     def _setting_columns(self, configurations: np.ndarray) -> dict[str, Any]:
-        columns = {
-            name: settings_column(*self.plan.column(name, configurations))
-            for name in self.plan.swept
-        }
-        return columns | ({"rung": self._legs[configurations]} if self.plan.rungs else {})
+        plan = self.plan
+        columns = {name: as_column(*plan.column(name, configurations)) for name in plan.swept}
+        return columns | ({"rung": self._legs[configurations]} if plan.rungs else {})
+
+    def _member_table(self, members: np.ndarray) -> "pd.DataFrame":
+        """Returns a row for each of these members, with its seed and its settings."""
+        settings = self._setting_columns(self.plan.config_index[members])
+        return frame(self._member_columns(members) | settings)
 
 
-def settings_column(
-    values: Sequence[Any], indices: np.ndarray
-) -> "pd.api.extensions.ExtensionArray":
+def as_column(values: Sequence[Any], indices: np.ndarray) -> "pd.api.extensions.ExtensionArray":
     """Returns `values[indices]` as a column. With `NONE` it is categorical, so that it sorts."""
     import pandas as pd  # Slow to import.
 

@@ -199,13 +199,14 @@ class Engine:
         updates = count * updates_between(config, before, wave.step) if is_learning else 0
         self._emit(events.Advanced(count * (wave.step - before) * schedule.num_envs, updates))
 
-    def _save(self, job: Job, wave: Wave) -> None:
-        if self._work.folder and (saver := self._listener.saver):
-            saver.save(job.members, wave.snapshot(), layout_of(job.placement), final=False)
+    def _save(self, job: Job, wave: Wave, final: bool = False) -> None:
+        # Without a run folder, only halving's states at a rung are of any use.
+        if (final or self._work.folder) and (saver := self._listener.saver):
+            saver.save(job.members, wave.snapshot(), layout_of(job.placement), final)
 
     def _finish(self, job: Job, wave: Wave) -> None:
-        if self._work.keeps_state and (saver := self._listener.saver):
-            saver.save(job.members, wave.snapshot(), layout_of(job.placement), final=True)
+        if self._work.keeps_state:
+            self._save(job, wave, final=True)
         self._emit(events.Finished(job.members, wave.history(), jax.tree.leaves(wave.policies())))
 
     @contextlib.contextmanager

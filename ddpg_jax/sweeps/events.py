@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from ddpg_jax.backends.signals import WAKE_SECONDS
-from ddpg_jax.population.wave import History
+from ddpg_jax.population.snapshot import History
 from ddpg_jax.runs.storage.checkpoints import Saver
 from ddpg_jax.sweeps.cluster import HungUp, ProcessGroup, messaging
 
@@ -135,9 +135,8 @@ class Relay(Listener):
         self._waiting.put(event)
 
     def stop(self) -> None:
-        self.handle(
-            Failed(messaging.encode_error(KeyboardInterrupt(), self.processes.rank), stops=True)
-        )
+        error = messaging.encode_error(KeyboardInterrupt(), self.processes.rank)
+        self.handle(Failed(error, stops=True))
         super().stop()
 
     def fail(self, error: BaseException, stops: bool = True) -> None:
@@ -155,6 +154,5 @@ class Relay(Listener):
                 super().fail(error)
             batch = [self._waiting.get() for _ in range(self._waiting.qsize())]
             if batch or is_last:
-                self.processes.send(
-                    0, [[[type(event).__name__, event] for event in batch], is_last]
-                )
+                named = [[type(event).__name__, event] for event in batch]
+                self.processes.send(0, [named, is_last])

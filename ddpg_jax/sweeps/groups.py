@@ -28,7 +28,7 @@ from ddpg_jax.population.device_wave import DevicePopulation
 from ddpg_jax.population.footprint import Footprint
 from ddpg_jax.population.host_wave import HostPopulation
 from ddpg_jax.population.placement import Layout, Placement, placed_as, should_tune
-from ddpg_jax.population.wave import Member, Population, program_key
+from ddpg_jax.population.wave import Member, Population
 from ddpg_jax.runs.plan import Plan
 
 # The rest is left for the allocator's fragments, and for what the estimate misses.
@@ -127,7 +127,7 @@ class Group:
 
     def program(self, placement: Placement) -> Hashable:
         """Returns a key that is equal for groups that share a compiled program."""
-        return program_key(self.env, self.schedule, self.example.config), placement
+        return self.example.program_key(self.env, self.schedule), placement
 
     def place(
         self,

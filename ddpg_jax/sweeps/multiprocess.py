@@ -83,9 +83,8 @@ def _relay(processes: ProcessGroup, folder: Path, first_checkpoint: int) -> even
     def on_saved(checkpoint: Checkpoint) -> None:
         relay.handle(events.Saved(checkpoint.as_message()))
 
-    saver = Saver(
-        folder / checkpoints.NAME, first_checkpoint + processes.rank, processes.size, on_saved
-    )
+    first = first_checkpoint + processes.rank
+    saver = Saver(folder / checkpoints.NAME, first, processes.size, on_saved)
     relay = events.Relay(processes, saver)
     return relay
 

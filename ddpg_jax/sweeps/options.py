@@ -60,14 +60,13 @@ class Options:
         is_recorded = folder is not None and (not self.dry_run or bool(manifest.environments))
         described = {}
         for name in manifest.plan.envs:
+            env = self.envs[name]
             if is_recorded and name not in self._observed:
                 first = next(group for group in groups if group.env_name == name)
                 variation = Variation.of(first.example.config)
                 stored = manifest.environments.get(name)
-                self._observed[name] = observe(self.envs[name], variation, stored)
-            described[name] = describe(
-                self.env_sources[name], self.envs[name], self._observed.get(name)
-            )
+                self._observed[name] = observe(env, variation, stored)
+            described[name] = describe(self.env_sources[name], env, self._observed.get(name))
         manifest = manifest.with_environments(folder, described)
         for group in groups:
             if is_recorded and group.example.config.custom_parts():

@@ -11,7 +11,8 @@ import jax
 from ddpg_jax.agent.evaluation import Callback, score
 from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.backends.types import PyTree
-from ddpg_jax.population.wave import History, history_rows
+from ddpg_jax.population.snapshot import History
+from ddpg_jax.population.wave import history_rows
 from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
 from ddpg_jax.runs.storage.checkpoints import Saver
 from ddpg_jax.runs.storage.results import Cost, rows_of
@@ -45,10 +46,8 @@ class Recorder(Listener):
         callback: Callback | None,
         curves: Curves,
     ) -> None:
-        stored = writer.checkpoints
-        saver = (
-            Saver(stored.root, stored.next_number, processes.size, self._adopt) if stored else None
-        )
+        stored, stride = writer.checkpoints, processes.size
+        saver = Saver(stored.root, stored.next_number, stride, self._adopt) if stored else None
         super().__init__(processes, saver)
         self._work, self._writer, self._progress = work, writer, progress
         self._callback, self._callback_lock, self._curves = callback, threading.Lock(), curves

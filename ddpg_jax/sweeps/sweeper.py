@@ -114,9 +114,9 @@ class Sweeper:
             checkpoint_seconds=self.options.checkpoint_seconds,
             keeps_state=manifest.keep_state or leg < plan.last_leg,
             lockstep=lockstep,
-        ).with_jobs(
-            manifest, self._groups, unfinished, self._stored_states(), machines, self._tiling
         )
+        stored = self._stored_states()
+        work = work.with_jobs(manifest, self._groups, unfinished, stored, machines, self._tiling)
         work.check_room()
         return work
 

@@ -46,6 +46,7 @@ class Job(NamedTuple):
 
     @property
     def steps_done(self) -> int:
+        """The environment steps that each member has taken, by its newest checkpoint."""
         return self.starts[0][0].steps if self.starts else 0
 
     @property

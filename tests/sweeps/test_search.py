@@ -358,6 +358,16 @@ def test_any_optimiser_can_ask_and_a_repeat_is_not_trained_again():
         sweep(Hill(), BASE, {X: SPACE[X]}, search=search | {"method": Climber(1.0)})
 
 
+def test_after_a_mistyped_steps_only_the_optimisers_trials_are_trained(tmp_path):
+    def run(config, **options):
+        search = {"method": Climber(), "trials": 6, "batch": 3, "finalists": 0}
+        return sweep(Hill(), config, {X: SPACE[X]}, out=tmp_path, search=search, **options)
+
+    config = BASE.replace(buffer_size=400)
+    run(config.replace(steps=10**6), callback=lambda _: True)
+    assert sorted(run(config).members[X]) == [0.5, 0.6, 0.7, 0.8]
+
+
 @pytest.mark.parametrize(
     ("space", "search", "message"),
     [

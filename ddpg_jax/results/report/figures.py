@@ -88,9 +88,8 @@ def _curves(runs: Runs, env: str, curves: pd.DataFrame) -> Markup:
         rows = curves[configurations == index]
         steps = np.unique(rows.step)
         steps = steps[_evenly(len(steps), _MOST_CURVE_POINTS)]
-        seeds = [
-            x.to_numpy(float) for _, x in rows[rows.step.isin(steps)].groupby("step")["return"]
-        ]
+        by_step = rows[rows.step.isin(steps)].groupby("step")["return"]
+        seeds = [returns.to_numpy(float) for _, returns in by_step]
         if np.isfinite(rows["return"]).any():
             label = textwrap.fill(f"{rank + 1}. {runs.plan.label(index)}", 34, max_lines=4)
             means = _finite(np.array([stats.interquartile_mean(returns) for returns in seeds]))
@@ -125,13 +124,8 @@ def _effect(axis: _Axis, scores: Float[np.ndarray, "configs runs"], measure: str
         in_bin = scores[axis.bins == column]
         if failures := np.isneginf(in_bin).sum():
             text = f"{failures / (~np.isnan(in_bin)).sum():.0%} failed"
-            style: dict[str, Any] = {
-                "rotation": 90,
-                "ha": "center",
-                "color": "#b00020",
-                "fontsize": 8,
-            }
-            plot.text(column, 0.02, text, transform=plot.get_xaxis_transform(), **style)
+            label = plot.text(column, 0.02, text, transform=plot.get_xaxis_transform())
+            label.set(rotation=90, ha="center", color="#b00020", fontsize=8)
     _label_columns(plot, axis)
     plot.set(ylabel=measure, xlim=(-0.5, count - 0.5))
     plot.grid(axis="y", alpha=0.25)

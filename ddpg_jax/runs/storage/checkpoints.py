@@ -96,9 +96,7 @@ class Checkpoints:
 
     def _delete(self, checkpoint: Checkpoint) -> None:
         for member in checkpoint.members:
-            self._by_member[member] = [
-                saved for saved in self.of(member) if saved is not checkpoint
-            ]
+            self._by_member[member] = [x for x in self.of(member) if x is not checkpoint]
         with files.writing(checkpoint.path):
             # Renamed first, so that half of one is never taken for a checkpoint.
             shutil.rmtree(checkpoint.path.replace(checkpoint.path.with_suffix(files.PARTIAL)))

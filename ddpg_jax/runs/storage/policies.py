@@ -63,11 +63,8 @@ def read_one(path: Path, custom_actor: object) -> Policy:
         header, names = json.loads(file.metadata()["policy"]), file.keys()
         arrays = _arrays({name: file.get_tensor(name) for name in names})
         is_custom = header["network"]["kind"] == "own"
-        static = (
-            None
-            if is_custom and not custom_actor
-            else _static(header, custom_actor if is_custom else None)
-        )
+        actor = custom_actor if is_custom else None
+        static = None if is_custom and not actor else _static(header, actor)
     if static is None:
         raise InputError(f"{path} needs your own {header['network']['name']}: pass it as `actor`.")
     return _verified(Policy(*static, *arrays), header["network"])
@@ -114,13 +111,11 @@ def _header(policy: Policy) -> dict[str, Any]:
 
 def _static(header: dict[str, Any], custom_actor: object) -> tuple[object, Packing, Packing]:
     """Rebuilds a policy's static fields: its network, observations and actions."""
-    network = header["network"]
-    return (
-        custom_actor
-        or Actor(network["action_size"], tuple(network["hidden"]), network["kind"] == "residual"),
-        _packing("observation", header["observations"]),
-        _packing("action", header["actions"]),
-    )
+    spec, actor = header["network"], custom_actor
+    if not actor:
+        actor = Actor(spec["action_size"], tuple(spec["hidden"]), spec["kind"] == "residual")
+    observations = _packing("observation", header["observations"])
+    return actor, observations, _packing("action", header["actions"])
 
 
 def _verified(policy: Policy, network: dict[str, Any]) -> Policy:

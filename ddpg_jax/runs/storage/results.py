@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from ddpg_jax.agent.evaluation import score
-from ddpg_jax.population.wave import History
+from ddpg_jax.population.snapshot import History
 
 Table = dict[str, Shaped[np.ndarray, " rows"]]
 

@@ -16,7 +16,7 @@ from ddpg_jax.errors import FolderError
 from ddpg_jax.population import snapshot
 from ddpg_jax.population.machines import Machines
 from ddpg_jax.population.placement import Placement, layout_of
-from ddpg_jax.population.wave import History
+from ddpg_jax.population.snapshot import History
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage import folder
 from ddpg_jax.runs.storage.checkpoints import Checkpoints, Saver
@@ -58,9 +58,8 @@ def save_one(
     layout = layout_of(Placement(devices, 1, False, tiling)) if tiling else None
     layouts = {"0": layout} if layout else {}
     parts = {"0": custom_parts.record(resolved, prepared)} if config.custom_parts() else {}
-    manifest = Manifest(
-        plan, {name: described}, state is not None, layouts, (), sealed, parts=parts
-    )
+    keep_state = state is not None
+    manifest = Manifest(plan, {name: described}, keep_state, layouts, sealed=sealed, parts=parts)
     manifest = manifest.with_machine(Machines(devices, math.inf).name)
 
     folder.is_used(path)  # Refuses another's folder before a lock is put in it.

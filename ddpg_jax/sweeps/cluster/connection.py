@@ -48,10 +48,8 @@ def connect(
     global _process_group
     if _process_group or jax.distributed.is_initialized():
         return process_group().rank
-    is_given = (coordinator, processes, process_id) != (None, None, None)
-    settings = (
-        _settings_from(coordinator, processes, process_id) if is_given else _detected_settings()
-    )
+    given = coordinator, processes, process_id
+    settings = _detected_settings() if given == (None, None, None) else _settings_from(*given)
     if not settings:
         return 0
     host, _, port = (address := settings["coordinator_address"]).rpartition(":")

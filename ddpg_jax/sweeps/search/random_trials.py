@@ -35,11 +35,9 @@ def draw(search: Search) -> list[Trial]:
 
 def extremes(search: Search) -> list[Trial]:
     """Returns enough trials to try every end and every choice of the ranges."""
-    count = max(len(range_.values) for range_ in search.ranges.values())
-    return distinct(
-        {name: range_.values[i % len(range_.values)] for name, range_ in search.ranges.items()}
-        for i in range(count)
-    )
+    ends = {name: range_.values for name, range_ in search.ranges.items()}
+    count = max(map(len, ends.values()))
+    return distinct({name: x[i % len(x)] for name, x in ends.items()} for i in range(count))
 
 
 def distinct(trials: Iterable[Trial]) -> list[Trial]:

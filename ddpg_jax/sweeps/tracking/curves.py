@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ddpg_jax.config.settings import as_plain, shown
-from ddpg_jax.population.wave import History
+from ddpg_jax.population.snapshot import History
 from ddpg_jax.runs.axes import DICTS
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Table
