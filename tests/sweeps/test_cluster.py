@@ -49,7 +49,8 @@ def job(count, arguments, variables=lambda *_: {}):
         processes = []
         for rank in range(count):
             command = [sys.executable, *map(str, arguments(port, rank))]
-            env = os.environ | {"PYTHONPATH": str(TESTS)} | variables(port, rank)
+            path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+            env = os.environ | {"PYTHONPATH": path} | variables(port, rank)
             processes.append(stack.enter_context(subprocess.Popen(command, env=env, **pipes)))
             stack.callback(processes[-1].kill)
         yield processes

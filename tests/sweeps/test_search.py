@@ -364,7 +364,7 @@ def test_after_a_mistyped_steps_only_the_optimisers_trials_are_trained(tmp_path)
         return sweep(Hill(), config, {X: SPACE[X]}, out=tmp_path, search=search, **options)
 
     config = BASE.replace(buffer_size=400)
-    run(config.replace(steps=10**6), callback=lambda _: True)
+    run(config.replace(steps=4000), callback=lambda _: True)
     assert sorted(run(config).members[X]) == [0.5, 0.6, 0.7, 0.8]
 
 
