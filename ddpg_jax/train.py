@@ -37,7 +37,7 @@ from ddpg_jax.population.footprint import Footprint
 from ddpg_jax.population.host_wave import HostPopulation
 from ddpg_jax.population.placement import Placement, should_tune, tile_under_vmap, working_bytes
 from ddpg_jax.population.single_agent import SingleAgent, trained
-from ddpg_jax.population.wave import Member
+from ddpg_jax.population.wave import Member, history_rows
 from ddpg_jax.results.train_result import Origin, Result
 from ddpg_jax.spaces.bijectors import AffineBijector
 
@@ -163,7 +163,7 @@ class _Run:
             for stop in self.schedule.stops if self.callback else [self.schedule.last]:
                 while run.step < stop:
                     run.train_chunk(stop)
-                if self.callback and self.callback(_rows(run.history(-1))[-1]):
+                if self.callback and self.callback(history_rows(run.history(-1))[-1]):
                     break
             return run.state, _evaluations(run.history()), run.trained
         except KeyboardInterrupt as interrupt:
@@ -179,7 +179,7 @@ class _Run:
             with wave:  # Closing it stops the simulators' thread, at a whole step.
                 while not wave.is_done:
                     columns = wave.train_chunk()
-                    if columns and self.callback and self.callback(_rows(columns)[-1]):
+                    if columns and self.callback and self.callback(history_rows(columns)[-1]):
                         break
         except (SimulatorError, KeyboardInterrupt) as error:
             self._attach(error, wave.step, _unbatched(wave.state), wave.history())
@@ -192,7 +192,7 @@ class _Run:
         steps = step * self.schedule.num_envs
         error.state = TrainState(state, steps, self.schedule.cursor(step))
         error.policy = learner.policy(self.member.config, state.learner)
-        error.evaluations = _rows(history)
+        error.evaluations = history_rows(history)
         error.add_note(f"This error's `state` and `policy` are those at step {steps:,}.")
 
 
@@ -269,11 +269,6 @@ def _check_can_trace(env: envs.StaticEnv, callback: Callback | None) -> None:
         raise InputError(
             "A callback runs on the host, so `train` cannot take one under jit or vmap."
         )
-
-
-def _rows(history: _History) -> list[dict[str, Any]]:
-    values = zip(*(column[0].tolist() for column in history.values()), strict=True)
-    return [dict(zip(history, row, strict=True)) for row in values]
 
 
 def _evaluations(history: _History) -> Evaluation:

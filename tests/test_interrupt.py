@@ -26,7 +26,7 @@ def assert_goes_on(interrupt, env, config):
 
 
 def test_ctrl_c_while_a_chunk_holds_the_state_waits_for_that_chunk(monkeypatch):
-    def leg_table(schedule, first, stops, end, table=single_agent.leg_table):
+    def interval_table(schedule, first, stops, end, table=single_agent.interval_table):
         if first == TINY.warmup_steps // TINY.num_envs:
             ctrl_c()
         return table(schedule, first, stops, end)
@@ -34,7 +34,7 @@ def test_ctrl_c_while_a_chunk_holds_the_state_waits_for_that_chunk(monkeypatch):
     monkeypatch.setattr(
         single_agent.ChunkPlanner, "next_chunk", lambda _, __, first, ___: ([], first + 5)
     )
-    monkeypatch.setattr(single_agent, "leg_table", leg_table)
+    monkeypatch.setattr(single_agent, "interval_table", interval_table)
     with pytest.raises(KeyboardInterrupt) as caught:
         dj.train(Slider(), TINY, 0)
     monkeypatch.undo()

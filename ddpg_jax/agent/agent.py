@@ -33,8 +33,8 @@ from ddpg_jax.buffers.transitions import Outcome, Transition
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.static_env import up_to_date
-from ddpg_jax.envs.task import Episode, Task, fault_of_first_steps
+from ddpg_jax.envs.static_env import retrace_if_changed
+from ddpg_jax.envs.task import Episode, Task, diagnose_first_steps
 from ddpg_jax.errors import InputError
 
 Root = UInt32[Array, " 2"]
@@ -132,12 +132,12 @@ def with_variation(config: Config, checked: Variation) -> Config:
 def check_dropped(env: StaticEnv, config: Config, dropped: int, vector_steps: int) -> None:
     """Raises `InputError` if every step so far was dropped, and the environment gives no others."""
     has_dropped_all = dropped == vector_steps * config.num_envs
-    if has_dropped_all and (fault := fault_of_first_steps(env, Task.of(env, config))):
+    if has_dropped_all and (fault := diagnose_first_steps(env, Task.of(env, config))):
         raise InputError(fault)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-@up_to_date
+@retrace_if_changed
 def init(env: StaticEnv, capacity: int, config: Config, root: Root) -> AgentState:
     """Returns a new agent, with an empty replay buffer of `capacity` rows."""
     task = Task.of(env, config)
@@ -183,7 +183,7 @@ def act(
     noise_state, epsilon = noise.step(config, state.noise, draws.noise, draws.noise_key)
     action = learner.choose(config, state.learner, state.episodes.obs, epsilon, noise.scale(config))
     random_action = noise.warmup_actions(config, epsilon, draws.noise)
-    return noise_state, task.executable(jnp.where(context.warming_up, random_action, action))
+    return noise_state, task.to_env_action(jnp.where(context.warming_up, random_action, action))
 
 
 def learn(

@@ -27,7 +27,7 @@ def specs_of(
     env: object, env_params: Mapping[str, object] | None = None
 ) -> tuple[PyTree, BoundedArraySpec]:
     """Returns an environment's observation spec and action spec, as `learner.init` takes them."""
-    task = Task.given(envs.resolve(env), Variation(dict(env_params or {}), {}))
+    task = Task.from_input(envs.resolve(env), Variation(dict(env_params or {}), {}))
     return task.observation_spec, task.action_spec
 
 

@@ -27,9 +27,8 @@ from ddpg_jax.buffers.transitions import Batch
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.static_env import up_to_date
-from ddpg_jax.envs.task import Task
-from ddpg_jax.envs.varied import varied
+from ddpg_jax.envs.static_env import retrace_if_changed
+from ddpg_jax.envs.task import Task, with_variation
 
 # `_fixed(shape, salt)` gives made-up numbers that do not depend on a random generator.
 _fixed = functools.partial(behaviour.fixed, xp=jnp)
@@ -40,11 +39,11 @@ def keyed(env: StaticEnv, config: Config) -> StaticEnv:
 
     The key includes a fingerprint of the custom parts. Tracing them for it also checks them.
     """
-    env = varied(env, Variation.of(config))
+    env = with_variation(env, Variation.of(config))
     if not config.custom_parts():
         return env
     trace = functools.partial(_traced, Task.of(env, config), config)
-    return env.with_version(Fingerprint.of(trace))
+    return env.with_fingerprint(Fingerprint.of(trace))
 
 
 def depend_on(env: StaticEnv, config: Config, name: str, values: Iterable[object]) -> bool:
@@ -80,12 +79,12 @@ def changed(stored: Record, current: Record, config: Config) -> list[str]:
     return sorted(fields & {"actor", "critic"} or fields)
 
 
-@up_to_date
+@retrace_if_changed
 def _summaries(env: StaticEnv, config: Config) -> dict[str, Float[Array, " 2"]]:
     return {name: _summary(x) for name, x in _outputs(Task.of(env, config), config).items()}
 
 
-@up_to_date
+@retrace_if_changed
 def _without_dead_code(env: StaticEnv, config: Config) -> tuple[Fingerprint, list[str]]:
     """Returns the fingerprint of the live code, and the traced hyperparameters that it reads."""
     whole = _traced(Task.of(env, config), config)

@@ -60,7 +60,7 @@ def check(env: object) -> str:
     except SimulatorError as error:
         with _trying("when it was first made and tried"):
             raise error.__cause__ or error from None
-    task, name = Task.given(env, Variation({}, {})), envs.class_name(env)
+    task, name = Task.from_input(env, Variation({}, {})), envs.class_name(env)
     actions = np.asarray(task.action_spec.sample(_key(0), (_MOST_STEPS, _EPISODES)))
     faults: list[str] = []
     notes: list[str] = []
@@ -137,8 +137,8 @@ def _on_host(task: Task, actions: np.ndarray, notes: list[str]) -> list[_Played]
     actions = actions.clip(task.action_spec.minimum, task.action_spec.maximum)
 
     host, reader = task.env, ObservationReader(task.observation_spec)
-    if host.only_one_because:
-        notes.append(f"it trains only with num_envs=1, since {host.only_one_because}.")
+    if host.single_instance_reason:
+        notes.append(f"it trains only with num_envs=1, since {host.single_instance_reason}.")
 
     def parts(obs: PyTree) -> list[Any]:
         return copy.deepcopy(reader.leaves(obs))  # The simulator may change them in place.
@@ -156,11 +156,11 @@ def _on_host(task: Task, actions: np.ndarray, notes: list[str]) -> list[_Played]
         return _Played(observations, rewards, False)
 
     def in_new_simulator(seeds: Iterable[int]) -> list[_Played]:
-        opened = closing.Opened()
+        opened = closing.OpenEnvs()
         try:
-            with opened.noting_children():
-                opened.envs.append((simulator := opened.home.call(host.simulator, {})).env)
-            return [opened.home.call(play, simulator, seed) for seed in seeds]
+            with opened.tracking_children():
+                opened.envs.append((simulator := opened.thread.call(host.simulator, {})).env)
+            return [opened.thread.call(play, simulator, seed) for seed in seeds]
         finally:
             with warnings.catch_warnings(action="ignore"):
                 notes.extend(f"{x}." for x in closing.close(opened) if f"{x}." not in notes)

@@ -18,7 +18,7 @@ from ddpg_jax.backends import keys
 from ddpg_jax.buffers.transitions import Action, Obs
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
-from ddpg_jax.envs.static_env import up_to_date
+from ddpg_jax.envs.static_env import retrace_if_changed
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
 
@@ -55,7 +55,7 @@ def score(returns: np.ndarray, diverged: np.ndarray) -> Float[np.ndarray, "*memb
 
 
 @jax.named_scope("evaluation")
-@up_to_date
+@retrace_if_changed
 def evaluate(
     env: StaticEnv,
     config: Config,
@@ -95,7 +95,7 @@ def evaluate(
     choice = models.choose(config, learner_state, actor, batch.obs)
     extremity = abs(choice.action)
     if choices := task.actions.choices:
-        extremity = choices.each(_highest_prob, choice.pre_tanh)
+        extremity = choices.per_element(_highest_prob, choice.pre_tanh)
     metrics = {
         "critic_loss": learner.critic_loss(critic, config, learner_state, batch)[0],
         "actor_loss": learner.actor_loss(actor, config, learner_state, batch)[0],

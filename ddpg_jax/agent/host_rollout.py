@@ -26,7 +26,7 @@ _MOST_PLAYING = 16
 def playing_at_once(task: Task, episodes: int) -> int:
     """Returns how many of a member's evaluation episodes are played side by side."""
     assert isinstance(task.env, HostEnvironment)
-    return 1 if task.env.only_one_because else min(episodes, _MOST_PLAYING)
+    return 1 if task.env.single_instance_reason else min(episodes, _MOST_PLAYING)
 
 
 class Collected(NamedTuple):

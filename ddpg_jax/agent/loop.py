@@ -21,7 +21,7 @@ from ddpg_jax.backends import loops, programs
 from ddpg_jax.buffers.replay import Cursor
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
-from ddpg_jax.envs.static_env import up_to_date
+from ddpg_jax.envs.static_env import retrace_if_changed
 from ddpg_jax.envs.task import Task
 
 # About this many random numbers stay in a CPU's cache.
@@ -32,7 +32,7 @@ _FIXED_BLOCK_NUMBERS, _LONGEST_FIXED_BLOCK = 2**16, 16
 _Carry = tuple[AgentState, Cursor]
 
 
-@up_to_date
+@retrace_if_changed
 def advance(
     env: StaticEnv, config: Config, root: jax.Array, state: AgentState, span: Span
 ) -> AgentState:

@@ -107,7 +107,7 @@ def play(
     def step(carry: tuple[Array, Episode, Tally]) -> tuple[Array, Episode, Tally]:
         index, episodes, tally = carry
         keys = jax.random.split(jax.random.fold_in(step_key, index), count)
-        action = task.executable(act(episodes.obs))
+        action = task.to_env_action(act(episodes.obs))
         after, reward, terminated, truncated = jax.vmap(task.step)(keys, episodes, action)
         return index + 1, after, tally.after(after.obs, reward, terminated, truncated, gamma)
 

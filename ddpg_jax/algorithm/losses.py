@@ -140,7 +140,7 @@ def temperature_loss(
     """
     if choices := state.actions.choices:
         # A uniform density with the target's entropy covers this fraction of [-1, 1].
-        target = jnp.exp(config.target_entropy) / 2 * choices.most_entropy
+        target = jnp.exp(config.target_entropy) / 2 * choices.max_entropy
     else:
         target = config.target_entropy * state.units.mask_fixed(jnp.ones(state.actions.size)).sum()
     return -log_factor * jnp.mean(batch.weight * (log_prob + target))
@@ -178,18 +178,18 @@ def _discrete_q(config: Config, state: LearnerState, batch: Batch, action: Actio
     choices = state.actions.choices
     assert choices
     # `sample` is one-hot too, but carries the softmax's gradient.
-    sample, count = (action + 1) / 2, min(choices.changes, _MOST_NEIGHBOURS)
+    sample, count = (action + 1) / 2, min(choices.num_neighbours, _MOST_NEIGHBOURS)
     one_hot = jax.lax.stop_gradient(sample)
     if not count:
         return _q(config, state, batch.obs, 2 * one_hot - 1)
     uniform = jax.scipy.special.ndtr(_noise(batch, _TARGET_NOISE)[:, 0])
-    first = (uniform * choices.changes).astype(jnp.int32)
+    first = (uniform * choices.num_neighbours).astype(jnp.int32)
     candidates = jnp.concatenate([one_hot[None], choices.neighbours(one_hot, first, count)])
     obs = jnp.tile(batch.obs, (count + 1, 1))
     q = _q(config, state, obs, 2 * jnp.concatenate(candidates) - 1).reshape(count + 1, -1)
     # This is 0, and its gradient is that of the softmax at each neighbour's changed element.
     towards = (candidates[1:] * ((1 - one_hot) * sample)[None]).sum(-1)
-    return q[0] + choices.changes / count * ((q[1:] - q[:1]) * towards).sum(0)
+    return q[0] + choices.num_neighbours / count * ((q[1:] - q[:1]) * towards).sum(0)
 
 
 def _noise(batch: Batch, index: int) -> Float[Array, "batch action"]:

@@ -122,17 +122,17 @@ def choose(
 def greedy(actions: Packing, units: Units, output: Float[Array, "*batch outputs"]) -> Action:
     """Turns the actor's output into the action in [-1, 1] that it takes without noise."""
     if actions.choices:
-        return 2 * actions.choices.best(output) - 1
+        return 2 * actions.choices.one_hot_argmax(output) - 1
     return units.squash(output[..., : actions.size])
 
 
 def _gumbel_softmax(config: Config, choices: Choices, logits: Action, gumbel: Action) -> Choice:
     """The straight-through estimator (Jang et al. 2017): one-hot, with the softmax's gradient."""
-    soft = choices.each(jax.nn.softmax, logits + gumbel)
-    sample = choices.best(logits + gumbel) + (soft - jax.lax.stop_gradient(soft))
+    soft = choices.per_element(jax.nn.softmax, logits + gumbel)
+    sample = choices.one_hot_argmax(logits + gumbel) + (soft - jax.lax.stop_gradient(soft))
     if config.temperature is None:
         return Choice(2 * sample - 1, logits)
-    log_probs = choices.each(jax.nn.log_softmax, logits)
+    log_probs = choices.per_element(jax.nn.log_softmax, logits)
     return Choice(2 * sample - 1, logits, (jnp.exp(log_probs) * log_probs).sum(-1))
 
 

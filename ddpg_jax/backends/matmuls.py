@@ -11,7 +11,6 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from ddpg_jax.backends.programs import is_tuned, one_kernel, platform
@@ -35,7 +34,7 @@ def multiplying_in(precision: str) -> Iterator[None]:
         yield
 
 
-def compute_dtype() -> DTypeLike:
+def compute_dtype() -> type:
     """The dtype of the built-in networks' hidden layers."""
     return jnp.bfloat16 if _in_bfloat16.value else jnp.float32
 

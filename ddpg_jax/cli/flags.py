@@ -1,7 +1,8 @@
 """Reading numbers in flags and files as people type them."""
 
+import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from tyro.constructors import (
@@ -24,16 +25,8 @@ _WORDS = {
     **dict.fromkeys(["null", "none", "~"]),
     **{f"{sign}.inf": float(f"{sign}inf") for sign in ("", "+", "-")},
 }
-_COUNTS = {
-    *(
-        name
-        for name, x in Config.__dataclass_fields__.items()
-        if {"count", "widths"} & {*x.metadata}
-    ),
-    *Search.__dataclass_fields__,
-    "seeds",
-    "episodes",
-}
+_COUNTS = {x.name for x in dataclasses.fields(Config) if {"count", "widths"} & {*x.metadata}}
+_COUNTS |= {*Search.__dataclass_fields__, "seeds", "episodes"}
 
 
 def check_point(name: str, text: str) -> None:
@@ -46,7 +39,7 @@ def check_point(name: str, text: str) -> None:
 
 
 def check_points(words: Sequence[str]) -> None:
-    """The same for a command's flags, and for `NAME=VALUE` after one."""
+    """Applies `check_point` to a command's flags, and to each `NAME=VALUE` after one."""
     flag = ""
     for word in words:
         name, _, text = word.rpartition("=")
@@ -64,8 +57,8 @@ def number(text: str) -> int | float:
         return int(value) if value.is_integer() and abs(value) < 2**63 else value
 
 
-def scalar(text: str) -> Any:
-    """A number, a truth value or None if the text spells one, and otherwise the text."""
+def scalar(text: str) -> int | float | str | None:
+    """Returns the number, boolean or None that the text spells, or else the text."""
     try:
         return number(text)
     except ValueError:
@@ -87,29 +80,28 @@ def assignments(words: list[str]) -> dict[str, Any]:
     return values
 
 
+def _one_word(metavar: str, parse: Callable[[str], object], kind: type) -> PrimitiveConstructorSpec:
+    return PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=metavar,
+        instance_from_str=lambda words: parse(words[0]),
+        is_instance=lambda value: isinstance(value, kind),
+        str_from_instance=lambda value: [str(value)],
+    )
+
+
 @registry.primitive_rule
 def _rule(
     info: PrimitiveTypeInfo,
 ) -> PrimitiveConstructorSpec[Any] | UnsupportedTypeAnnotationError | None:
+    """Tells tyro how to parse custom parts (not at all), noise, integers and dicts."""
     if Part in get_args(info.type):
         return UnsupportedTypeAnnotationError(())
     if NoiseProcess in get_args(info.type):
-        return PrimitiveConstructorSpec(
-            nargs=1,
-            metavar=f"{{{','.join(get_args(Noise))}}}",
-            instance_from_str=lambda words: words[0],
-            is_instance=lambda value: isinstance(value, str),
-            str_from_instance=lambda value: [value],
-        )
+        return _one_word(f"{{{','.join(get_args(Noise))}}}", str, str)
     if info.type is int:
         # A fraction gets through, for `Config` to refuse in its own words.
-        return PrimitiveConstructorSpec(
-            nargs=1,
-            metavar="INT",
-            instance_from_str=lambda words: number(words[0]),
-            is_instance=lambda value: isinstance(value, int),
-            str_from_instance=lambda value: [str(value)],
-        )
+        return _one_word("INT", number, int)
     if info.type_origin is dict:
         return PrimitiveConstructorSpec(
             nargs="*",

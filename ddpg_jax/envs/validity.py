@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from ddpg_jax.buffers.transitions import is_sound
+from ddpg_jax.buffers.transitions import is_valid
 from ddpg_jax.spaces.packing import Packing
 
 # A problem must persist for this many steps, so that a rare bad step is never mistaken for one.
@@ -24,8 +24,8 @@ class Steps(NamedTuple):
 
 def diagnose(packing: Packing, steps: Steps) -> str | None:
     """Returns why training could not learn from steps like these, or None if it could."""
-    is_invalid = ~(is_sound(steps.obs) & is_sound(steps.next_obs))
-    is_dropped = is_invalid.any(1) | ~is_sound(steps.reward)
+    is_invalid = ~(is_valid(steps.obs) & is_valid(steps.next_obs))
+    is_dropped = is_invalid.any(1) | ~is_valid(steps.reward)
     if is_dropped.all():
         return _always_dropped(packing, steps, is_invalid)
     return _lost_in_float32(packing, steps.obs[~is_dropped], steps.next_obs[~is_dropped])
@@ -35,10 +35,10 @@ def _always_dropped(packing: Packing, steps: Steps, is_invalid: np.ndarray) -> s
     """Names the reward or the entry of the observation that is invalid most often."""
     entry = int(is_invalid.sum(0).argmax())
     name = packing.entry_name(entry)
-    values = np.where(is_sound(steps.obs[:, entry]), steps.next_obs[:, entry], steps.obs[:, entry])
-    if (~is_sound(steps.reward)).sum() > is_invalid[:, entry].sum():
+    values = np.where(is_valid(steps.obs[:, entry]), steps.next_obs[:, entry], steps.obs[:, entry])
+    if (~is_valid(steps.reward)).sum() > is_invalid[:, entry].sum():
         name, values = "the reward", steps.reward
-    bad = values[~is_sound(values)]
+    bad = values[~is_valid(values)]
     return (
         f"Training would drop every step: {name} was {bad[0]:g} in {len(bad)} of the first "
         f"{len(values)}. Observations and rewards must be finite and below 1e16, and a discrete "

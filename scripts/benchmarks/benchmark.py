@@ -272,7 +272,9 @@ def coverage():
         offsets, shares = 0.7 * np.arange(strata)[:, None], []
         truth = stats.interquartile_mean((draw((strata, 10**6)) + offsets).ravel())
         for count in counts:
-            ends = np.array([stats.interval(x + offsets) for x in draw((4000, strata, count))])
+            ends = np.array(
+                [stats.confidence_interval(x + offsets) for x in draw((4000, strata, count))]
+            )
             shares.append(f"{np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])):.1%}")
         row(name, strata, *shares)
 

@@ -111,7 +111,7 @@ def honesty():
                 claims = first[best[0]], second[winner], third
                 scores = [stats.interquartile_mean(each.ravel()) for each in claims]
                 errors.append(np.subtract(scores, truth[best[[0, winner, winner]]] + centre))
-                low, high = stats.interval(third)
+                low, high = stats.confidence_interval(third)
                 covered.append(low <= truth[best[winner]] + centre <= high)
             biases = np.mean(errors, 0, where=np.isfinite(errors))
             row(name, spread, *(f"{bias:+.2f}" for bias in biases), f"{np.mean(covered):.1%}")

@@ -122,7 +122,7 @@ def test_a_row_that_is_drawn_twice_gets_its_last_priority_with_no_race():
     leaves, new = np.float32(rng.uniform(size=5000)), np.float32(rng.uniform(size=40))
     rows, tree = np.uint32(rng.integers(0, 30, 40)), Priorities.of(leaves, jnp.float32(0))
     with programs.shaped_for("gpu"):
-        write = jax.jit(Priorities.written).trace(tree, rows, new, np.True_)
+        write = jax.jit(Priorities.update).trace(tree, rows, new, np.True_)
     assert "unique_indices=False" not in "".join(
         str(write.jaxpr).split("scatter")[1].split("]")[:1]
     )

@@ -126,7 +126,7 @@ def test_one_hot_vectors_and_their_neighbours():
         np.testing.assert_array_equal(choices.one_hot(values), hot)
         np.testing.assert_array_equal(choices.values(hot, np.int32), values)
         assert np.isnan(choices.one_hot(np.int32([lows - 1, lows + counts]))).all()
-        near = choices.neighbours(jnp.array([hot]), jnp.array([2]), choices.changes)[:, 0]
+        near = choices.neighbours(jnp.array([hot]), jnp.array([2]), choices.num_neighbours)[:, 0]
         every = itertools.product(*map(range, lows, lows + counts))
         expected = [list(other) for other in every if (other != values).sum() == 1]
         assert sorted(choices.values(near, np.int32).tolist()) == expected

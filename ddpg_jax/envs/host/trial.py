@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from ddpg_jax.buffers.transitions import is_sound
+from ddpg_jax.buffers.transitions import is_valid
 from ddpg_jax.envs import validity
 from ddpg_jax.envs.host.simulators import ObservationReader, Simulator, scalar
 from ddpg_jax.envs.protocol import Observation, Specs
@@ -55,7 +55,7 @@ class Trial:
         obs, (next_obs, reward, is_over) = self._obs, self._step(self._random_action())
         self._steps.append((obs, next_obs, reward))
         self._obs = next_obs
-        if is_over or not (is_sound(next_obs).all() and is_sound(reward)):
+        if is_over or not (is_valid(next_obs).all() and is_valid(reward)):
             self.restart()
 
     def restart(self) -> None:
