@@ -30,7 +30,7 @@ def differences(
     if competed and any(_without(new, old) for _, old, new in _axes(stored, asked)):
         yield "its members competed, so none can be added"
     for name in stored.space.keys() ^ asked.space.keys():
-        yield f"{name} was {'swept and after is not' if name in stored.space else 'not swept'}"
+        yield f"{name} was {'swept and now is not' if name in stored.space else 'not swept'}"
 
     first_shape = (*stored.earlier_shapes, stored.shape)[0]
     needed = dict(zip([*stored.space, "env", "seeds"], first_shape, strict=True))
