@@ -1,6 +1,7 @@
 """The package's errors, and helpers for their messages."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,11 +44,13 @@ class SimulatorError(RuntimeError):
         self.evaluations: list[dict[str, Any]] = []
 
 
-def missing_extra(what: str, extra: str) -> InputError:
-    """Returns the error for a feature whose optional dependencies are not installed."""
-    return InputError(
-        f"{what} needs the extra '{extra}'. In ddpg_jax's checkout, run: pip install '.[{extra}]'"
-    )
+def require_extra(package: str, what: str, extra: str) -> None:
+    """Raises `InputError` unless `package` is installed. `what` needs it, and `extra` has it."""
+    if not importlib.util.find_spec(package):
+        raise InputError(
+            f"{what} needs the extra '{extra}'. In ddpg_jax's checkout, run: "
+            f"pip install '.[{extra}]'"
+        )
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:

@@ -1,11 +1,10 @@
 """The libraries whose environments can be given by name. Each is imported only when needed."""
 
 import importlib
-import importlib.util
 from types import ModuleType
 from typing import NamedTuple
 
-from ddpg_jax.errors import missing_extra
+from ddpg_jax.errors import require_extra
 
 
 class Library(NamedTuple):
@@ -26,14 +25,9 @@ class Library(NamedTuple):
     extra: str
     base: str | None = None
 
-    @property
-    def is_installed(self) -> bool:
-        return importlib.util.find_spec(self.package) is not None
-
     def adapter(self) -> ModuleType:
         """Imports the adapter module, or raises an error that says how to install the library."""
-        if not self.is_installed:
-            raise missing_extra(f"A {self.name} environment", self.extra)
+        require_extra(self.package, f"A {self.name} environment", self.extra)
         package = "ddpg_jax.envs" if self.base else "ddpg_jax.envs.host"
         return importlib.import_module(f"{package}.{self.name}")
 

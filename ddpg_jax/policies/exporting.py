@@ -1,6 +1,5 @@
 """Exporting a policy as one file that includes its observation normaliser and action bounds."""
 
-import importlib.util
 import os
 from pathlib import Path
 from typing import Literal, get_args
@@ -8,7 +7,7 @@ from typing import Literal, get_args
 from flax import linen as nn
 
 from ddpg_jax.algorithm.policy import Policy
-from ddpg_jax.errors import InputError, missing_extra, unknown_name
+from ddpg_jax.errors import InputError, require_extra, unknown_name
 from ddpg_jax.runs.storage import files, policies
 
 Format = Literal["onnx", "safetensors"]
@@ -36,8 +35,7 @@ def export(policy: Policy, file: str | os.PathLike[str], format: Format | None =
         raise InputError(f"The format is {format}, but the file is named {path.name}.")
     if (format or suffix) == "safetensors":
         return files.write(path, policies.serialized(policy))
-    if not importlib.util.find_spec("onnx"):
-        raise missing_extra("Exporting to ONNX", "onnx")
+    require_extra("onnx", "Exporting to ONNX", "onnx")
     from ddpg_jax.policies.onnx import model_of
 
     return files.write(path, model_of(policy).SerializeToString())

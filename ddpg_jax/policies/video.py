@@ -1,7 +1,6 @@
 """Recording one episode of a policy as a video."""
 
 import contextlib
-import importlib.util
 import itertools
 import math
 import os
@@ -16,7 +15,7 @@ from ddpg_jax import envs
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.backends.programs import as_libraries_expect
 from ddpg_jax.backends.types import PRNGKey
-from ddpg_jax.errors import InputError, missing_extra
+from ddpg_jax.errors import InputError, require_extra
 from ddpg_jax.policies import playing
 from ddpg_jax.policies.scripted import Script
 from ddpg_jax.runs.storage import files
@@ -47,8 +46,8 @@ def record(
     write = {".gif": _write_gif, ".mp4": _write_mp4}.get(path.suffix.lower())
     if write is None:
         raise InputError(f"A video's name must end in .gif or .mp4, got {path.name}.")
-    if write is _write_mp4 and not importlib.util.find_spec("av"):
-        raise missing_extra("An .mp4, unlike a .gif,", "video")
+    if write is _write_mp4:
+        require_extra("av", "An .mp4, unlike a .gif,", "video")
     task, fps = playing.task_for(env, policy, env_params, env_ranges), 1 / env.env.step_seconds
     stride = math.ceil(fps / _MAX_FPS - 1e-6)
     with contextlib.closing(playing.render_episode(env, task, policy, seed)) as renders:

@@ -14,7 +14,7 @@ from ddpg_jax.envs.host.probe import numeric_defaults, probe
 from ddpg_jax.envs.host.simulators import RawEnv
 from ddpg_jax.envs.params import Overrides
 from ddpg_jax.envs.static_env import StaticEnv
-from ddpg_jax.errors import InputError, missing_extra, unknown_name
+from ddpg_jax.errors import InputError, require_extra, unknown_name
 
 # Gymnasium registers these families whether or not they can run.
 _REQUIRED_PACKAGES = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "Box2D"}
@@ -36,7 +36,7 @@ def names() -> list[str]:
 def named(name: str) -> StaticEnv:
     """Makes and probes the Gymnasium environment of this name."""
     if name in gymnasium.registry and _missing_package(gymnasium.registry[name]) == "mujoco":
-        raise missing_extra(f"gymnasium:{name}", "gymnasium")
+        require_extra("mujoco", f"gymnasium:{name}", "gymnasium")
     make = functools.partial(gymnasium.make, name, disable_env_checker=True)
     with OpenEnvs() as open_envs:
         try:

@@ -1,7 +1,6 @@
 """Optimisers that propose trials from the scores so far: Optuna's, or any other."""
 
 import dataclasses
-import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -9,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ddpg_jax.config.settings import identity, shown
-from ddpg_jax.errors import InputError, missing_extra
+from ddpg_jax.errors import InputError, require_extra
 from ddpg_jax.results import stats
 from ddpg_jax.results.runs import Runs
 from ddpg_jax.runs.axes import Setting, check_size
@@ -38,8 +37,7 @@ class AskAndTell(Method):
         super().__init__(search)
         self._optimizer: Optimizer = optimizer
         if search.method == "optuna":
-            if not importlib.util.find_spec("optuna"):
-                raise missing_extra("The method optuna", "optuna")
+            require_extra("optuna", "The method optuna", "optuna")
             self._optimizer = _Study(search, None)
         elif hasattr(optimizer, "add_trial"):
             self._optimizer = _Study(search, optimizer)
@@ -115,9 +113,8 @@ class _Study:
     def ask(self, count: int) -> Sequence[Trial]:
         import optuna
 
-        if (
-            self._is_built_in
-        ):  # Seeded afresh, so that a resumed search asks what this one would have.
+        if self._is_built_in:
+            # Seeded afresh, so that a resumed search asks what this one would have.
             seed = (self._search.seed * 1_000_003 + len(self._study.trials)) % 2**32
             # Trials in a batch know of each other, or they would all go to one place.
             self._study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import importlib.util
 import itertools
 import queue
 import threading
@@ -15,7 +14,7 @@ import numpy as np
 from jaxtyping import Shaped
 
 from ddpg_jax.backends.signals import WAKE_SECONDS
-from ddpg_jax.errors import missing_extra
+from ddpg_jax.errors import require_extra
 
 _LEDGER = "logged.txt"
 
@@ -59,8 +58,7 @@ class Feed:
 
     def __init__(self, library: str, *args: object) -> None:
         """`args` are those of that library's `Tracker`."""
-        if not importlib.util.find_spec(library):
-            raise missing_extra(f"Logging to {library}", library)
+        require_extra(library, f"Logging to {library}", library)
         self._curves: queue.SimpleQueue[Curve | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, args=(library, args), daemon=True)
 
