@@ -23,10 +23,9 @@ from ddpg_jax.algorithm import learner
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import loops, programs, signals
 from ddpg_jax.backends.keys import Purpose
-from ddpg_jax.backends.types import PyTree
+from ddpg_jax.backends.types import Jitted, PyTree
 from ddpg_jax.buffers.replay import Replay
 from ddpg_jax.buffers.transitions import Transition
-from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv, single_instance_reason
 from ddpg_jax.envs.host.pool import Owner, Pool
 from ddpg_jax.envs.params import Variation
@@ -75,13 +74,13 @@ class HostPopulation(Population):
         rows = Collected.blank(task, config.num_envs)
         state = agent.init.eval_shape(env, capacity, *self.example)
         shapes = state, rows, obs[: playing_at_once(task, len(obs))], Tally.start(obs).scores
-        state, rows, playing, scores = self.placement.wave_shapes(shapes)
+        state, rows, obs, scores = self.placement.wave_shapes(shapes)
         with ThreadPoolExecutor(2) as pool:  # Each compiles while this thread traces the next.
-            turn = pool.submit(jitted.turn.lower(env, members, state, rows, clock).compile)
+            step = pool.submit(jitted.turn.lower(env, clock, members, state, rows).compile)
             init = pool.submit(jitted.init.lower(env, capacity, members).compile)
-            greedy = pool.submit(jitted.greedy.lower(env, members, state.learner, playing).compile)
-            score = pool.submit(jitted.evaluate.lower(env, members, state, scores, clock).compile)
-        return Programs(init.result(), turn.result(), greedy.result(), score.result())
+            act = pool.submit(jitted.greedy.lower(env, None, members, state.learner, obs).compile)
+            score = pool.submit(jitted.evaluate.lower(env, clock, members, state, scores).compile)
+        return Programs(init.result(), step.result(), act.result(), score.result())
 
 
 class HostWave(Wave):
@@ -159,19 +158,19 @@ class HostWave(Wave):
         """Learns from the collected `rows` if `steps` is 1, and returns the next actions."""
         clock = np.array(self._schedule.row(self.step, self.step + steps), np.uint32)
         by_member = rows.reshape(len(self._gamma), self._schedule.num_envs, -1)
-        self.state, actions = self._programs.turn(self._members, self.state, by_member, clock)
+        self.state, actions = self._programs.turn(clock, self._members, self.state, by_member)
         self.step += steps
         return np.asarray(actions).reshape(len(rows), -1)
 
     def _evaluate(self) -> History:
-        act = functools.partial(self._programs.greedy, self._members, self.state.learner)
+        act = functools.partial(self._programs.greedy, None, self._members, self.state.learner)
         when = Purpose.EVALUATE, self.step
         if self._takes_turns:
             self._collecting.close()
         with self._using(self._playing) as pool:
             scores = host_rollout.play(pool, act, self._config.eval_episodes, *when, self._gamma)
         clock = np.array(self._schedule.row(self.step, self.step), np.uint32)
-        evaluation = self._programs.evaluate(self._members, self.state, scores, clock)
+        evaluation = self._programs.evaluate(clock, self._members, self.state, scores)
         return self._record(jax.tree.map(lambda x: np.asarray(x)[:, None], evaluation), [self.step])
 
     def _resume_episodes(self) -> _Actions:
@@ -226,36 +225,26 @@ _cut = jax.jit(jax.vmap(Replay.truncate, (0, None, 0)), donate_argnums=0)
 @programs.few_programs
 def _jitted(placement: Placement, _key: Hashable) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
-    jit = functools.partial(placement.jit, static_argnums=0)
 
-    def over_members(
-        function: Callable[..., PyTree], env: StaticEnv, inputs: PyTree, clock: Array | None = None
-    ) -> PyTree:
-        def for_one(inputs: PyTree, clock: Array | None) -> PyTree:
-            (config, root), *arrays = inputs
-            return function(env, config, root, *arrays, clock if clock is None else Span.of(clock))
+    def jit(function: Callable[..., PyTree], **settings: Any) -> Jitted:
+        """Jits a function of one member's arrays for a whole wave, which shares the clock."""
 
-        return placement.map_members(for_one)(inputs, clock)
+        @functools.wraps(function)
+        def over_members(env: StaticEnv, clock: Array | None, *arrays: PyTree) -> PyTree:
+            mapped = placement.map_members(lambda own, clock: function(env, clock, *own))
+            return mapped(arrays, clock)
 
-    def turn(env: StaticEnv, members: Member, state: PyTree, rows: Array, clock: Array) -> PyTree:
-        return over_members(_turn, env, (members, state, rows), clock)
+        return placement.jit(over_members, static_argnums=0, **settings)
 
-    def greedy(env: StaticEnv, members: Member, learned: PyTree, obs: Array) -> Array:
-        return over_members(_greedy, env, (members, learned, obs))
-
-    def evaluate(
-        env: StaticEnv, members: Member, state: PyTree, scores: Scores, clock: Array
-    ) -> Evaluation:
-        return over_members(_evaluate, env, (members, state, scores), clock)
-
-    return Programs(jit_init(placement), jit(turn, donate_argnums=2), jit(greedy), jit(evaluate))
+    return Programs(jit_init(placement), jit(turn, donate_argnums=3), jit(greedy), jit(evaluate))
 
 
 @retrace_if_changed
-def _turn(
-    env: StaticEnv, config: Config, root: Array, state: AgentState, rows: Array, span: Span
+def turn(
+    env: StaticEnv, clock: Array, member: Member, state: AgentState, rows: Array
 ) -> tuple[AgentState, Float[Array, "envs action"]]:
-    """Finishes the step that `rows` come from, if `span` has one, and begins the next."""
+    """Finishes the step that `rows` come from, if `clock` spans one, and begins the next."""
+    (config, root), span = member, Span.of(clock)
     task, capacity = Task.of(env, config), state.replay.capacity
 
     def context_at(index: Array) -> tuple[StepContext, agent.Draws]:
@@ -278,13 +267,15 @@ def _turn(
 
 @jax.named_scope("evaluation")
 @retrace_if_changed
-def _greedy(
-    env: StaticEnv, config: Config, _root: Array, learned: LearnerState, obs: Array, _span: None
+def greedy(
+    env: StaticEnv, _clock: None, member: Member, learned: LearnerState, obs: Array
 ) -> Float[Array, "episodes action"]:
-    return Task.of(env, config).to_env_action(learner.choose(config, learned, obs))
+    """Chooses actions without noise, within the environment's bounds."""
+    return Task.of(env, member.config).to_env_action(learner.choose(member.config, learned, obs))
 
 
-def _evaluate(
-    env: StaticEnv, config: Config, root: Array, state: AgentState, scores: Scores, span: Span
+def evaluate(
+    env: StaticEnv, clock: Array, member: Member, state: AgentState, scores: Scores
 ) -> Evaluation:
-    return evaluation.evaluate(env, config, root, state, span, scores)
+    """Evaluates a member whose episodes the host has played."""
+    return evaluation.evaluate(env, *member, state, Span.of(clock), scores)
