@@ -1,6 +1,7 @@
-"""What `train` returns."""
+"""What `train` returns, and saving that as a run folder with one member."""
 
 import dataclasses
+import math
 import os
 from typing import Any
 
@@ -10,15 +11,28 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Shaped
 
 from ddpg_jax import envs
+from ddpg_jax.agent import agent, custom_parts
 from ddpg_jax.agent.agent import TrainState
 from ddpg_jax.agent.evaluation import Evaluation
 from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.backends import keys, programs
+from ddpg_jax.backends.devices import available_devices
 from ddpg_jax.backends.kernels.shapes import Tiling
 from ddpg_jax.buffers.transitions import Transition
 from ddpg_jax.config.config import Config
-from ddpg_jax.errors import InputError
-from ddpg_jax.runs.storage.single_run import save_one
+from ddpg_jax.envs.description import describe, observe
+from ddpg_jax.envs.params import Variation
+from ddpg_jax.errors import FolderError, InputError
+from ddpg_jax.population import snapshot
+from ddpg_jax.population.machines import Machines
+from ddpg_jax.population.placement import Placement, layout_of
+from ddpg_jax.population.snapshot import History
+from ddpg_jax.runs.plan import Plan
+from ddpg_jax.runs.storage import folder
+from ddpg_jax.runs.storage.checkpoints import Checkpoints, Saver
+from ddpg_jax.runs.storage.manifest import Manifest
+from ddpg_jax.runs.storage.results import Cost, Results, rows_of
+from ddpg_jax.runs.storage.writer import Writer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,13 +104,43 @@ class Result(struct.PyTreeNode):
         if programs.is_traced(self):
             raise InputError("Save a result after `jit` or `vmap` has returned it, not inside.")
         self.policy.check_one_agent()
+        path, manifest = folder.path_of(out), self._manifest(keep_state)
+        folder.is_used(path)  # Refuses another's folder before a lock is put in it.
+        with folder.locked(path):
+            stored, results = folder.read(path) if folder.is_used(path) else (None, Results())
+            checkpoints = Checkpoints(path)
+            # The same save again may go on from one that was cut short.
+            has_work = len(results.table["member"]) or checkpoints.of(0)
+            if stored and (has_work or stored.plan.as_json() != manifest.plan.as_json()):
+                raise FolderError(f"{path} already holds a run. Choose a new or empty folder.")
+            manifest.write(path)
+            checkpoints.clear_leftovers()
+            writer, (history, policies) = Writer(path, 1, results, checkpoints, 0), self._as_wave()
+            if keep_state:
+                saver = Saver(checkpoints.root, checkpoints.next_number, 1, checkpoints.add)
+                state = snapshot.take_one(self.state, history)
+                saver.save([0], state, manifest.layouts.get("0"), final=True)
+            writer.add([0], rows_of([0], history, [history["step"].max()]), policies)
+            writer.commit(Cost())
+
+    def _manifest(self, keep_state: bool) -> Manifest:
+        """Describes the run as a sweep with one member."""
         origin, config = self._origin, Config(**dict(self._origin.settings), **self._numbers)
-        diverged = np.zeros(len(origin.steps), bool)
+        (name,), env = envs.by_name(origin.env), envs.resolve(origin.env)
+        seed = keys.seed_of(self._root)
+        plan = dataclasses.replace(Plan.of([name], config, {}, 1), seeds=(seed,))
+        prepared = agent.prepare(env, config)
+        env = custom_parts.keyed(env, prepared)
+        described = {name: describe(origin.env, env, observe(env, Variation.of(prepared)))}
+        placed = Placement(tuple(available_devices()[:1]), 1, False, origin.tiling)
+        layouts = {"0": layout_of(placed)} if origin.tiling else {}
+        parts = {"0": custom_parts.record(env, prepared)} if config.custom_parts() else {}
+        manifest = Manifest(plan, described, keep_state, layouts, sealed=origin.sealed, parts=parts)
+        return manifest.with_machine(Machines(placed.devices, math.inf).name)
+
+    def _as_wave(self) -> tuple[History, Policy]:
+        """Returns the evaluations and the policy, each with a first axis for one member."""
+        diverged = np.zeros(len(self.steps), bool)
         diverged[-1] = self.diverged
         history = Evaluation(self.returns, self.metrics, diverged).columns() | {"step": self.steps}
-        history, stacked = jax.tree.map(lambda x: np.asarray(x)[None], (history, self.policy))
-        state = self.state if keep_state else None
-        seed = keys.seed_of(self._root)
-        save_one(
-            out, origin.env, config, seed, history, stacked, state, origin.sealed, origin.tiling
-        )
+        return jax.tree.map(lambda x: np.asarray(x)[None], (history, self.policy))
