@@ -28,9 +28,8 @@ from ddpg_jax.runs.storage import folder as run_folder
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Results
 from ddpg_jax.sweeps import cluster, multiprocess, tracking
-from ddpg_jax.sweeps.engine import Engine
 from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS, Options
-from ddpg_jax.sweeps.search import finals, stages
+from ddpg_jax.sweeps.search import finals, pbt, stages
 from ddpg_jax.sweeps.search.method import Method
 from ddpg_jax.sweeps.sweeper import Sweeper
 
@@ -162,7 +161,7 @@ def _run(options: Options, folder: Path | None, plan: Plan, method: Method | Non
     options = dataclasses.replace(options, resources=resources)
     if not options.processes.rank:
         return _lead(options, folder, plan, method)
-    multiprocess.follow(options, plan, method.engine if method else Engine)
+    multiprocess.follow(options, plan, pbt.follower)
     if folder is None or options.dry_run:
         return Runs(Manifest(plan), Results(), None)
     runs = load(folder)

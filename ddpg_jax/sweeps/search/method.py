@@ -2,8 +2,6 @@
 
 from ddpg_jax.runs.plan import TRIAL, Plan, Trial
 from ddpg_jax.runs.search_spec import Search
-from ddpg_jax.sweeps.engine import Engine
-from ddpg_jax.sweeps.events import Listener
 from ddpg_jax.sweeps.search.random_trials import distinct, draw
 from ddpg_jax.sweeps.sweeper import Sweeper
 from ddpg_jax.sweeps.work import Work
@@ -33,10 +31,6 @@ class Method:
     def run(self, sweeper: Sweeper, plan: Plan) -> bool:
         """Trains the trials. Returns whether it finished, which a callback can prevent."""
         return sweeper.train(self.first_work(sweeper))
-
-    def engine(self, work: Work, listener: Listener) -> Engine:
-        """Returns the engine with which the other processes train what the leader sends."""
-        return Engine(work, listener)
 
     def outline(self, plan: Plan) -> list[str]:
         """Returns sentences for a dry run, on what follows the first work."""
