@@ -29,7 +29,7 @@ from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Results
 from ddpg_jax.sweeps import cluster, multiprocess, tracking
 from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS, Options
-from ddpg_jax.sweeps.search import finals, pbt, stages
+from ddpg_jax.sweeps.search import pbt, stages
 from ddpg_jax.sweeps.search.method import Method
 from ddpg_jax.sweeps.sweeper import Sweeper
 
@@ -126,13 +126,13 @@ def replay(
     with cluster.process_group().next_topic() as processes:
         listed = axes.seed_list(seeds)
         if np.ndim(seeds) == 0:
-            listed = finals.fresh_seeds(runs.plan, 3, len(listed))
+            listed = stages.fresh_seeds(runs.plan, 3, len(listed))
         resolved = {name: runs.environment(name, env) for name in runs.plan.envs}
         names = {name: runs.manifest.environments[name]["registered_as"] for name in resolved}
         env_sources = names if env is None else resolved
         options = Options(env_sources=env_sources, envs=resolved, processes=processes, quiet=quiet)
         folder = None if out is None else run_folder.path_of(out)
-        return _run(options, folder, finals.plan_for(runs, [runs.winner], listed), None)
+        return _run(options, folder, stages.plan_for(runs, [runs.winner], listed), None)
 
 
 def _parse_arguments(

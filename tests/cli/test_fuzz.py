@@ -25,7 +25,6 @@ import ddpg_jax as dj
 from ddpg_jax.backends import programs
 from ddpg_jax.cli import sweepfile
 from ddpg_jax.runs.plan import Plan
-from ddpg_jax.sweeps.search import random_trials
 from ddpg_jax.sweeps.sweep import _parse_arguments
 
 SWEEP_FILES = sorted((TESTS.parent / "examples").glob("*.yaml"))
@@ -67,7 +66,7 @@ def test_a_mangled_sweep_file_is_read_or_refused_by_name(source, tmp_path):
         try:
             _, plan, method = _parse_arguments(**{"search": None} | given)
             search = method and method.search
-            trials = random_trials.extremes(search) if search and search.ranges else [{}]
+            trials = method.extremes(search) if search and search.ranges else [{}]
             plan.with_trials(trials).configuration(0)
             outcomes.add("read")
         except dj.InputError:

@@ -1,6 +1,12 @@
-"""The stages of a search: the trials, the finalists and the winner. Each resumes on its own."""
+"""The stages of a search: the trials, the finalists and the winner. Each resumes on its own.
+
+The best of several noisy scores is biased upwards, on fresh seeds too. So the seeds that choose the
+winner are not those that estimate its return.
+"""
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +14,12 @@ import numpy as np
 from ddpg_jax.errors import counted
 from ddpg_jax.results.runs import STAGES, Runs
 from ddpg_jax.runs import growth
-from ddpg_jax.runs.plan import Plan
+from ddpg_jax.runs.axes import MOST_MEMBERS
+from ddpg_jax.runs.plan import TRIAL, Plan
 from ddpg_jax.runs.search_spec import Search
-from ddpg_jax.sweeps.search import finals, random_trials
 from ddpg_jax.sweeps.search.ask_tell import AskAndTell
 from ddpg_jax.sweeps.search.halving import Halving
-from ddpg_jax.sweeps.search.method import Method
+from ddpg_jax.sweeps.search.method import Method, distinct, extremes
 from ddpg_jax.sweeps.search.pbt import PopulationBased
 from ddpg_jax.sweeps.sweeper import Sweeper
 
@@ -33,7 +39,7 @@ def run(sweeper: Sweeper, grid: Plan, method: Method) -> Runs:
     plan = dataclasses.replace(grid, search=search)
     if search.ranges:
         # Checked without the folder, so that an invalid end of a range is refused, drawn or not.
-        Sweeper(sweeper.options, None).set_plan(plan.with_trials(random_trials.extremes(search)))
+        Sweeper(sweeper.options, None).set_plan(plan.with_trials(extremes(search)))
         if stored:
             stored.check_search(sweeper.folder, search)
     plan = method.prepare(sweeper, plan)
@@ -58,13 +64,27 @@ def _with_stage(root: Sweeper, runs: Runs, number: int, chosen: list[int], seeds
     """Trains the `chosen` configurations as a stage, which keeps what earlier calls trained."""
     name = STAGES[number - 1]
     folder: Path | None = root.folder and root.folder / name
-    plan = finals.plan_for(runs, chosen, finals.fresh_seeds(runs.plan, number, seeds))
+    plan = plan_for(runs, chosen, fresh_seeds(runs.plan, number, seeds))
     with Sweeper(root.options, folder, name) as sweeper:
         if sweeper.stored:
             plan = growth.grown(sweeper.stored.plan.with_parts(plan.parts()), plan)
         sweeper.set_plan(plan)
         sweeper.train(sweeper.work())
         return dataclasses.replace(runs, _stages=runs.stages | {name: sweeper.runs})
+
+
+def plan_for(runs: Runs, configurations: Sequence[int], seeds: Sequence[int]) -> Plan:
+    """Returns a plan that trains these configurations again, each by its schedule if it had one."""
+    plan, trials = runs.plan, tuple(distinct(map(runs.plan.as_trial, configurations)))
+    grid = Plan(plan.envs, plan.config, plan.presets, {TRIAL: trials}, tuple(seeds))
+    return dataclasses.replace(grid, earlier_steps=plan.earlier_steps)
+
+
+def fresh_seeds(plan: Plan, stage: int, count: int) -> list[int]:
+    """Returns seeds that neither the plan, any count of seeds nor another stage uses."""
+    used = set(plan.seeds)
+    unused = (seed for seed in itertools.count(2 * stage * MOST_MEMBERS) if seed not in used)
+    return list(itertools.islice(unused, count))
 
 
 def _outline(plan: Plan, method: Method) -> str:
