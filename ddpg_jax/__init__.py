@@ -1,8 +1,7 @@
 """DDPG and its family, compiled end to end in JAX, for one agent or thousands."""
 
 from ddpg_jax.agent.agent import TrainState
-from ddpg_jax.agent.buffer import Buffer
-from ddpg_jax.agent.custom_loop import prefill, specs_of
+from ddpg_jax.agent.custom_loop import Buffer, prefill, specs_of
 from ddpg_jax.agent.env_check import check
 from ddpg_jax.algorithm import learner, losses, networks
 from ddpg_jax.algorithm.policy import Policy

@@ -20,7 +20,7 @@ from flax import struct
 from jaxtyping import Array, Float, UInt32
 
 from ddpg_jax.agent import rollout, update_schedule
-from ddpg_jax.agent.reset_cache import ResetCache
+from ddpg_jax.agent.rollout import ResetCache
 from ddpg_jax.algorithm import learner, noise, sampling
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys, loops

@@ -1,26 +1,85 @@
-"""Helpers for a custom training loop, and for starting a run from logged data."""
+"""For a custom training loop: its replay buffer and specs. Also starting a run from logged data."""
 
 from collections.abc import Mapping
+from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 from ddpg_jax import envs
 from ddpg_jax.agent import agent, custom_parts
 from ddpg_jax.agent.agent import TrainState
-from ddpg_jax.agent.buffer import Buffer
 from ddpg_jax.agent.schedule import Schedule
-from ddpg_jax.algorithm import learner
+from ddpg_jax.algorithm import learner, sampling
+from ddpg_jax.algorithm.losses import Info
+from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys, programs
 from ddpg_jax.backends.types import PRNGKey, PyTree
-from ddpg_jax.buffers.replay import Cursor
-from ddpg_jax.buffers.transitions import Outcome, Transition
+from ddpg_jax.buffers.replay import Cursor, Replay
+from ddpg_jax.buffers.transitions import Batch, Outcome, Transition
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.bijectors import AffineBijector
+from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import BoundedArraySpec
+
+
+class Buffer(struct.PyTreeNode):
+    """A replay buffer that keeps the newest transitions.
+
+    It is a pytree, and its methods are pure: they return a new buffer. Under `jax.lax.scan` it is
+    updated in place.
+    """
+
+    replay: Replay
+    cursor: Cursor
+    actions: Packing = struct.field(pytree_node=False)
+
+    @classmethod
+    def empty(cls, config: Config, state: LearnerState) -> Self:
+        """Returns a buffer for `config.buffer_size` transitions of the shapes in `state`."""
+        sizes = config.num_envs, state.observations.size, state.actions.size
+        capacity = Schedule.capacity_for(config, config.buffer_size)
+        replay = Replay.empty(capacity, *sizes, config.priority_exponent is not None)
+        return cls(replay, Cursor(jnp.int32(0), jnp.int32(0)), state.actions)
+
+    def add(self, transitions: Transition) -> Self:
+        """Adds one vector step `[envs]`, or a stack of them `[steps, envs]`."""
+        replay = self.replay
+        transitions.check(replay.num_envs, replay.obs_size, replay.action_size)
+        if transitions.reward.ndim == 1:
+            cursor = self.cursor.advance(replay.num_envs, replay.capacity)
+            return self.replace(replay=replay.add(self.cursor, transitions), cursor=cursor)
+        if transitions.reward.size > replay.capacity:
+            raise InputError(
+                f"These {transitions.reward.size:,} transitions do not fit in a buffer_size of "
+                f"{replay.capacity:,}."
+            )
+        return jax.lax.scan(lambda buffer, step: (buffer.add(step), None), self, transitions)[0]
+
+    def sample(
+        self, config: Config, key: int | PRNGKey, state: LearnerState | None = None
+    ) -> Batch:
+        """Samples `config.batch_size` n-step transitions, with the noise that an update needs.
+
+        Args:
+            config: Gives the batch size, `n_step`, `gamma` and the settings of prioritised replay.
+            key: A PRNG key or an integer seed.
+            state: With discrete actions, a window ends before one that this learner would not take.
+        """
+        if not isinstance(self.cursor.filled, jax.core.Tracer) and not int(self.cursor.filled):
+            raise InputError("The buffer is empty. Add transitions before sampling.")
+        words = keys.words(keys.wrap(keys.root(key)), *sampling.shapes(config, self.actions))
+        draws = sampling.draws(config, self.replay.capacity, *words)
+        return sampling.sample(config, self.replay, self.cursor, draws, state)
+
+    def reprioritize(self, config: Config, batch: Batch, info: Info) -> Self:
+        """Sets priorities from the `info` that `update` returned. Uniform replay ignores it."""
+        return self.replace(replay=sampling.reprioritize(config, self.replay, batch, info))
 
 
 def specs_of(
