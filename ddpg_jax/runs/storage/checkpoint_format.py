@@ -1,12 +1,17 @@
 """One checkpoint: the whole state of some members, of which any few can be read on their own."""
 
 import dataclasses
+import functools
 import itertools
+import logging
 import shutil
+import threading
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import jax
 import numpy as np
 import safetensors.numpy
 
@@ -15,13 +20,16 @@ from ddpg_jax.buffers.replay import Cursor
 from ddpg_jax.population import snapshot
 from ddpg_jax.population.placement import Layout
 from ddpg_jax.population.snapshot import Snapshot
-from ddpg_jax.runs.storage import files, orbax_reader
+from ddpg_jax.runs.storage import files
 
 _INDEX = "checkpoint.json"
 _HISTORY = "history/"
 _CHECKSUMS = "crc32"
 _LAST_WITH_ORBAX = 2
 _LAST_WITHOUT_EXTREMES = 3
+
+# Orbax numbers its operations in a global counter.
+_orbax_lock = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,7 +79,7 @@ class Checkpoint:
     def read(self, members: Sequence[int]) -> Snapshot:
         """Reads some of its members. Iterating over `replay` can still find damage."""
         version, header = files.read_versioned(self.path / _INDEX)
-        read_part = _read_part if version > _LAST_WITH_ORBAX else orbax_reader.read
+        read_part = _read_part if version > _LAST_WITH_ORBAX else _read_orbax_part
         row = {member: index for index, member in enumerate(self.members)}
         rows = [row[member] for member in members]
 
@@ -155,3 +163,34 @@ def _read_part(path: Path, index: dict[str, Any], rows: Sequence[int]) -> dict[s
         name: x.view(entry["dtype"]).reshape(len(rows), *entry["shape"][1:])
         for (name, entry), x in zip(index.items(), stored, strict=True)
     }
+
+
+def _read_orbax_part(
+    path: Path, index: dict[str, Any], rows: Sequence[int]
+) -> dict[str, np.ndarray]:
+    """Like `_read_part`, for formats 1 and 2, in which a part is an Orbax checkpoint."""
+    with _orbax_lock:
+        # Finding no log handler, Orbax would install one, and print each error that it raises.
+        logging.root.addHandler(silent := logging.NullHandler())
+        try:
+            tree = _orbax_checkpointer().restore(path)
+        finally:
+            logging.root.removeHandler(silent)
+    arrays = {}
+    for i, (name, entry) in enumerate(index.items()):
+        # Orbax cannot hold an empty array.
+        array = tree[str(i)] if all(entry["shape"]) else np.zeros(entry["shape"], entry["dtype"])
+        if zlib.crc32(array.ravel().view(np.uint8).data) != entry["crc32"]:
+            raise ValueError(f"{name} fails its checksum")
+        arrays[name] = array[rows]
+    return arrays
+
+
+@functools.cache
+def _orbax_checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # Slow to import.
+
+    # Each process reads its own waves, where Orbax would wait for all to read one.
+    process = jax.process_index()
+    alone = {"multiprocessing_options": ocp.options.MultiprocessingOptions(process, {process})}
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**alone), **alone)

@@ -107,14 +107,10 @@ def _checksum(content: Json) -> int:
     return zlib.crc32(json.dumps(content).encode())
 
 
-class NewerFormatError(FolderError):
-    """A file from a newer version. It is not damaged, and must be left as it is."""
-
-
 def check_version(path: Path, version: int) -> None:
-    """Refuses a file whose format is newer than this version reads."""
+    """Refuses a file in a newer format. It is not damaged, and must be left as it is."""
     if version > VERSION:
-        raise NewerFormatError(
+        raise FolderError(
             f"{path} has format version {version}, and this ddpg-jax reads up to {VERSION}. "
             f"Upgrade ddpg-jax."
         )
@@ -129,7 +125,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turns errors while reading `path` into a `DamagedError` that names it."""
     try:
         yield
-    except (DamagedError, NewerFormatError, MemoryError):
+    except (FolderError, MemoryError):
         raise
     except Exception as error:  # Each format's library has errors of its own.
         cause = f"it lacks {error}" if isinstance(error, KeyError) else _cause(error)

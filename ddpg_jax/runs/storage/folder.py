@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ddpg_jax.errors import FolderError
-from ddpg_jax.runs.storage import files, table
+from ddpg_jax.runs.storage import files
 from ddpg_jax.runs.storage.manifest import MANIFEST_NAME, Manifest
-from ddpg_jax.runs.storage.results import Results
+from ddpg_jax.runs.storage.results import TABLE_NAME, Results
 
 _LOCK, _LEASE = ".lock", ".lease"
 # Some cluster file systems are mounted without `flock`.
@@ -35,10 +35,10 @@ def read(folder: Path) -> tuple[Manifest, Results]:
     """Reads a run folder, which a sweep may be writing meanwhile."""
     # In this order, because a writer adds members to the plan before it adds their results.
     try:
-        results = table.read(folder)
+        results = Results.read(folder)
     finally:  # An error in the manifest takes precedence.
         manifest = Manifest.read(folder)
-    with files.reading(folder / table.NAME):
+    with files.reading(folder / TABLE_NAME):
         members = results.table["member"]
         if len(members) and not 0 <= members.min() <= members.max() < len(manifest.plan):
             raise ValueError(f"it has members that {MANIFEST_NAME} does not")

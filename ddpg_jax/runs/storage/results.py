@@ -1,8 +1,13 @@
-"""The table of results, with a row per member and evaluation. Rows are only ever added."""
+"""The table of results, with a row per member and evaluation. Rows are only ever added.
+
+A member counts as finished once its rows are in the folder's `results.parquet`.
+"""
 
 import dataclasses
 import functools
+import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +15,7 @@ from jaxtyping import Float, Int, Shaped
 
 from ddpg_jax.agent.evaluation import score
 from ddpg_jax.population.snapshot import History
+from ddpg_jax.runs.storage import files
 
 Table = dict[str, Shaped[np.ndarray, " rows"]]
 
@@ -21,6 +27,9 @@ _EMPTY = {
     "diverged": bool,
     "policy_file": int,
 }
+
+TABLE_NAME = "results.parquet"
+_KEY = b"ddpg_jax"
 
 
 class Cost(NamedTuple):
@@ -93,6 +102,32 @@ class Results:
         scores, done = np.full(len(rows), np.nan), rows[rows >= 0]
         scores[rows >= 0] = score(self.returns[done], self.table["diverged"][done])
         return scores
+
+    def write(self, folder: Path) -> None:
+        """Replaces a folder's table of results, atomically."""
+        import pyarrow as pa  # Slow to import.
+        import pyarrow.parquet as pq
+
+        header = json.dumps({"format_version": files.VERSION, "cost": self.cost._asdict()})
+        table, sink = pa.table(self.table, metadata={_KEY: header}), pa.BufferOutputStream()
+        pq.write_table(table, sink, use_dictionary=["leg", "step"], write_page_checksum=True)
+        files.write(folder / TABLE_NAME, memoryview(sink.getvalue()))
+
+    @staticmethod
+    def read(folder: Path) -> "Results":
+        """Reads a folder's table of results, which is empty if no member has finished."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        if not (path := folder / TABLE_NAME).exists():
+            return Results()
+        with files.reading(path):
+            source = pa.BufferReader(path.read_bytes())
+            table = pq.ParquetFile(source, page_checksum_verification=True).read(use_threads=False)
+            header = json.loads(table.schema.metadata[_KEY])
+            files.check_version(path, header["format_version"])
+            names = dict.fromkeys([*table.column_names, *Results().table])
+            return Results({name: table[name].to_numpy() for name in names}, Cost(**header["cost"]))
 
 
 def rows_of(members: Sequence[int], history: History, leg_ends: Sequence[int]) -> Table:

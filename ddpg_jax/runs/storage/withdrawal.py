@@ -10,10 +10,10 @@ import numpy as np
 
 from ddpg_jax.runs import growth
 from ddpg_jax.runs.plan import Plan
-from ddpg_jax.runs.storage import checkpoints, files, policies, table
+from ddpg_jax.runs.storage import checkpoints, files, policies
 from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
 from ddpg_jax.runs.storage.manifest import MANIFEST_NAME, Manifest
-from ddpg_jax.runs.storage.results import Results
+from ddpg_jax.runs.storage.results import TABLE_NAME, Results
 
 
 class Withdrawal(NamedTuple):
@@ -53,7 +53,7 @@ class Withdrawal(NamedTuple):
         with files.writing(aside):
             shutil.rmtree(partial, ignore_errors=True)
             (partial / checkpoints.NAME).mkdir(parents=True)
-            for path in filter(Path.exists, (folder / MANIFEST_NAME, folder / table.NAME)):
+            for path in filter(Path.exists, (folder / MANIFEST_NAME, folder / TABLE_NAME)):
                 shutil.copy(path, partial)
             if (folder / policies.NAME).exists():
                 shutil.copytree(folder / policies.NAME, partial / policies.NAME)
@@ -63,7 +63,7 @@ class Withdrawal(NamedTuple):
                     path.replace(aside / checkpoints.NAME / path.name)
             for path in filter(Path.exists, (aside / checkpoints.NAME, folder / checkpoints.NAME)):
                 files.sync(path)
-        table.write(folder, self.results)
+        self.results.write(folder)
         self.manifest.write(folder)
         return aside
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ddpg_jax.algorithm.policy import Policy
-from ddpg_jax.runs.storage import policies, table
+from ddpg_jax.runs.storage import policies
 from ddpg_jax.runs.storage.checkpoints import Checkpoints
 from ddpg_jax.runs.storage.results import Cost, Results, Table, joined
 
@@ -75,7 +75,7 @@ class Writer:
                 finished += [member for wave in members for member in wave]
             results = self.results.extended(tables, cost)
             if self.folder:
-                table.write(self.folder, results)
+                results.write(self.folder)
             self.results, self._leg[finished] = results, self._last_leg
             self.prune(finished)
 
