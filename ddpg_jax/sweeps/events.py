@@ -8,12 +8,14 @@ import contextlib
 import queue
 import threading
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.population.snapshot import History
+from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
 from ddpg_jax.runs.storage.checkpoints import Saver
 from ddpg_jax.sweeps.cluster import HungUp, ProcessGroup, messaging
 
@@ -127,8 +129,9 @@ class Listener(abc.ABC):
 class Relay(Listener):
     """The listener of a process other than the leader, to which it sends events in batches."""
 
-    def __init__(self, processes: ProcessGroup, saver: Saver | None) -> None:
-        super().__init__(processes, saver)
+    def __init__(self, processes: ProcessGroup, root: Path, first_checkpoint: int) -> None:
+        first = first_checkpoint + processes.rank
+        super().__init__(processes, Saver(root, first, processes.size, self._report_saved))
         self._waiting = queue.SimpleQueue[Event]()  # Even a signal handler can add to this kind.
 
     def handle(self, event: Event) -> None:
@@ -156,3 +159,6 @@ class Relay(Listener):
             if batch or is_last:
                 named = [[type(event).__name__, event] for event in batch]
                 self.processes.send(0, [named, is_last])
+
+    def _report_saved(self, checkpoint: Checkpoint) -> None:
+        self.handle(Saved(checkpoint.as_message()))

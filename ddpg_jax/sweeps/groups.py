@@ -17,7 +17,6 @@ from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm import learner
 from ddpg_jax.backends import keys, programs
 from ddpg_jax.backends.kernels.shapes import Tiling
-from ddpg_jax.backends.types import JaxDevice
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.settings import identity
 from ddpg_jax.envs import StaticEnv, is_hosted, single_instance_reason
@@ -27,6 +26,7 @@ from ddpg_jax.errors import InputError
 from ddpg_jax.population.device_wave import DevicePopulation
 from ddpg_jax.population.footprint import Footprint
 from ddpg_jax.population.host_wave import HostPopulation
+from ddpg_jax.population.machines import Machines
 from ddpg_jax.population.placement import Layout, Placement, placed_as, should_tune
 from ddpg_jax.population.wave import Member, Population
 from ddpg_jax.runs.plan import Plan
@@ -130,26 +130,19 @@ class Group:
         return self.example.program_key(self.env, self.schedule), placement
 
     def place(
-        self,
-        count: int,
-        total: int,
-        devices: Sequence[JaxDevice],
-        free: float,
-        layout: Layout | None,
-        choose: TilingChooser,
+        self, count: int, total: int, on: Machines, layout: Layout | None, choose: TilingChooser
     ) -> Placement:
         """Chooses how to place the group's members.
 
         Args:
             count: How many of its members this process is to train.
             total: How many members of all groups this process is to train.
-            devices: The devices to use.
-            free: The free bytes of the host, or of each accelerator.
+            on: The devices to use, and their free memory.
             layout: How a resumed group was placed. That is kept if it fits, since another placement
                 would round differently.
             choose: Picks the kernels.
         """
-        size, config, platform = self.footprint, self.example.config, devices[0].platform
+        size, config, devices, free = self.footprint, self.example.config, on.devices, on.free
         size.check_fits(free)
         if layout and layout["device"] == devices[0].device_kind:
             kept = placed_as(layout, devices)
@@ -157,7 +150,7 @@ class Group:
                 is_as_asked = config.kernels in ("auto", "fused" if kept.tiling else "xla")
                 return kept if is_as_asked else dataclasses.replace(kept, tiling=choose(self, kept))
         fitting = max(math.floor(min(SHARE_OF_MEMORY * free / size.total, 2**40)), 1)
-        tuned = should_tune(config, total, platform)
+        tuned = should_tune(config, total, devices[0].platform)
         at_once = 1 if single_instance_reason(self.env) else count
         placed = Placement.choose(config, at_once, devices, fitting, tuned)
         return dataclasses.replace(placed, tiling=choose(self, placed))

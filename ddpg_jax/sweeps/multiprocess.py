@@ -13,13 +13,11 @@ from ddpg_jax.population.machines import Resources
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.search_spec import Search
 from ddpg_jax.runs.storage import checkpoints
-from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
-from ddpg_jax.runs.storage.checkpoints import Checkpoints, Saver
+from ddpg_jax.runs.storage.checkpoints import Checkpoints
 from ddpg_jax.runs.storage.manifest import MANIFEST_NAME, Manifest
-from ddpg_jax.sweeps import events
 from ddpg_jax.sweeps.cluster import HungUp, ProcessGroup
 from ddpg_jax.sweeps.engine import Engine
-from ddpg_jax.sweeps.events import Listener
+from ddpg_jax.sweeps.events import Listener, Relay
 from ddpg_jax.sweeps.groups import grouped
 from ddpg_jax.sweeps.options import Options
 from ddpg_jax.sweeps.work import Work
@@ -76,17 +74,7 @@ def follow(options: Options, plan: Plan, engine: Callable[[Work, Listener], Engi
                 groups = grouped(stored.plan, options.envs)
                 options.with_code_recorded(stored, groups, folder)  # This machine's may differ.
                 work = Work.from_message(message, folder, groups)
-                engine(work, _relay(processes, folder, first_checkpoint)).run()
-
-
-def _relay(processes: ProcessGroup, folder: Path, first_checkpoint: int) -> events.Relay:
-    def on_saved(checkpoint: Checkpoint) -> None:
-        relay.handle(events.Saved(checkpoint.as_message()))
-
-    first = first_checkpoint + processes.rank
-    saver = Saver(folder / checkpoints.NAME, first, processes.size, on_saved)
-    relay = events.Relay(processes, saver)
-    return relay
+                engine(work, Relay(processes, folder / checkpoints.NAME, first_checkpoint)).run()
 
 
 def _wait_to_see(folder: Path) -> None:

@@ -5,7 +5,6 @@ import datetime
 import threading
 import time
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 from jaxtyping import Float
@@ -16,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ddpg_jax.results import stats
-from ddpg_jax.runs.plan import Plan
+from ddpg_jax.sweeps.work import Work
 
 _SECONDS_BETWEEN_LINES = 5.0
 _LEADERS = 3
@@ -40,38 +39,28 @@ class Messages(Console):
 class Progress:
     """A live bar on a terminal, and occasional plain lines anywhere else."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        scores: Float[np.ndarray, " members"],
-        steps: int,
-        quiet: bool,
-        members: int,
-    ) -> None:
-        """`scores` has each member's final score, or NaN. `steps` and `members` are still to do."""
-        self._plan, self._steps, self._quiet = plan, steps, quiet
+    def __init__(self, work: Work, scores: Float[np.ndarray, " members"], quiet: bool) -> None:
+        """`scores` has each member's final score, or NaN if it is unfinished."""
+        self._plan, self._steps, self._quiet = work.plan, work.steps, quiet
         self._scores, self._finished = scores.copy(), ~np.isnan(scores)
-        self._total = self._finished.sum() + members
+        self._total = self._finished.sum() + len(work.members)
         self._console = Messages(quiet)
         self._done = self._updates = 0
         self._started, self._next_line = 0.0, np.inf
-        self._lock, self._exits = threading.Lock(), contextlib.ExitStack()
+        self._lock = threading.Lock()
         self._is_live = not quiet and self._console.is_terminal and self._console.is_interactive
 
-    def __enter__(self) -> Self:
-        if self._is_live:
-            live = Live(
-                console=self._console,
-                get_renderable=self._render,
-                refresh_per_second=2,
-                transient=True,
-                redirect_stdout=False,
-            )
-            self._exits.enter_context(live)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._exits.close()
+    def showing(self) -> contextlib.AbstractContextManager[object]:
+        """Returns a context in which a terminal shows the bar."""
+        if not self._is_live:
+            return contextlib.nullcontext()
+        return Live(
+            console=self._console,
+            get_renderable=self._render,
+            refresh_per_second=2,
+            transient=True,
+            redirect_stdout=False,
+        )
 
     def say(self, message: str) -> None:
         """Prints a line above the bar."""

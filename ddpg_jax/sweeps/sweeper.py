@@ -123,8 +123,7 @@ class Sweeper:
     def train(self, work: Work, engine: Callable[[Work, Listener], Engine] = Engine) -> bool:
         """Does the work. Returns whether all of it was done, which a callback can prevent."""
         plan, options = work.plan, self.options
-        scores = self._results.scores(len(plan), work.leg)
-        progress = Progress(plan, scores, work.steps, options.quiet, len(work.members))
+        progress = Progress(work, self._results.scores(len(plan), work.leg), options.quiet)
         writer = self._begin(work, progress)
         manifest = self.runs.manifest
         curves = Curves(options.feeds, manifest, self.stage or "member")
@@ -135,7 +134,7 @@ class Sweeper:
                 if options.profile and not self._has_trained and self.stage in (None, "search"):
                     progress.say(profiling.record(work.jobs[0], options.profile))
                 sent = multiprocess.dispatch(options.processes, work, manifest, self._checkpoints)
-                with progress, sent as processes:
+                with progress.showing(), sent as processes:
                     recorder = Recorder(processes, work, writer, progress, self._callback(), curves)
                     engine(work, recorder).run()
         finally:

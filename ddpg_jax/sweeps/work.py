@@ -103,7 +103,7 @@ class Work:
             for paused, steps, members in self._by_start(left, stored):
                 layout = paused[0].layout if paused and keeps_layouts else layouts.get(name)
                 count = math.ceil(len(members) / processes)
-                placed = group.place(count, total, machines.devices, machines.free, layout, choose)
+                placed = group.place(count, total, machines, layout, choose)
                 jobs = by_program[group.program(placed)]  # Together, as few programs stay cached.
                 # Waves finish and pause whole, so a resumed sweep cuts the same ones again.
                 for first in range(0, len(members), placed.wave_size):

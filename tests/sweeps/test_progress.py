@@ -1,9 +1,12 @@
+from unittest import mock
+
 import numpy as np
 from toys import TINY, Slider, sweep
 
 import ddpg_jax as dj
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.sweeps import progress
+from ddpg_jax.sweeps.work import Work
 
 
 def show(monkeypatch, capsys):
@@ -11,7 +14,9 @@ def show(monkeypatch, capsys):
     now = [100.0]
     monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
     plan = Plan.of(["[red]a", "b"], TINY, {"tau": [0.1, 0.2]}, 1)
-    with progress.Progress(plan, np.full(4, np.nan), 1000, quiet=False, members=4) as shown:
+    work = mock.Mock(Work, plan=plan, steps=1000, members=range(4))
+    shown = progress.Progress(work, np.full(4, np.nan), quiet=False)
+    with shown.showing():
         shown.add_steps(0, 0)
         shown.set_scores([0, 1, 2], np.array([-7, -np.inf, -5]))
         shown.add_members([0, 1, 2])
