@@ -50,7 +50,7 @@ class Buffer(struct.PyTreeNode):
     def add(self, transitions: Transition) -> Self:
         """Adds one vector step `[envs]`, or a stack of them `[steps, envs]`."""
         replay = self.replay
-        transitions.check(replay.num_envs, replay.obs_size, replay.action_size)
+        transitions.check(replay.num_envs, replay.obs_size, self.actions.size)
         if transitions.reward.ndim == 1:
             cursor = self.cursor.advance(replay.num_envs, replay.capacity)
             return self.replace(replay=replay.add(self.cursor, transitions), cursor=cursor)
@@ -73,7 +73,7 @@ class Buffer(struct.PyTreeNode):
         """
         if not isinstance(self.cursor.filled, jax.core.Tracer) and not int(self.cursor.filled):
             raise InputError("The buffer is empty. Add transitions before sampling.")
-        words = keys.words(keys.wrap(keys.root(key)), *sampling.shapes(config, self.actions))
+        words = keys.words(keys.key_of(key), *sampling.shapes(config, self.actions))
         draws = sampling.draws(config, self.replay.capacity, *words)
         return sampling.sample(config, self.replay, self.cursor, draws, state)
 

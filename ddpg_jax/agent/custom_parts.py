@@ -22,7 +22,7 @@ from ddpg_jax.backends import behaviour, digests, keys, programs
 from ddpg_jax.backends.digests import Record
 from ddpg_jax.backends.fingerprints import Fingerprint, traced
 from ddpg_jax.backends.jax_internals import without_dead_code
-from ddpg_jax.backends.types import Params, PRNGKey, PyTree
+from ddpg_jax.backends.types import Params, PyTree
 from ddpg_jax.buffers.transitions import Batch
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
@@ -123,9 +123,9 @@ def _outputs(task: Task, config: Config) -> dict[str, PyTree]:
         outputs["optimizer: actor"] = _optimizer_steps(config, actor, config.actor_lr)
         outputs["optimizer: critic"] = _optimizer_steps(config, critic, config.critic_lr)
     if not isinstance(config.noise, str):
-        process, values = noise.init(config, _fixed(noise_shape), _key(1)), []
+        process, values = noise.init(config, _fixed(noise_shape), keys.key_of(1)), []
         for step in range(3):
-            process, value = noise.step(config, process, _fixed(noise_shape), _key(2 + step))
+            process, value = noise.step(config, process, _fixed(noise_shape), keys.key_of(2 + step))
             values.append(value)
         outputs["noise: values"] = values
     metrics = None if config.metrics is None else config.metrics(config, state, batch)
@@ -162,13 +162,9 @@ def _batch(config: Config, state: LearnerState) -> Batch:
         rows=jnp.arange(size, dtype=jnp.uint32),
         importance=None if config.priority_exponent is None else abs(importance),
         noise=normal if normal.size else None,
-        key=_key(0),
+        key=keys.key_of(0),
         steps=jnp.float32(1000),
     )
-
-
-def _key(number: int) -> PRNGKey:
-    return keys.wrap(keys.root(number))
 
 
 def _fixed_weights(network: Network, salt: int) -> Network:

@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ddpg_jax import envs
-from ddpg_jax.backends import keys
+from ddpg_jax.backends.keys import key_of
 from ddpg_jax.backends.types import PRNGKey, PyTree
 from ddpg_jax.buffers.transitions import is_valid
 from ddpg_jax.envs import Step
 from ddpg_jax.envs.host import closing
 from ddpg_jax.envs.host.environment import HostEnvironment
 from ddpg_jax.envs.host.simulators import ObservationReader, scalar
-from ddpg_jax.envs.params import Variation
+from ddpg_jax.envs.params import Variation, flatten_params
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
 
@@ -61,7 +61,7 @@ def check(env: object) -> str:
         with _trying("when it was first made and tried"):
             raise error.__cause__ or error from None
     task, name = Task.from_input(env, Variation({}, {})), envs.class_name(env)
-    actions = np.asarray(task.action_spec.sample(_key(0), (_MOST_STEPS, _EPISODES)))
+    actions = np.asarray(task.action_spec.sample(key_of(0), (_MOST_STEPS, _EPISODES)))
     faults: list[str] = []
     notes: list[str] = []
     try:
@@ -80,19 +80,14 @@ def check(env: object) -> str:
     description = (
         f"{name} is ready to train. It is {kind}.\n"
         f"Observations: {task.observations}.\nActions: {task.action_spec}.\n"
-        f"Parameters: {', '.join(task.param_names) or 'none'}."
+        f"Parameters: {', '.join(flatten_params(task.params)) or 'none'}."
     )
     return "\nNote: ".join([description, *notes, *_notes(episodes)])
 
 
-def _key(seed: int) -> PRNGKey:
-    """Uses training's generator, as JAX's default may draw other numbers under `vmap`."""
-    return keys.wrap(keys.root(seed))
-
-
 def _on_device(task: Task, actions: np.ndarray, faults: list[str]) -> list[_Played]:
     """Plays a JAX environment with `actions` `[steps, episodes, ...]`, and adds to `faults`."""
-    keys = jax.random.split(_key(1), (_MOST_STEPS + 1, _EPISODES))
+    keys = jax.random.split(key_of(1), (_MOST_STEPS + 1, _EPISODES))
     with _trying("under jit"):
         start = jax.eval_shape(task.reset, keys[0, 0])  # Checks shapes as training does.
 

@@ -135,7 +135,7 @@ def init(
         rewards=RunningStatistics.empty(()) if scales_rewards else None,
         extremes=Extremes.empty(observations.size) if scales_obs or scales_rewards else None,
     )
-    actor_key, critic_key = jax.random.split(keys.wrap(keys.root(seed)))
+    actor_key, critic_key = jax.random.split(keys.key_of(seed))
     obs, action = (jnp.zeros((1, space.size), jnp.float32) for space in (observations, actions))
     actor_observations = observations.for_actor(config.actor_observation)
     actor_obs = observations.select(obs, actor_observations)

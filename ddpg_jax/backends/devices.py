@@ -1,7 +1,6 @@
 """The devices and CPU cores that this process may use."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from typing import Literal, get_args
@@ -50,9 +49,4 @@ def using_device(device: str | None) -> Iterator[None]:
 def cores() -> int:
     """Returns the number of CPU cores that this process may use, by its affinity and quotas."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([allowed or 1, *_cpu_quotas()])
-
-
-@functools.cache
-def _cpu_quotas() -> list[int]:
-    return list(cgroups.cpu_quotas())
+    return min([allowed or 1, *cgroups.cpu_quotas()])

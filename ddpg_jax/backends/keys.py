@@ -51,6 +51,11 @@ def root(seed: Any) -> KeyData:
     raise InputError(f"A seed is an integer from 0 to 2**32 - 1, or one PRNG key; got {seed!r}.")
 
 
+def key_of(seed: int | PRNGKey) -> PRNGKey:
+    """Returns a key of training's generator. JAX's default may draw other numbers under `vmap`."""
+    return wrap(root(seed))
+
+
 def seed_of(root: KeyData) -> int:
     """Returns a root as one integer. That of a split key can need all 64 bits."""
     high, low = map(int, root)

@@ -59,10 +59,6 @@ class Replay(struct.PyTreeNode):
         return cls(rows, priorities, num_envs, obs_size)
 
     @property
-    def action_size(self) -> int:
-        return self.rows.shape[-1] - 2 * self.obs_size - 2
-
-    @property
     def capacity(self) -> int:
         return self.rows.shape[-2]
 

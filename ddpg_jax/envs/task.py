@@ -14,7 +14,7 @@ from ddpg_jax.backends.programs import is_traced, is_under_jit, is_under_shard_m
 from ddpg_jax.backends.types import PRNGKey, PyTree
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import validity
-from ddpg_jax.envs.params import Overrides, Variation, flatten_params, override
+from ddpg_jax.envs.params import Overrides, Variation, override
 from ddpg_jax.envs.protocol import Environment, EnvParams, EnvState, Hosted, Observation, Step
 from ddpg_jax.envs.static_env import StaticEnv, read_specs, retrace_if_changed
 from ddpg_jax.errors import InputError
@@ -90,10 +90,6 @@ class Task:
     def bounds(self) -> AffineBijector:
         """The affine map from [-1, 1] onto the bounds of the flat action."""
         return AffineBijector(*flat_bounds(self.action_spec, self.actions.size))
-
-    @property
-    def param_names(self) -> list[str]:
-        return list(flatten_params(self.params))
 
     def to_env_action(self, action: Float[Array, "*batch action"]) -> Float[Array, "*batch action"]:
         """Maps an action in about [-1, 1] to a valid flat action, even if the actor has diverged.
@@ -187,7 +183,7 @@ def diagnose_first_steps(env: StaticEnv, task: Task) -> str | None:
         return None
     *observations, reward = jax.device_get(steps)
     obs, next_obs = map(task.observations.entries, observations)
-    return validity.diagnose(task.observations, validity.Steps(obs, next_obs, reward))
+    return validity.diagnose(task.observations, obs, next_obs, reward)
 
 
 @retrace_if_changed

@@ -1,6 +1,6 @@
 """Checks that an environment's first steps give valid data to learn from."""
 
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import Float
@@ -14,30 +14,24 @@ STEPS = 32
 _LARGE = 2.0**17
 
 
-class Steps(NamedTuple):
-    """Some transitions, whose observations are in float64, as `Packing.entries` gives them."""
-
-    obs: Float[np.ndarray, "steps entries"]
-    next_obs: Float[np.ndarray, "steps entries"]
-    reward: Float[np.ndarray, " steps"]
+_Entries: TypeAlias = Float[np.ndarray, "steps entries"]
 
 
-def diagnose(packing: Packing, steps: Steps) -> str | None:
-    """Returns why training could not learn from steps like these, or None if it could."""
-    is_invalid = ~(is_valid(steps.obs) & is_valid(steps.next_obs))
-    is_dropped = is_invalid.any(1) | ~is_valid(steps.reward)
-    if is_dropped.all():
-        return _always_dropped(packing, steps, is_invalid)
-    return _lost_in_float32(packing, steps.obs[~is_dropped], steps.next_obs[~is_dropped])
+def diagnose(packing: Packing, obs: _Entries, next_obs: _Entries, reward: np.ndarray) -> str | None:
+    """Returns why training could not learn from steps like these, or None if it could.
 
-
-def _always_dropped(packing: Packing, steps: Steps, is_invalid: np.ndarray) -> str:
-    """Names the reward or the entry of the observation that is invalid most often."""
+    The observations are in float64, as `Packing.entries` gives them.
+    """
+    is_invalid = ~(is_valid(obs) & is_valid(next_obs))
+    is_dropped = is_invalid.any(1) | ~is_valid(reward)
+    if not is_dropped.all():
+        return _lost_in_float32(packing, obs[~is_dropped], next_obs[~is_dropped])
+    # Name the reward or the entry of the observation that is invalid most often.
     entry = int(is_invalid.sum(0).argmax())
     name = packing.entry_name(entry)
-    values = np.where(is_valid(steps.obs[:, entry]), steps.next_obs[:, entry], steps.obs[:, entry])
-    if (~is_valid(steps.reward)).sum() > is_invalid[:, entry].sum():
-        name, values = "the reward", steps.reward
+    values = np.where(is_valid(obs[:, entry]), next_obs[:, entry], obs[:, entry])
+    if (~is_valid(reward)).sum() > is_invalid[:, entry].sum():
+        name, values = "the reward", reward
     bad = values[~is_valid(values)]
     return (
         f"Training would drop every step: {name} was {bad[0]:g} in {len(bad)} of the first "
@@ -46,7 +40,7 @@ def _always_dropped(packing: Packing, steps: Steps, is_invalid: np.ndarray) -> s
     )
 
 
-def _lost_in_float32(packing: Packing, obs: np.ndarray, next_obs: np.ndarray) -> str | None:
+def _lost_in_float32(packing: Packing, obs: _Entries, next_obs: _Entries) -> str | None:
     """Names an entry of the observation whose changes are too small for float32 to represent."""
     # An entry that is constant in a step may still differ between episodes.
     change = abs(np.where(next_obs != obs, next_obs, np.roll(obs, 1, 0)) - obs)

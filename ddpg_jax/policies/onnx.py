@@ -155,16 +155,14 @@ class _Graph:
                 indices = self.node("ArgMax", *inputs, axis=params["axes"][0], keepdims=0)
                 return self.cast(indices, out.dtype)
             case "dot_general":
-                return self._dot_general(
-                    inputs, [x.ndim for x in avals], params["dimension_numbers"]
-                )
+                return self._dot_general(inputs, avals, params["dimension_numbers"])
         raise InputError(
             f"This actor uses JAX's `{name}`, which has no translation to ONNX here. "
             f"Export it as safetensors."
         )
 
-    def _dot_general(self, inputs: list[_Value], ranks: list[int], dimensions: PyTree) -> str:
-        (left_rank, right_rank), (contracting, batch) = ranks, dimensions
+    def _dot_general(self, inputs: list[_Value], avals: list[Any], dimensions: PyTree) -> str:
+        (left_rank, right_rank), (contracting, batch) = (x.ndim for x in avals), dimensions
         is_last_with_first = tuple(map(tuple, contracting)) == ((left_rank - 1,), (0,))
         if is_last_with_first and not batch[0] and right_rank < 3:
             return self.node("MatMul", *inputs)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Shaped
 
 from ddpg_jax.agent.agent import AgentState, TrainState
 from ddpg_jax.buffers.priorities import Priorities
@@ -22,7 +22,6 @@ _PRIORITIES, _LARGEST = "priorities", "largest_priority"
 # Evaluation results by name: "step", "return", "diverged" and the metrics.
 History = dict[str, Shaped[np.ndarray, "members evals"]]
 _Block = Shaped[np.ndarray, "members rows width"]
-_Replay = Shaped[Array, "members capacity width"]
 
 
 class Snapshot(NamedTuple):
@@ -69,7 +68,7 @@ def take(state: TrainState, count: int, history: History) -> Snapshot:
         capacity = rows.shape[1]
         length = max(_BLOCK_BYTES * capacity // rows.nbytes, 1)
         for start in range(0, filled, length):
-            block = _read_rows(rows, np.int32(start), min(length, capacity - start))
+            block = _read_rows(rows, np.int32(start), min(length, capacity - start), 1)
             yield np.asarray(block)[:count, : filled - start]
 
     arrays = {name: np.array(_data(x))[:count] for name, x in _without_replay(state.agent).items()}
@@ -129,7 +128,7 @@ def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:
     state = jax.tree.unflatten(jax.tree.structure(_with_replay(blank, None, None)), leaves)
     start = 0
     for block in snapshot.replay:
-        rows = _write_rows(rows, placed(block), np.int32(start)).block_until_ready()
+        rows = _write_rows(rows, placed(block), np.int32(start), 1).block_until_ready()
         start += block.shape[1]
     if blank.replay.priorities is None:
         return _with_replay(state, rows, None)
@@ -139,16 +138,8 @@ def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:
 
 
 _trees = jax.jit(jax.vmap(Priorities.of))
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _read_rows(rows: _Replay, start: Int[Array, ""], length: int) -> Array:
-    return jax.lax.dynamic_slice_in_dim(rows, start, length, 1)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _write_rows(rows: _Replay, block: Array, start: Int[Array, ""]) -> _Replay:
-    return jax.lax.dynamic_update_slice_in_dim(rows, block, start, 1)
+_read_rows = jax.jit(jax.lax.dynamic_slice_in_dim, static_argnums=(2, 3))
+_write_rows = jax.jit(jax.lax.dynamic_update_slice_in_dim, static_argnums=3, donate_argnums=0)
 
 
 def _with_replay(state: AgentState, rows: Array | None, tree: Priorities | None) -> AgentState:

@@ -49,10 +49,6 @@ class Range:
             raise InputError(f"{name} has custom parts: list them, as a grid axis.")
         return cls(kind, values)
 
-    def as_given(self) -> dict[str, Any]:
-        """Returns the dict that `of` takes."""
-        return {self.kind: self.values}
-
     def from_unit(self, unit: float) -> Setting:
         """Maps a number in [0, 1] to a value: the quantile function of the range's distribution."""
         low, high = self.values[0], self.values[-1]

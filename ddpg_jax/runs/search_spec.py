@@ -81,7 +81,9 @@ class Search:
 
     def as_json(self) -> dict[str, Any]:
         """Returns the search as JSON values."""
-        return vars(self) | {"ranges": {name: x.as_given() for name, x in self.ranges.items()}}
+        return vars(self) | {
+            "ranges": {name: {x.kind: x.values} for name, x in self.ranges.items()}
+        }
 
     @property
     def asks(self) -> bool:

@@ -16,17 +16,15 @@ from jaxtyping import Array, Float, Real
 from ddpg_jax.backends.types import AnyArray, PyTree
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.choices import Choices
-from ddpg_jax.spaces.specs import (
-    BoundedArraySpec,
-    DiscreteSpec,
-    SpecTree,
-    check_action_spec,
-    is_float,
-)
+from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec, SpecTree, is_float, raveled_bounds
 
 # MuJoCo Playground's key for what a simulator knows, and a real robot's sensors would not.
 PRIVILEGED = "privileged_state"
 EVERY_KEY = "*"
+# Libraries write "unbounded" as float32's largest value, or as a half or so of it.
+_LARGEST_BOUND = 1e30
+# MuJoCo's mjMAXVAL, which dm_control gives an actuator that has no control range.
+_MUJOCO_UNBOUNDED = 1e10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +124,7 @@ class Packing:
     @classmethod
     def of_action(cls, spec: BoundedArraySpec) -> Self:
         """Builds the packing of an action, which is discrete unless its dtype is a float."""
-        check_action_spec(spec)
+        _check_action_spec(spec)
         return cls("action", (Part.of("action", spec, not is_float(spec.dtype)),))
 
     @property
@@ -239,4 +237,23 @@ class Packing:
         paths = ", ".join(part.path for part in self.parts)
         return InputError(
             f"The {self.name} is declared as {paths}, but is {jax.tree.structure(tree)}: {cause}"
+        )
+
+
+def _check_action_spec(spec: object) -> None:
+    """Raises an `InputError` unless the action is one array with finite bounds."""
+    if not isinstance(spec, BoundedArraySpec):
+        raise InputError(
+            f"The action must be one array, of floats or of integers, but is {spec}. "
+            f"Join its parts into one."
+        )
+    if spec.is_traced or not is_float(spec.dtype):
+        return
+    low, high = raveled_bounds(spec)
+    reach = np.maximum(abs(low), abs(high)).astype(np.float64)
+    for dimension in np.flatnonzero((reach > _LARGEST_BOUND) | (reach == _MUJOCO_UNBOUNDED)):
+        raise InputError(
+            f"Action dimension {dimension} is unbounded: [{low[dimension]}, {high[dimension]}]. "
+            f"The actor reaches its bounds through tanh, so give that dimension a finite "
+            f"minimum and maximum in the environment's action space."
         )

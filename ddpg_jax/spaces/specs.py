@@ -18,11 +18,6 @@ SpecTree: TypeAlias = PyTree
 # A number, an array or nested lists of numbers, in which None means that there is no bound.
 Bound: TypeAlias = ArrayLike | Sequence[Any] | None
 
-# Libraries write "unbounded" as float32's largest value, or as a half or so of it.
-_LARGEST_BOUND = 1e30
-# MuJoCo's mjMAXVAL, which dm_control gives an actuator that has no control range.
-_MUJOCO_UNBOUNDED = 1e10
-
 
 class BoundedArraySpec:
     """Describes an array of one shape and dtype, whose elements lie within inclusive bounds.
@@ -176,25 +171,6 @@ class DiscreteSpec(BoundedArraySpec):
         super().__init__(shape, dtype, minimum, maximum, name)
         if is_float(self.dtype):
             raise InputError(f"{self._label} is discrete, so it cannot have dtype {self.dtype}.")
-
-
-def check_action_spec(spec: object) -> None:
-    """Raises an `InputError` unless the action is one array with finite bounds."""
-    if not isinstance(spec, BoundedArraySpec):
-        raise InputError(
-            f"The action must be one array, of floats or of integers, but is {spec}. "
-            f"Join its parts into one."
-        )
-    if spec.is_traced or not is_float(spec.dtype):
-        return
-    low, high = raveled_bounds(spec)
-    reach = np.maximum(abs(low), abs(high)).astype(np.float64)
-    for dimension in np.flatnonzero((reach > _LARGEST_BOUND) | (reach == _MUJOCO_UNBOUNDED)):
-        raise InputError(
-            f"Action dimension {dimension} is unbounded: [{low[dimension]}, {high[dimension]}]. "
-            f"The actor reaches its bounds through tanh, so give that dimension a finite "
-            f"minimum and maximum in the environment's action space."
-        )
 
 
 def raveled_bounds(spec: BoundedArraySpec) -> list[np.ndarray]:

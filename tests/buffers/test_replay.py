@@ -17,7 +17,8 @@ windows = jax.jit(Replay.windows, static_argnames="n_step")
 
 @jax.jit
 def sample(config, replay, cursor):
-    actions = Packing.of_action(dj.BoundedArraySpec((replay.action_size,), np.float32, -1, 1))
+    size = replay.rows.shape[-1] - 2 * replay.obs_size - 2
+    actions = Packing.of_action(dj.BoundedArraySpec((size,), np.float32, -1, 1))
     return dj.Buffer(replay, cursor, actions).sample(config, jax.random.key(0))
 
 

@@ -1,3 +1,4 @@
+import functools
 import gc
 import itertools
 import os
@@ -185,7 +186,7 @@ def test_a_containers_or_jobs_limit_is_found(files, headroom, tmp_path):
 def test_the_count_of_cores_follows_a_cpu_quota(files, count, tmp_path, monkeypatch):
     write_cgroup_files(tmp_path, files)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(devices, "_cpu_quotas", lambda: cgroups.cpu_quotas(tmp_path))
+    monkeypatch.setattr(cgroups, "cpu_quotas", functools.partial(cgroups.cpu_quotas, tmp_path))
     assert devices.cores() == count
 
 

@@ -7,7 +7,6 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Self
 
 import psutil
 
@@ -19,7 +18,7 @@ _tracking_lock = threading.RLock()
 
 
 @dataclasses.dataclass
-class OpenEnvs:
+class OpenEnvs(contextlib.AbstractContextManager["OpenEnvs"]):
     """Environments that have to be closed. As a context manager, it closes them on exit.
 
     Attributes:
@@ -31,9 +30,6 @@ class OpenEnvs:
     thread: SimulatorThread = dataclasses.field(default_factory=SimulatorThread)
     envs: list[object] = dataclasses.field(default_factory=list)
     children: list[psutil.Process] = dataclasses.field(default_factory=list)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         close(self)

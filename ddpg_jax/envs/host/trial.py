@@ -13,7 +13,6 @@ from ddpg_jax.buffers.transitions import is_valid
 from ddpg_jax.envs import validity
 from ddpg_jax.envs.host.simulators import ObservationReader, Simulator, scalar
 from ddpg_jax.envs.protocol import Observation, Specs
-from ddpg_jax.envs.validity import Steps
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import is_float, raveled_bounds
@@ -71,8 +70,8 @@ class Trial:
         with ignoring_simulator_errors(), _preserving_global_rngs():
             while True:
                 self.take_step()
-                steps = Steps(*map(np.array, zip(*self._steps, strict=True)))
-                problem, count = validity.diagnose(self._reader.packing, steps), len(self._steps)
+                steps = map(np.array, zip(*self._steps, strict=True))
+                problem, count = validity.diagnose(self._reader.packing, *steps), len(self._steps)
                 has_seen_enough = count >= _MIN_STEPS or time.monotonic() > deadline
                 if count >= validity.STEPS or (has_seen_enough and not problem):
                     return problem
