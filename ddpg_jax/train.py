@@ -33,10 +33,15 @@ from ddpg_jax.config.config import TRACED_FIELDS, Config, or_default
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.population import kernel_choice, snapshot, tiled_vmap
-from ddpg_jax.population.footprint import Footprint
+from ddpg_jax.population.device_wave import SingleAgent, trained
 from ddpg_jax.population.host_wave import HostPopulation
-from ddpg_jax.population.placement import Placement, should_tune, tile_under_vmap, working_bytes
-from ddpg_jax.population.single_agent import SingleAgent, trained
+from ddpg_jax.population.placement import (
+    Footprint,
+    Placement,
+    should_tune,
+    tile_under_vmap,
+    working_bytes,
+)
 from ddpg_jax.population.wave import Member, history_rows
 from ddpg_jax.results.train_result import Origin, Result
 from ddpg_jax.spaces.bijectors import AffineBijector

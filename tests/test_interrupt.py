@@ -9,7 +9,7 @@ from host_toys import Walk
 from toys import TINY, Slider, assert_same_bits
 
 import ddpg_jax as dj
-from ddpg_jax.population import single_agent
+from ddpg_jax.population import device_wave
 
 
 def ctrl_c():
@@ -34,7 +34,7 @@ def test_ctrl_c_while_a_chunk_holds_the_state_waits_for_that_chunk(monkeypatch):
     monkeypatch.setattr(
         single_agent.ChunkPlanner, "next_chunk", lambda _, __, first, ___: ([], first + 5)
     )
-    monkeypatch.setattr(single_agent, "interval_table", interval_table)
+    monkeypatch.setattr(device_wave, "interval_table", interval_table)
     with pytest.raises(KeyboardInterrupt) as caught:
         dj.train(Slider(), TINY, 0)
     monkeypatch.undo()

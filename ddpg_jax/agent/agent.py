@@ -19,8 +19,9 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, UInt32
 
-from ddpg_jax.agent import rollout, update_schedule
+from ddpg_jax.agent import rollout
 from ddpg_jax.agent.rollout import ResetCache
+from ddpg_jax.agent.schedule import Updates, updates_at
 from ddpg_jax.algorithm import learner, noise, sampling
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys, loops
@@ -90,7 +91,7 @@ class StepContext(NamedTuple):
     step: Counter
     cursor: Cursor
     warming_up: Predicate
-    updates: update_schedule.Updates | None = None
+    updates: Updates | None = None
     is_taken: Predicate = True
 
 
@@ -207,7 +208,7 @@ def learn(
         return learner_state, buffer.priorities
 
     if context.updates is None:
-        first, count = update_schedule.updates_at(config, context.step)
+        first, count = updates_at(config, context.step)
         count = jnp.where(context.warming_up, 0, count)
         learner_state, priorities = jax.lax.fori_loop(
             0, count, lambda i, carry: update(learner.is_due_at(config, first + i), i, carry), carry

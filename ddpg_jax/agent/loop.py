@@ -12,10 +12,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from ddpg_jax.agent import agent, update_schedule
+from ddpg_jax.agent import agent
 from ddpg_jax.agent.agent import AgentState, Draws, StepContext
-from ddpg_jax.agent.schedule import Span
-from ddpg_jax.agent.update_schedule import Updates
+from ddpg_jax.agent.schedule import Span, Updates, update_cycle
 from ddpg_jax.algorithm import sampling
 from ddpg_jax.backends import loops, programs
 from ddpg_jax.buffers.replay import Cursor
@@ -64,7 +63,7 @@ def _fixed_cycle(env: StaticEnv, config: Config) -> list[Updates] | None:
     """
     if programs.platform() != "gpu" or env.env.costly_reset:
         return None
-    return update_schedule.cycle(config)
+    return update_cycle(config)
 
 
 def _cycles_in_block(most_steps: int, cycle: Sequence[Updates]) -> int:

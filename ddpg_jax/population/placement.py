@@ -1,14 +1,18 @@
-"""How a population is spread over the cores and devices at hand."""
+"""How a population is spread over the cores and devices at hand, and the memory that it takes."""
 
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
+from rich.filesize import decimal
 
+from ddpg_jax.agent.agent import AgentState
+from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm.networks import RESIDUAL_EXPANSION
 from ddpg_jax.backends import programs
 from ddpg_jax.backends.devices import cores
@@ -16,7 +20,7 @@ from ddpg_jax.backends.kernels import availability, perceptron
 from ddpg_jax.backends.kernels.shapes import Tiling
 from ddpg_jax.backends.types import JaxDevice, Jitted, PyTree
 from ddpg_jax.config.config import Config
-from ddpg_jax.errors import counted
+from ddpg_jax.errors import InputError, counted
 
 # The second-level cache of a recent core.
 _CACHE_BYTES = 2**20
@@ -156,6 +160,66 @@ def workers(waves: int, lanes: int) -> int:
     """
     counts = range(min(lanes, waves), waves + 1)
     return next(n for n in counts if not 0 < waves % n < lanes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """The memory that one member takes.
+
+    Attributes:
+        replay: The bytes of its replay buffer.
+        learner: The bytes of the rest of its state: networks, optimisers and environments.
+        working: An estimate of the temporary bytes of its updates and evaluations.
+        results: The bytes of its policy and its rows of results.
+        transitions: The capacity of its replay buffer.
+    """
+
+    replay: int
+    learner: int
+    working: int
+    results: int
+    transitions: int
+
+    @classmethod
+    def of(cls, config: Config, schedule: Schedule, shapes: AgentState) -> Self:
+        """Estimates it from the shapes of a member's state, as `eval_shape` gives them."""
+        replay, row = _bytes(shapes.replay), 4 * shapes.replay.rows.shape[1]
+        sampling = config.batch_size * (
+            row * (config.n_step + 4) + 4 * math.ceil(config.updates_per_step)
+        )
+        episode = 4 * _bytes(shapes.episodes) // config.num_envs + 8 * max(config.hidden)
+        acting = episode * max(config.num_envs, config.eval_episodes)
+        policy = _bytes((shapes.learner.actor.weights, shapes.learner.units))
+        results = policy + 64 * len(schedule.stops)
+        working = working_bytes(config) + _bytes(shapes.learner) // 4 + sampling + acting
+        return cls(replay, _bytes(shapes) - replay, working, results, schedule.capacity)
+
+    @property
+    def state(self) -> int:
+        """The bytes of its state, which is what a checkpoint holds."""
+        return self.replay + self.learner
+
+    @property
+    def total(self) -> int:
+        return self.state + self.working
+
+    def check_fits(self, free: float) -> None:
+        """Raises if one member needs more than `free` bytes.
+
+        Linux would grant the buffer, and then kill the process hours later as it fills.
+        """
+        if self.total > free:
+            raise InputError(
+                f"One member needs {decimal(self.total)} and only {decimal(int(free))} is free: "
+                f"{decimal(self.replay)} for {self.transitions:,} transitions "
+                f"(buffer_size), {decimal(self.learner)} for its networks and environments "
+                f"(hidden, num_envs) and {decimal(self.working)} to work in (batch_size, "
+                f"eval_episodes). Make one of those smaller."
+            )
+
+
+def _bytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def working_bytes(config: Config) -> int:

@@ -1,13 +1,15 @@
 """A wave is a batch of agents that train in the same compiled calls."""
 
 import abc
+import functools
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import UInt32
+from jaxtyping import Array, Int, UInt32
 
 from ddpg_jax.agent import agent
 from ddpg_jax.agent.agent import AgentState, TrainState
@@ -20,8 +22,8 @@ from ddpg_jax.backends.jax_internals import PerThread
 from ddpg_jax.backends.types import Jitted, PyTree
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import StaticEnv
-from ddpg_jax.population import rows, snapshot
-from ddpg_jax.population.placement import Placement
+from ddpg_jax.population import snapshot
+from ddpg_jax.population.placement import AXIS, Placement
 from ddpg_jax.population.snapshot import History, Snapshot
 
 # Long enough to hide the host's work between chunks, short enough for Ctrl-C and progress.
@@ -151,10 +153,10 @@ class Wave(AbstractContextManager["Wave"]):
         self._set_row(row, snapshot.restore(self._row(row), saved))
 
     def _row(self, row: int) -> AgentState:
-        return rows.read(self.population.placement, self.state, row)
+        return read_member(self.population.placement, self.state, row)
 
     def _set_row(self, row: int, state: AgentState) -> None:
-        self.state = rows.write(self.population.placement, self.state, row, state)
+        self.state = write_member(self.population.placement, self.state, row, state)
 
     def _train_state(self, state: AgentState) -> TrainState:
         steps = self.step * self._schedule.num_envs
@@ -197,3 +199,47 @@ def jit_init(placement: Placement) -> Jitted:
         return init_all(members, None)
 
     return placement.jit(init, static_argnums=(0, 1))
+
+
+def read_member(placement: Placement, wave: PyTree, row: int) -> PyTree:
+    """Returns one member of `wave`, with a first axis of length one, on its own device.
+
+    Plain indexing would first gather the whole wave, replay included, onto every device.
+    """
+    device = placement.devices[row // placement.tile]
+    per_device = row_reader(placement)(wave, np.int32(row % placement.tile))
+
+    def local(x: Array) -> Array:
+        return next(shard.data for shard in x.addressable_shards if shard.device == device)
+
+    return jax.tree.map(local, per_device)
+
+
+def write_member(placement: Placement, wave: PyTree, row: int, member: PyTree) -> PyTree:
+    """Returns `wave`, which is donated, with one row set to a `member` from `read_member`."""
+    everywhere = jax.NamedSharding(placement.sharding.mesh, jax.P())
+    return row_writer(placement)(wave, np.int32(row), jax.device_put(member, everywhere))
+
+
+@functools.cache
+def row_reader(placement: Placement) -> Jitted:
+    """Returns the jitted function that takes the same row from every device's tile."""
+
+    def read_row(tile: PyTree, row: Int[Array, ""]) -> PyTree:
+        return jax.tree.map(lambda x: x[row][None], tile)
+
+    return jax.jit(placement.on_each_device(read_row))
+
+
+@functools.cache
+def row_writer(placement: Placement) -> Jitted:
+    """Returns the jitted function that sets one row, on whichever device holds it."""
+
+    def write_row(tile: PyTree, update: tuple[Int[Array, ""], PyTree]) -> PyTree:
+        device, row = jnp.divmod(update[0], placement.tile)
+        # The other devices get an index that is out of range, and drop the write.
+        row = jnp.where(device == jax.lax.axis_index(AXIS), row, placement.tile)
+        return jax.tree.map(lambda x, new: x.at[row].set(new[0], mode="drop"), tile, update[1])
+
+    mapped = placement.on_each_device(write_row)
+    return jax.jit(lambda wave, row, member: mapped(wave, (row, member)), donate_argnums=0)

@@ -8,7 +8,7 @@ from concurrent import futures
 
 import jax
 
-from ddpg_jax.agent.update_schedule import updates_between
+from ddpg_jax.agent.schedule import updates_between
 from ddpg_jax.backends import memory, signals
 from ddpg_jax.backends.programs import MOST_PROGRAMS
 from ddpg_jax.backends.signals import WAKE_SECONDS

@@ -12,8 +12,8 @@ from toys import TINY, Slider, assert_close, assert_same_bits, slow
 
 import ddpg_jax as dj
 from ddpg_jax import envs
-from ddpg_jax.agent import agent, loop, update_schedule
-from ddpg_jax.agent.schedule import Schedule
+from ddpg_jax.agent import agent, loop
+from ddpg_jax.agent.schedule import Schedule, update_cycle
 from ddpg_jax.backends import keys, loops, programs
 from ddpg_jax.buffers.priorities import Priorities
 from ddpg_jax.config.presets import PRESETS
@@ -87,7 +87,7 @@ def test_nothing_inside_a_block_has_a_traced_length(preset):
 @pytest.mark.parametrize("delay", [1, 2])
 def test_a_cycle_repeats_the_updates_as_they_are_counted_one_by_one(ratio, delay):
     config = dj.Config(updates_per_step=float(Fraction(ratio)), policy_delay=delay)
-    cycle, owed, number = update_schedule.cycle(config), Fraction(0), 0
+    cycle, owed, number = update_cycle(config), Fraction(0), 0
     for step in range(3 * len(cycle)):
         owed, due = owed + Fraction(ratio), []
         while owed >= 1:
@@ -98,7 +98,7 @@ def test_a_cycle_repeats_the_updates_as_they_are_counted_one_by_one(ratio, delay
 
 @pytest.mark.parametrize("ratio", [0.37, 2**20])
 def test_a_cycle_that_would_be_slow_to_compile_is_not_written_out(ratio):
-    assert update_schedule.cycle(dj.Config(updates_per_step=ratio, policy_delay=3)) is None
+    assert update_cycle(dj.Config(updates_per_step=ratio, policy_delay=3)) is None
 
 
 @pytest.mark.parametrize(

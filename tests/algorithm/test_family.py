@@ -11,8 +11,8 @@ from toys import TINY, Bandit, Constant, Slider, assert_same_bits, stored, sweep
 
 import ddpg_jax as dj
 from ddpg_jax import envs
-from ddpg_jax.agent import agent, update_schedule
-from ddpg_jax.agent.schedule import Schedule
+from ddpg_jax.agent import agent
+from ddpg_jax.agent.schedule import Schedule, updates_at
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.counter import Counter
 from ddpg_jax.config.presets import PRESETS
@@ -163,7 +163,7 @@ def test_a_combination_that_makes_no_sense_is_refused_by_name(changes, message):
 def test_updates_are_numbered_without_gaps_even_past_2_to_the_32(ratio, delay):
     config, first = dj.Config(updates_per_step=ratio, policy_delay=delay), 2**32 - 20
     steps = Counter.at(first).plus(jax.numpy.arange(48))
-    numbers, counts = (np.broadcast_to(x, 48) for x in update_schedule.updates_at(config, steps))
+    numbers, counts = (np.broadcast_to(x, 48) for x in updates_at(config, steps))
     done = [math.floor(step * round(ratio * 12) / 12) for step in range(first, first + 49)]
     assert counts.tolist() == np.diff(done).tolist()
     assert (numbers % delay).tolist() == [count % delay for count in done[:-1]]
