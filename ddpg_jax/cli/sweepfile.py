@@ -17,8 +17,7 @@ from ddpg_jax.config.config import Config
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.runs import axes
 from ddpg_jax.runs.axes import Setting
-from ddpg_jax.runs.ranges import KINDS, Range
-from ddpg_jax.runs.search_spec import Search
+from ddpg_jax.runs.search_spec import KINDS, Range, Search
 
 MOST_BYTES = 2**20
 MOST_DEPTH = 16

@@ -10,8 +10,7 @@ from ddpg_jax.backends.jax_internals import is_under_transformation
 from ddpg_jax.envs.card_game import CardGame
 from ddpg_jax.envs.host import simulators
 from ddpg_jax.envs.host.closing import OpenEnvs
-from ddpg_jax.envs.host.environment import HostEnvironment
-from ddpg_jax.envs.host.probe import numeric_defaults, probe
+from ddpg_jax.envs.host.environment import HostEnvironment, numeric_defaults, probe
 from ddpg_jax.envs.host.thread import SimulatorThread
 from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES, descends_from
 from ddpg_jax.envs.protocol import Environment, Step

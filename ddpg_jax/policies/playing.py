@@ -1,9 +1,9 @@
-"""Evaluating a policy on fresh episodes, which no run has trained or been evaluated on."""
+"""Playing fresh episodes, which no run has seen, with a trained policy or a scripted one."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +13,25 @@ from jaxtyping import Array, Float
 from ddpg_jax import envs
 from ddpg_jax.agent import host_rollout, rollout
 from ddpg_jax.agent.host_rollout import playing_at_once
+from ddpg_jax.agent.rollout import Scores, Tally
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.counter import Counter
 from ddpg_jax.backends.keys import KeyData, Purpose
-from ddpg_jax.backends.types import AnyArray, PRNGKey
+from ddpg_jax.backends.types import AnyArray, PRNGKey, PyTree
 from ddpg_jax.config.fields import whole_number
 from ddpg_jax.envs import EnvLike, StaticEnv
 from ddpg_jax.envs.host.pool import Owner, Pool
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.protocol import EnvParams
+from ddpg_jax.envs.protocol import EnvParams, Observation
 from ddpg_jax.envs.static_env import retrace_if_changed
-from ddpg_jax.envs.task import Task, with_variation
+from ddpg_jax.envs.task import Episode, Task, with_variation
 from ddpg_jax.errors import InputError
-from ddpg_jax.policies import scripted
-from ddpg_jax.policies.scripted import Script
+from ddpg_jax.spaces.packing import Part
+
+# A user's function from one observation, as the environment gives it, to one action. It is called
+# from Python on one episode after another, so it may use `if`, NumPy and state of its own.
+Script: TypeAlias = Callable[[Observation], Any]
 
 
 def evaluate(
@@ -63,7 +67,7 @@ def evaluate(
     elif isinstance(policy, Policy):
         scores = _play(with_variation(env, task.variation), episodes, task.variation, policy, root)
     else:
-        scores = scripted.play(task, _key(root), policy, episodes)
+        scores = _play_script(task, _key(root), policy, episodes)
     return jnp.where(scores.broken, jnp.nan, scores.returns)
 
 
@@ -113,7 +117,7 @@ def _acting(env: StaticEnv, task: Task, policy: Policy | Script) -> Callable[[An
     """Returns a function from flat observations to flat actions that the task can take."""
     if isinstance(policy, Policy):
         return functools.partial(_env_action, env, task.variation, jax.device_put(policy))
-    return scripted.acting(task, policy)
+    return _script_acting(task, policy)
 
 
 def _key(root: KeyData) -> PRNGKey:
@@ -144,6 +148,60 @@ def _env_action(env: StaticEnv, variation: Variation, policy: Policy, obs: jax.A
 @retrace_if_changed
 def _play(
     env: StaticEnv, episodes: int, variation: Variation, policy: Policy, root: KeyData
-) -> rollout.Scores:
+) -> Scores:
     task, key = Task(env.env, variation), _key(root)
     return rollout.play(task, key, functools.partial(_unit_action, task, policy), episodes)
+
+
+def _script_acting(task: Task, script: Script) -> Callable[[AnyArray], np.ndarray]:
+    """Wraps a script as a function from a flat observation to a flat action within the bounds.
+
+    The observation may have leading axes of length one, which the action then has too.
+    """
+    structure, (part,) = jax.tree.structure(task.observation_spec), task.actions.parts
+    low, high = np.asarray(task.bounds.low), np.asarray(task.bounds.high)
+
+    def act(obs: Float[AnyArray, "*ones obs"]) -> Float[np.ndarray, "*ones action"]:
+        with np.errstate(invalid="ignore"):  # An invalid step may have NaN for an integer.
+            arrays = [x[()] for x in task.observations.split(np.ravel(obs))]
+        action = np.asarray(result := script(jax.tree.unflatten(structure, arrays)))
+        if action.dtype.kind in "biuf" and action.size == np.prod(part.shape):
+            flat = _flat(part, action)
+            if not np.isfinite(obs).all():  # Then the step is at fault, and not the script.
+                flat = np.where(np.isnan(flat), low / 2 + high / 2, flat)
+            if not np.isnan(flat).any():
+                return np.float32(flat.clip(low, high)).reshape(*obs.shape[:-1], -1)
+        raise InputError(f"The policy gave {result!r:.200}, but the action is {task.action_spec}.")
+
+    return act
+
+
+def _flat(part: Part, action: np.ndarray) -> Float[np.ndarray, " action"]:
+    """Flattens an action, with NaN for a discrete value that is not one of the choices."""
+    values = action.reshape(part.shape).astype(np.float64)
+    return part.flat(np.where(values % 1 == 0, values, np.nan) if part.choices else values, ())
+
+
+def _play_script(task: Task, key: PRNGKey, script: Script, count: int) -> Scores:
+    """Plays the same `count` episodes that `rollout.play` would for this key."""
+    (reset_key, step_key), act = jax.random.split(key), _script_acting(task, script)
+
+    @jax.jit
+    def reset(index: int) -> Episode:
+        return task.reset(jax.random.split(reset_key, count)[index])
+
+    @jax.jit
+    def step(index: int, episode: Episode, action: Float[Array, " action"]) -> PyTree:
+        step_keys = jax.random.split(jax.random.fold_in(step_key, episode.length), count)
+        return task.step(step_keys[index], episode, action)
+
+    def play_one(index: int) -> Scores:
+        episode = reset(index)
+        tally = Tally.start(obs := np.asarray(episode.obs)[None])
+        while tally.running[0]:
+            episode, *outcome = step(index, episode, act(obs[0]))
+            obs, reward, *ends = (np.asarray(x)[None] for x in (episode.obs, *outcome))
+            tally = tally.after(obs, reward, ends[0], ends[1], 1.0)
+        return tally.scores
+
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *map(play_one, range(count)))

@@ -17,7 +17,7 @@ from ddpg_jax.backends.programs import as_libraries_expect
 from ddpg_jax.backends.types import PRNGKey
 from ddpg_jax.errors import InputError, require_extra
 from ddpg_jax.policies import playing
-from ddpg_jax.policies.scripted import Script
+from ddpg_jax.policies.playing import Script
 from ddpg_jax.runs.storage import files
 
 # A GIF can go no faster.

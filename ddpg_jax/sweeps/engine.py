@@ -16,7 +16,7 @@ from ddpg_jax.errors import PeerError, SimulatorError, counted
 from ddpg_jax.population.placement import layout_of
 from ddpg_jax.population.snapshot import Snapshot
 from ddpg_jax.population.wave import Population, Wave
-from ddpg_jax.runs.storage import checkpoint_format
+from ddpg_jax.runs.storage import checkpoints
 from ddpg_jax.runs.storage.files import DamagedError
 from ddpg_jax.sweeps import events
 from ddpg_jax.sweeps.events import Listener
@@ -161,7 +161,7 @@ class Engine:
 
     def _resumed(self, population: Population, job: Job, start: int) -> Wave | None:
         try:
-            saved = checkpoint_format.read_wave(job.starts[start], job.members)
+            saved = checkpoints.read_wave(job.starts[start], job.members)
             return job.start(population, saved)
         except DamagedError as error:
             self._emit(events.Logged(f"{error} Going back to an earlier state."))

@@ -15,8 +15,7 @@ import numpy as np
 
 from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.population.snapshot import History
-from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
-from ddpg_jax.runs.storage.checkpoints import Saver
+from ddpg_jax.runs.storage.checkpoints import Checkpoint, Saver
 from ddpg_jax.sweeps.cluster import HungUp, ProcessGroup, messaging
 
 

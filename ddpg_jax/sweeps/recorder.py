@@ -13,8 +13,7 @@ from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.backends.types import PyTree
 from ddpg_jax.population.snapshot import History
 from ddpg_jax.population.wave import history_rows
-from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
-from ddpg_jax.runs.storage.checkpoints import Saver
+from ddpg_jax.runs.storage.checkpoints import Checkpoint, Saver
 from ddpg_jax.runs.storage.results import Cost, rows_of
 from ddpg_jax.runs.storage.writer import Writer
 from ddpg_jax.sweeps import events

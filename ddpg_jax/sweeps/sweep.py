@@ -22,8 +22,7 @@ from ddpg_jax.results import report
 from ddpg_jax.results.runs import Runs, load
 from ddpg_jax.runs import axes
 from ddpg_jax.runs.plan import Plan
-from ddpg_jax.runs.ranges import Range
-from ddpg_jax.runs.search_spec import Search
+from ddpg_jax.runs.search_spec import Range, Search
 from ddpg_jax.runs.storage import folder as run_folder
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Results

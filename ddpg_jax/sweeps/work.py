@@ -24,8 +24,7 @@ from ddpg_jax.population.placement import Layout, Placement, layout_of, placed_a
 from ddpg_jax.population.snapshot import Snapshot
 from ddpg_jax.population.wave import Population, Wave
 from ddpg_jax.runs.plan import Plan
-from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
-from ddpg_jax.runs.storage.checkpoints import Checkpoints
+from ddpg_jax.runs.storage.checkpoints import Checkpoint, Checkpoints
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.sweeps.groups import SHARE_OF_MEMORY, Group, TilingChooser
 

@@ -13,8 +13,7 @@ import ddpg_jax as dj
 from ddpg_jax.cli import printing
 from ddpg_jax.results import report, stats
 from ddpg_jax.results.report.findings import verdict
-from ddpg_jax.runs.ranges import Range
-from ddpg_jax.runs.search_spec import Search
+from ddpg_jax.runs.search_spec import Range, Search
 from ddpg_jax.runs.storage.results import Results, joined, rows_of
 from ddpg_jax.sweeps.search import pbt
 from ddpg_jax.sweeps.search.ask_tell import trial_scores

@@ -31,7 +31,7 @@ import ddpg_jax as dj
 from ddpg_jax.buffers.replay import Cursor
 from ddpg_jax.population import snapshot
 from ddpg_jax.runs.storage import folder as run_folder
-from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
+from ddpg_jax.runs.storage.checkpoints import Checkpoint
 
 ENV, SPACE = Slider(), {"tau": [0.01, 0.1]}
 

@@ -9,7 +9,7 @@ from toys import TINY, Slider, assert_close, assert_same_bits, assert_same_runs,
 
 import ddpg_jax as dj
 from ddpg_jax.population.placement import Placement
-from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
+from ddpg_jax.runs.storage.checkpoints import Checkpoint
 
 CONFIG = TINY.replace(evals=10)
 SPACE = {"actor_lr": {"log_uniform": [1e-6, 1e-2]}, "gamma": {"choice": [0.5, 0.9]}}

@@ -20,8 +20,7 @@ from ddpg_jax.results import stats
 from ddpg_jax.results.importance import effects
 from ddpg_jax.results.report.findings import rerun
 from ddpg_jax.runs.plan import Plan
-from ddpg_jax.runs.ranges import Range
-from ddpg_jax.runs.search_spec import Search
+from ddpg_jax.runs.search_spec import Range, Search
 from ddpg_jax.sweeps.search.method import draw
 
 

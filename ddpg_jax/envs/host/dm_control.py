@@ -6,7 +6,7 @@ import sys
 from dm_control import suite
 
 from ddpg_jax.envs.host.closing import OpenEnvs
-from ddpg_jax.envs.host.probe import numeric_defaults, probe
+from ddpg_jax.envs.host.environment import numeric_defaults, probe
 from ddpg_jax.envs.host.simulators import RawEnv
 from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.errors import InputError, unknown_name

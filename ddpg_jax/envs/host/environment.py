@@ -1,6 +1,10 @@
-"""A host environment behind the `Environment` protocol, as the compiled programs see it."""
+"""A host environment behind the `Environment` protocol, as the compiled programs see it.
+
+`probe` makes one: it learns the specs and finds any problems before anything compiles.
+"""
 
 import dataclasses
+import inspect
 from collections.abc import Hashable
 
 import jax
@@ -11,12 +15,24 @@ from ddpg_jax.backends.types import PRNGKey
 from ddpg_jax.config.settings import as_plain, identity
 from ddpg_jax.envs.host import simulators
 from ddpg_jax.envs.host.closing import OpenEnvs
-from ddpg_jax.envs.host.simulators import EnvFactory, Simulator
+from ddpg_jax.envs.host.simulators import EnvFactory, RawEnv, Simulator
 from ddpg_jax.envs.host.trial import SpacesChanged, Trial, ignoring_simulator_errors
 from ddpg_jax.envs.params import Overrides
-from ddpg_jax.envs.protocol import EnvParams, EnvState, Hosted, Observation, Specs, Step
-from ddpg_jax.errors import InputError
+from ddpg_jax.envs.protocol import (
+    Environment,
+    EnvParams,
+    EnvState,
+    Hosted,
+    Observation,
+    Specs,
+    Step,
+)
+from ddpg_jax.envs.static_env import StaticEnv
+from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.spaces.specs import BoundedArraySpec, SpecTree
+
+# How often to try opening a second instance, since one failure may be chance.
+_ATTEMPTS = 3
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -96,3 +112,90 @@ class HostEnvironment(Hosted):
                 )
             return trial.diagnose()
         return None
+
+
+def probe(
+    make: EnvFactory, env: RawEnv, open_envs: OpenEnvs, defaults: Overrides, **render_kwargs: str
+) -> StaticEnv:
+    """Steps an instance alone and then beside a second one, and returns what that shows.
+
+    Args:
+        make: The function that makes the environment.
+        env: An instance that `make` has made, on the thread of `open_envs`.
+        open_envs: Takes every instance, for the caller to close.
+        defaults: The environment's parameters, with their default values.
+        **render_kwargs: Further arguments of `make` for an instance that is to render.
+    """
+    open_envs.envs.append(env)
+
+    def inspect_env() -> HostEnvironment:
+        trial = Trial(simulator := simulators.wrap(env))
+        trial.take_step()
+        return HostEnvironment(
+            make=make,
+            default_params=defaults,
+            specs=trial.specs,
+            arguments=simulator.arguments(),
+            max_episode_steps=simulator.time_limit(),
+            step_seconds=simulator.step_seconds() or Environment.step_seconds,
+            adapted_class=type(getattr(env, "unwrapped", env)).__name__,
+            render_kwargs=render_kwargs,
+            diagnoses={identity(defaults): trial.diagnose()},
+            single_instance_reason=_single_instance_reason(make, trial, open_envs),
+        )
+
+    try:
+        with open_envs.tracking_children():
+            host = open_envs.thread.call(inspect_env)
+    except InputError:
+        raise
+    except Exception as error:
+        raise SimulatorError(simulators.describe_error(error)) from error
+    host.starts_processes = bool(open_envs.children)
+    return StaticEnv.of(host)
+
+
+def _single_instance_reason(make: EnvFactory, first: Trial, open_envs: OpenEnvs) -> str | None:
+    """Returns why a second instance cannot be used while the first is open, or None if it can."""
+    for _ in range(_ATTEMPTS):
+        try:
+            open_envs.envs.append(env := make())
+            second = Trial(simulators.wrap(env))
+            first.restart()  # The second may have taken its connection.
+            break
+        except SpacesChanged:
+            raise
+        except Exception as error:
+            failure = f"with a second one open, it raised {error!r}"
+    else:
+        return failure
+    if env is first.simulator.env:
+        raise InputError("The function must make a new environment each time it is called.")
+    if first.shares_state_with(second):
+        return (
+            "its instances share one simulator, so using one changes what another sees (a global, "
+            "a class attribute, a server, or PyBullet's default client)"
+        )
+    return None
+
+
+def numeric_defaults(make: EnvFactory, env: object = None) -> Overrides:
+    """Returns the keyword arguments of `make` whose defaults are numbers.
+
+    If it takes `**kwargs`, those are assumed to reach the constructor of the `env` that it made,
+    and so on up that class's bases.
+    """
+    classes = type(getattr(env, "unwrapped", env)).__mro__
+    inits = [vars(cls).get("__init__") for cls in classes]
+    functions: list[EnvFactory] = [make, *filter(inspect.isfunction, inits)]
+    arguments: dict[str, inspect.Parameter] = {}
+    for function in functions:
+        parameters = inspect.signature(function).parameters
+        arguments |= {name: x for name, x in parameters.items() if name not in arguments}
+        if not any(x.kind == x.VAR_KEYWORD for x in parameters.values()):
+            break
+    return {
+        name: argument.default
+        for name, argument in arguments.items()
+        if isinstance(argument.default, int | float) and argument.kind != argument.POSITIONAL_ONLY
+    }

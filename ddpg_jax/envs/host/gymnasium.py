@@ -10,7 +10,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ddpg_jax.envs.host.closing import OpenEnvs
-from ddpg_jax.envs.host.probe import numeric_defaults, probe
+from ddpg_jax.envs.host.environment import numeric_defaults, probe
 from ddpg_jax.envs.host.simulators import RawEnv
 from ddpg_jax.envs.params import Overrides
 from ddpg_jax.envs.static_env import StaticEnv

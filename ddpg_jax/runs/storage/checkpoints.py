@@ -1,20 +1,123 @@
-"""The checkpoints of a run folder: which there are, which are still wanted, and adding to them."""
+"""The checkpoints of a run folder: their format, which are still wanted, and adding to them."""
 
 import collections
+import dataclasses
+import functools
 import itertools
+import logging
 import shutil
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any, Self
 
+import jax
+import numpy as np
+import safetensors.numpy
+
+from ddpg_jax.algorithm.normalize import Extremes
+from ddpg_jax.buffers.replay import Cursor
+from ddpg_jax.population import snapshot
 from ddpg_jax.population.placement import Layout
 from ddpg_jax.population.snapshot import Snapshot
 from ddpg_jax.runs.storage import files
-from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
 
 NAME = "checkpoints"
 # The newest, and one to fall back on if that is damaged.
 _KEPT = 2
+
+_INDEX = "checkpoint.json"
+_HISTORY = "history/"
+_CHECKSUMS = "crc32"
+_LAST_WITH_ORBAX = 2
+_LAST_WITHOUT_EXTREMES = 3
+
+# Orbax numbers its operations in a global counter.
+_orbax_lock = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A folder with the state of some members at one step, any few of which can be read alone.
+
+    Attributes:
+        steps: The environment steps that each member has taken.
+        layout: How the members were placed, if that was recorded.
+        final: Whether it is the state at the end of a leg, which is kept for longer training.
+    """
+
+    path: Path
+    members: Sequence[int]
+    steps: int
+    layout: Layout | None
+    final: bool
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        """Opens the checkpoint in a folder, reading only its index."""
+        header = files.read_json(path / _INDEX)
+        with files.reading(path / _INDEX):
+            members = [int(member) for member in header["members"]]
+            return cls(path, members, int(header["steps"]), header.get("layout"), header["final"])
+
+    @classmethod
+    def from_message(cls, message: Sequence[Any]) -> Self:
+        """Inverts `as_message`."""
+        return cls(Path(message[0]), *message[1:])
+
+    def as_message(self) -> Sequence[Any]:
+        """Returns plain data that can be sent to another process."""
+        return str(self.path), self.members, self.steps, self.layout, self.final
+
+    def write(self, state: Snapshot) -> None:
+        """Writes the members' state to `path`, atomically."""
+        partial = self.path.with_suffix(files.PARTIAL)
+        try:
+            with files.writing(self.path):
+                partial.mkdir(parents=True)
+                self._write(partial, state)
+                files.publish(partial, self.path)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def read(self, members: Sequence[int]) -> Snapshot:
+        """Reads some of its members. Iterating over `replay` can still find damage."""
+        version, header = files.read_versioned(self.path / _INDEX)
+        read_part = _read_part if version > _LAST_WITH_ORBAX else _read_orbax_part
+        row = {member: index for index, member in enumerate(self.members)}
+        rows = [row[member] for member in members]
+
+        def part(name: str) -> dict[str, np.ndarray]:
+            with files.reading(self.path / name):
+                return read_part(self.path / name, header["parts"][name], rows)
+
+        with files.reading(self.path / _INDEX):
+            blocks = [f"replay-{i}" for i in range(header["replay_blocks"])]
+            position = self.steps, header["capacity"], Cursor(**header["cursor"])
+        arrays = part("agent")
+        names = [name for name in arrays if name.startswith(_HISTORY)]
+        history = {name.removeprefix(_HISTORY): arrays.pop(name) for name in names}
+        if version <= _LAST_WITHOUT_EXTREMES:
+            arrays |= _extremes_for(arrays)
+        return Snapshot(*position, history, arrays, (part(name)["rows"] for name in blocks))
+
+    def _write(self, path: Path, state: Snapshot) -> None:
+        history = {_HISTORY + name: column for name, column in state.history.items()}
+        parts = {"agent": _write_part(path / "agent", state.arrays | history)}
+        for i, block in enumerate(state.replay):
+            parts[f"replay-{i}"] = _write_part(path / f"replay-{i}", {"rows": block})
+        header = {
+            "members": list(self.members),
+            "steps": self.steps,
+            "layout": self.layout,
+            "final": self.final,
+            "capacity": state.capacity,
+            "cursor": state.cursor._asdict(),
+            "replay_blocks": len(parts) - 1,
+            "parts": parts,
+        }
+        files.write_json(path / _INDEX, header)
 
 
 class Checkpoints:
@@ -119,3 +222,84 @@ class Saver:
             path = self._root / f"{next(self._numbers):06}"
         (checkpoint := Checkpoint(path, members, state.steps, layout, final)).write(state)
         self._on_saved(checkpoint)
+
+
+def read_wave(checkpoints: Sequence[Checkpoint], members: Sequence[int]) -> Snapshot:
+    """Reads a wave from checkpoints at one step that hold its members between them."""
+    holder = {member: checkpoint for checkpoint in checkpoints for member in checkpoint.members}
+    runs = itertools.groupby(members, holder.__getitem__)
+    return snapshot.joined([checkpoint.read(list(held)) for checkpoint, held in runs])
+
+
+def _extremes_for(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Makes up the running extremes for a state from before they were stored.
+
+    Its scales stay as they were, and no past reward counts as an outlier.
+    """
+    units, obs = ".learner.units.", arrays[".episodes.obs"]
+    if not {f"{units}observations.count", f"{units}rewards.count"} & arrays.keys():
+        return {}
+    bound, moved = np.array([Extremes.empty(obs.shape[-1]).largest] * len(obs)), {}
+    if f"{units}rewards.count" in arrays:
+        # The largest reward is kept apart from the moments. It takes over their sum of squares.
+        count, mean, variance = (
+            arrays[f"{units}rewards.{x}"] for x in ("count", "mean", "variance")
+        )
+        bound[:, -1] = np.sqrt(count * (variance + mean**2))
+        moved = {f"{units}rewards.{name}": np.zeros_like(mean) for name in ("mean", "variance")}
+    return {f"{units}extremes.largest": bound, f"{units}extremes.second": bound, **moved}
+
+
+def _write_part(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Writes arrays as bytes, so that any dtype will do. Returns their entries in the index."""
+    tensors = {str(i): files.as_bytes(x) for i, x in enumerate(arrays.values()) if x.size}
+    tensors[_CHECKSUMS] = np.array(files.checksums(tensors.values()), np.uint32)
+    path.with_suffix(".safetensors").write_bytes(safetensors.numpy.save(tensors))
+    return {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()}
+
+
+def _read_part(path: Path, index: dict[str, Any], rows: Sequence[int]) -> dict[str, np.ndarray]:
+    with safetensors.safe_open(path.with_suffix(".safetensors"), "numpy") as file:
+
+        def read(name: str) -> np.ndarray:
+            return file.get_slice(name)[min(rows) : max(rows) + 1][np.subtract(rows, min(rows))]
+
+        empty = np.zeros((len(rows), 0), np.uint8)
+        stored = [read(str(i)) if all(x["shape"]) else empty for i, x in enumerate(index.values())]
+        if files.checksums(stored) != read(_CHECKSUMS).tolist():
+            raise ValueError("it fails its checksum")
+    return {
+        name: x.view(entry["dtype"]).reshape(len(rows), *entry["shape"][1:])
+        for (name, entry), x in zip(index.items(), stored, strict=True)
+    }
+
+
+def _read_orbax_part(
+    path: Path, index: dict[str, Any], rows: Sequence[int]
+) -> dict[str, np.ndarray]:
+    """Like `_read_part`, for formats 1 and 2, in which a part is an Orbax checkpoint."""
+    with _orbax_lock:
+        # Finding no log handler, Orbax would install one, and print each error that it raises.
+        logging.root.addHandler(silent := logging.NullHandler())
+        try:
+            tree = _orbax_checkpointer().restore(path)
+        finally:
+            logging.root.removeHandler(silent)
+    arrays = {}
+    for i, (name, entry) in enumerate(index.items()):
+        # Orbax cannot hold an empty array.
+        array = tree[str(i)] if all(entry["shape"]) else np.zeros(entry["shape"], entry["dtype"])
+        if zlib.crc32(array.ravel().view(np.uint8).data) != entry["crc32"]:
+            raise ValueError(f"{name} fails its checksum")
+        arrays[name] = array[rows]
+    return arrays
+
+
+@functools.cache
+def _orbax_checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # Slow to import.
+
+    # Each process reads its own waves, where Orbax would wait for all to read one.
+    process = jax.process_index()
+    alone = {"multiprocessing_options": ocp.options.MultiprocessingOptions(process, {process})}
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**alone), **alone)

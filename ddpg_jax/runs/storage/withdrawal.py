@@ -11,7 +11,7 @@ import numpy as np
 from ddpg_jax.runs import growth
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage import checkpoints, files, policies
-from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
+from ddpg_jax.runs.storage.checkpoints import Checkpoint
 from ddpg_jax.runs.storage.manifest import MANIFEST_NAME, Manifest
 from ddpg_jax.runs.storage.results import TABLE_NAME, Results
 

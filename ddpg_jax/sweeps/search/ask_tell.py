@@ -13,8 +13,7 @@ from ddpg_jax.results import stats
 from ddpg_jax.results.runs import Runs
 from ddpg_jax.runs.axes import Setting, check_size
 from ddpg_jax.runs.plan import TRIAL, Plan, Trial
-from ddpg_jax.runs.ranges import Range
-from ddpg_jax.runs.search_spec import Search
+from ddpg_jax.runs.search_spec import Range, Search
 from ddpg_jax.sweeps.search.method import Method, distinct, extremes, stored_trials
 from ddpg_jax.sweeps.sweeper import Sweeper
 

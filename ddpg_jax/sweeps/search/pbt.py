@@ -20,7 +20,7 @@ from ddpg_jax.population.wave import Population, Wave
 from ddpg_jax.results import stats
 from ddpg_jax.runs.axes import Setting
 from ddpg_jax.runs.plan import TRIAL, Copy, Plan, Trial
-from ddpg_jax.runs.ranges import Range
+from ddpg_jax.runs.search_spec import Range
 from ddpg_jax.sweeps import events
 from ddpg_jax.sweeps.engine import Engine, SaveClock
 from ddpg_jax.sweeps.events import Listener
