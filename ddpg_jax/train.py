@@ -18,7 +18,7 @@ import numpy as np
 
 from ddpg_jax import envs
 from ddpg_jax.agent import agent, custom_parts, loop
-from ddpg_jax.agent.agent import AgentState, Root, TrainState
+from ddpg_jax.agent.agent import AgentState, TrainState
 from ddpg_jax.agent.evaluation import Callback, Evaluation, evaluate
 from ddpg_jax.agent.schedule import Schedule, Span
 from ddpg_jax.algorithm import learner
@@ -47,8 +47,8 @@ from ddpg_jax.results.train_result import Origin, Result
 from ddpg_jax.spaces.bijectors import AffineBijector
 
 _Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
-# The evaluations by column, each `[1, evals]`, as a wave with one member has them.
-_History = dict[str, np.ndarray]
+# An interval's span to train through, and the empty one at which to evaluate.
+_Spans = tuple[Span, Span]
 # Asking the system for its free memory would be a noticeable part of a smaller run.
 _ROWS_WORTH_CHECKING, _BYTES_WORTH_CHECKING = 10_000, 2**24
 
@@ -148,7 +148,6 @@ class _Run:
     def _as_one_program(self) -> _Outcome:
         env, schedule, member, state = self.env, self.schedule, self.member, self.state
         bounds = itertools.pairwise([schedule.first, *schedule.stops])
-        # Each interval is a span to train through, and an empty one at which to evaluate.
         spans = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
         intervals = jax.tree.map(lambda *leaves: np.stack(leaves), *spans)
         tuned = should_tune(member.config, 1, programs.platform())
@@ -159,7 +158,7 @@ class _Run:
         cache_key = env, schedule.capacity, programs.structure(member.config), len(spans)
         for_gpu = programs.platform() == "gpu" and not programs.is_under_jit()
         program = _program(tuned, for_gpu, self.tiling, tile, vmaps, *cache_key)
-        return program(env, schedule.capacity, *member, state and state.agent, intervals)
+        return program(env, schedule.capacity, member, state and state.agent, intervals)
 
     def _on_device(self, placement: Placement) -> _Outcome:
         start = None if self.state is None else _empty_reset_cache(self.state.agent)
@@ -192,7 +191,7 @@ class _Run:
         final = _unbatched(wave.state)
         return final, _evaluations(wave.history()), trained(member.config, final)
 
-    def _attach(self, error: Any, step: int, state: AgentState, history: _History) -> None:
+    def _attach(self, error: Any, step: int, state: AgentState, history: snapshot.History) -> None:
         """Puts the run so far on the exception that ends it."""
         steps = step * self.schedule.num_envs
         error.state = TrainState(state, steps, self.schedule.cursor(step))
@@ -218,28 +217,23 @@ def _program(
 
 
 def _run(
-    env: envs.StaticEnv,
-    capacity: int,
-    config: Config,
-    root: Root,
-    state: AgentState | None,
-    intervals: tuple[Span, Span],
+    env: envs.StaticEnv, capacity: int, member: Member, state: AgentState | None, spans: _Spans
 ) -> _Outcome:
     """A whole run as a pure function: it trains through each interval, and evaluates after it."""
-    init = functools.partial(agent.init, env, capacity, config, root)
+    init = functools.partial(agent.init, env, capacity, *member)
     if state is None:
         state = init()
     else:
         _check_fits(state, jax.eval_shape(init))
         state = _empty_reset_cache(state)
 
-    def interval(state: AgentState, spans: tuple[Span, Span]) -> tuple[AgentState, Evaluation]:
-        state = loop.advance(env, config, root, state, spans[0])
-        return state, evaluate(env, config, root, state, spans[1])
+    def interval(state: AgentState, pair: _Spans) -> tuple[AgentState, Evaluation]:
+        state = loop.advance(env, *member, state, pair[0])
+        return state, evaluate(env, *member, state, pair[1])
 
-    state, evaluations = jax.lax.scan(interval, state, intervals)
+    state, evaluations = jax.lax.scan(interval, state, spans)
     evaluations = evaluations._replace(diverged=evaluations.diverged.any())
-    return state, evaluations, trained(config, state)
+    return state, evaluations, trained(member.config, state)
 
 
 def _schedule(config: Config, steps_done: int) -> Schedule:
@@ -276,7 +270,7 @@ def _check_can_trace(env: envs.StaticEnv, callback: Callback | None) -> None:
         )
 
 
-def _evaluations(history: _History) -> Evaluation:
+def _evaluations(history: snapshot.History) -> Evaluation:
     columns = {name: column[0] for name, column in history.items()}
     returns, diverged, _ = (columns.pop(name) for name in ("return", "diverged", "step"))
     return jax.device_put(Evaluation(returns, columns, diverged.any()))

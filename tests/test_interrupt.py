@@ -26,13 +26,13 @@ def assert_goes_on(interrupt, env, config):
 
 
 def test_ctrl_c_while_a_chunk_holds_the_state_waits_for_that_chunk(monkeypatch):
-    def interval_table(schedule, first, stops, end, table=single_agent.interval_table):
+    def interval_table(schedule, first, stops, end, table=device_wave.interval_table):
         if first == TINY.warmup_steps // TINY.num_envs:
             ctrl_c()
         return table(schedule, first, stops, end)
 
     monkeypatch.setattr(
-        single_agent.ChunkPlanner, "next_chunk", lambda _, __, first, ___: ([], first + 5)
+        device_wave.ChunkPlanner, "next_chunk", lambda _, __, first, ___: ([], first + 5)
     )
     monkeypatch.setattr(device_wave, "interval_table", interval_table)
     with pytest.raises(KeyboardInterrupt) as caught:

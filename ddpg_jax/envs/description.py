@@ -22,7 +22,7 @@ from ddpg_jax.backends.behaviour import Behaviour, fixed
 from ddpg_jax.backends.digests import Record
 from ddpg_jax.backends.types import AnyArray
 from ddpg_jax.config.settings import as_plain, identity
-from ddpg_jax.envs import EnvLike, StaticEnv, class_name, is_registered
+from ddpg_jax.envs import EnvLike, class_name, is_registered
 from ddpg_jax.envs.host import provenance
 from ddpg_jax.envs.host.environment import HostEnvironment
 from ddpg_jax.envs.host.pool import Owner, Pool

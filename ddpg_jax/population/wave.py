@@ -153,10 +153,23 @@ class Wave(AbstractContextManager["Wave"]):
         self._set_row(row, snapshot.restore(self._row(row), saved))
 
     def _row(self, row: int) -> AgentState:
-        return read_member(self.population.placement, self.state, row)
+        """Returns one member's state, with a first axis of length one, on its own device.
+
+        Plain indexing would first gather the whole wave, replay included, onto every device.
+        """
+        placement = self.population.placement
+        device = placement.devices[row // placement.tile]
+
+        def local(x: Array) -> Array:
+            return next(shard.data for shard in x.addressable_shards if shard.device == device)
+
+        per_device = row_reader(placement)(self.state, np.int32(row % placement.tile))
+        return jax.tree.map(local, per_device)
 
     def _set_row(self, row: int, state: AgentState) -> None:
-        self.state = write_member(self.population.placement, self.state, row, state)
+        placement = self.population.placement
+        everywhere = jax.device_put(state, jax.NamedSharding(placement.sharding.mesh, jax.P()))
+        self.state = row_writer(placement)(self.state, np.int32(row), everywhere)
 
     def _train_state(self, state: AgentState) -> TrainState:
         steps = self.step * self._schedule.num_envs
@@ -199,26 +212,6 @@ def jit_init(placement: Placement) -> Jitted:
         return init_all(members, None)
 
     return placement.jit(init, static_argnums=(0, 1))
-
-
-def read_member(placement: Placement, wave: PyTree, row: int) -> PyTree:
-    """Returns one member of `wave`, with a first axis of length one, on its own device.
-
-    Plain indexing would first gather the whole wave, replay included, onto every device.
-    """
-    device = placement.devices[row // placement.tile]
-    per_device = row_reader(placement)(wave, np.int32(row % placement.tile))
-
-    def local(x: Array) -> Array:
-        return next(shard.data for shard in x.addressable_shards if shard.device == device)
-
-    return jax.tree.map(local, per_device)
-
-
-def write_member(placement: Placement, wave: PyTree, row: int, member: PyTree) -> PyTree:
-    """Returns `wave`, which is donated, with one row set to a `member` from `read_member`."""
-    everywhere = jax.NamedSharding(placement.sharding.mesh, jax.P())
-    return row_writer(placement)(wave, np.int32(row), jax.device_put(member, everywhere))
 
 
 @functools.cache

@@ -210,16 +210,17 @@ def test_a_slow_waves_chunks_are_whole_blocks_so_that_a_gpu_masks_few_steps(spee
 def test_the_users_own_devices_are_all_used_with_no_communication(tmp_path):
     script = f"""
 from population.test_population import *
-from ddpg_jax.population.wave import read_member, row_reader, row_writer, write_member
+from ddpg_jax.population.wave import row_reader, row_writer
 spread = population(TEN_UPDATES, 2, devices=3)
-wave, placed = spread.wave(members(TEN_UPDATES, range(6))).state, spread.placement
-one = jax.device_get(read_member(placed, wave, 0))
+live = spread.wave(members(TEN_UPDATES, range(6)))
+wave, placed = live.state, spread.placement
+one = jax.device_get(live._row(0))
 copying = row_reader(placed).lower(wave, 0), row_writer(placed).lower(wave, 0, one)
 for program in [*(x.compiled for x in spread.programs), *(x.compile() for x in copying)]:
     assert not any(op in program.as_text() for op in ("all-", "collective"))
 before = jax.tree.map(lambda x: x.copy(), jax.device_get(wave))
-after = write_member(placed, wave, 2, read_member(placed, wave, 5))
-assert_same_bits(after, jax.tree.map(lambda x: x[[0, 1, 5, 3, 4, 5]], before))
+live.copy_member(2, live, 5)
+assert_same_bits(live.state, jax.tree.map(lambda x: x[[0, 1, 5, 3, 4, 5]], before))
 def run(config, out):
     return sweep(Slider(), config, seeds=7, out=out, keep_state=True)
 run(TEN_UPDATES.replace(steps=60), {str(tmp_path / "a")!r})

@@ -26,8 +26,9 @@ from ddpg_jax.spaces.packing import Packing, Part
 NAME = "policies"
 
 
-def write(folder: Path, number: int, members: Sequence[int], stacked: Policy) -> None:
-    """Writes the stacked policies of these members as the folder's policy file `number`."""
+def write(folder: Path, number: int, members: Sequence[int], stacks: Sequence[Policy]) -> None:
+    """Writes these members' stacks of policies as the folder's policy file `number`."""
+    stacked = jax.tree.map(lambda *leaves: np.concatenate(leaves), *stacks)
     path, header = _path(folder, number), _header(jax.tree.map(lambda x: x[0], stacked))
     files.write(path, _with_metadata(tensors := _tensors(stacked)))
     index = {"members": list(members), "checksums": _checksums(tensors)}
@@ -68,11 +69,6 @@ def read_one(path: Path, custom_actor: object) -> Policy:
     if static is None:
         raise InputError(f"{path} needs your own {header['network']['name']}: pass it as `actor`.")
     return _verified(Policy(*static, *arrays), header["network"])
-
-
-def joined(stacks: Sequence[Policy]) -> Policy:
-    """Concatenates stacks of policies along the members' axis."""
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *stacks)
 
 
 def _path(folder: Path, number: int) -> Path:

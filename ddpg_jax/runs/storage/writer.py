@@ -84,7 +84,7 @@ class Writer:
     ) -> None:
         if self.folder:
             members = [member for wave in waves for member in wave]
-            return policies.write(self.folder, number, members, policies.joined(stacks))
+            return policies.write(self.folder, number, members, stacks)
         for wave, stack in zip(waves, stacks, strict=True):
             self.policies |= {member: (stack, index) for index, member in enumerate(wave)}
 
