@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 from ddpg_jax.algorithm import learner, models, noise, optimization, sampling
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.algorithm.optimization import Network
-from ddpg_jax.backends import behaviour, digests, keys, programs
+from ddpg_jax.backends import digests, keys, programs
 from ddpg_jax.backends.digests import Record
 from ddpg_jax.backends.fingerprints import Fingerprint, traced
 from ddpg_jax.backends.jax_internals import without_dead_code
@@ -31,7 +31,7 @@ from ddpg_jax.envs.static_env import retrace_if_changed
 from ddpg_jax.envs.task import Task, with_variation
 
 # `_fixed(shape, salt)` gives made-up numbers that do not depend on a random generator.
-_fixed = functools.partial(behaviour.fixed, xp=jnp)
+_fixed = functools.partial(digests.fixed, xp=jnp)
 
 
 def keyed(env: StaticEnv, config: Config) -> StaticEnv:
@@ -64,14 +64,16 @@ def record(env: StaticEnv, config: Config, stored: Record | None = None) -> Reco
     """Returns a record of what the custom parts compute, for a run folder. `env` is `keyed`."""
     # A weight of 0 would hide its term of a loss, so it is recorded as 0.5.
     extra = jax.tree.map(lambda x: x + (x == 0) * x.dtype.type(0.5), config.extra)
-    return digests.recorded(_summaries, env, config.replace(extra=extra), behaviour.of, stored)
+    return digests.recorded(
+        _summaries, env, config.replace(extra=extra), digests.as_behaviour, stored
+    )
 
 
 def changed(stored: Record, current: Record, config: Config) -> list[str]:
     """Returns the names of the custom parts that no longer compute what is `stored`."""
     # bfloat16, which each device rounds in its own way, keeps three digits.
-    tolerance = 0.05 if current["half_precision"] else behaviour.TOLERANCE
-    series = behaviour.differences(stored["behaviour"], current["behaviour"], tolerance, floor=1e-6)
+    tolerance = 0.05 if current["half_precision"] else digests.TOLERANCE
+    series = digests.differences(stored["behaviour"], current["behaviour"], tolerance, floor=1e-6)
     fields = {name.partition(":")[0] for name in series}
     if not fields and digests.differ(stored["programs"], current["programs"]):
         return list(config.custom_parts())

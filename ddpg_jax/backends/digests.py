@@ -8,19 +8,28 @@ only under the same versions of the libraries.
 import functools
 import hashlib
 import importlib.metadata
+import math
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import jax
+import numpy as np
+from jaxtyping import Bool, Float
 
 from ddpg_jax.backends import programs
-from ddpg_jax.backends.behaviour import Behaviour
-from ddpg_jax.backends.types import Jitted, PyTree
+from ddpg_jax.backends.types import AnyArray, Jitted, PyTree
 
 # A JSON object, with the digests under "programs", the "behaviour", and whether the code computes
 # in "half_precision".
 Record = dict[str, Any]
+
+# Named series of numbers. Each is stored as text, since JSON has no NaN.
+Behaviour = dict[str, str]
+_Series: TypeAlias = Float[np.ndarray, " length"]
+
+TOLERANCE = 1e-3
 
 
 def of(function: Callable[..., PyTree], *args: PyTree) -> dict[str, str]:
@@ -89,3 +98,48 @@ def _libraries() -> str:
     # Our source and not our version, which an install from git does not raise.
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "flax", "optax")]
     return ", ".join([*versions, f"ddpg-jax {of_source(Path(__file__).parents[1])}"])
+
+
+def fixed(shape: tuple[int, ...], salt: int = 0, xp: ModuleType = np) -> Float[AnyArray, "..."]:
+    """Returns numbers that look uniform on [-1, 1), and are the same in every version and device.
+
+    Args:
+        shape: The shape of the result.
+        salt: Selects one of many such sequences.
+        xp: The library to compute them in, `numpy` or `jax.numpy`.
+    """
+    words = xp.arange(math.prod(shape), dtype=xp.uint32) + np.uint32(1 + 7919 * salt)
+    for factor in (0x9E3779B1, 0x85EBCA6B):
+        words = words * np.uint32(factor)
+        words = words ^ (words >> 15)
+    return ((words >> 8).astype(xp.float32) / 2**23 - 1).reshape(shape)
+
+
+def as_behaviour(series: Mapping[str, AnyArray]) -> Behaviour:
+    """Encodes named arrays as text, to seven significant digits."""
+    return {name: " ".join(f"{x:.7g}" for x in np.ravel(array)) for name, array in series.items()}
+
+
+def agree(
+    first: _Series, second: _Series, tolerance: float = TOLERANCE, floor: float = 0
+) -> Bool[np.ndarray, " length"]:
+    """Compares two series element by element, to a relative `tolerance` and an absolute `floor`.
+
+    A number near zero is judged relative to the typical magnitude in the first series.
+    """
+    sizes = abs(first[np.isfinite(first)])
+    typical = np.median(sizes) + tolerance * sizes.max() if len(sizes) else 0
+    return np.isclose(second, first, tolerance, tolerance * typical + floor, equal_nan=True)
+
+
+def differences(
+    stored: Behaviour, current: Behaviour, tolerance: float = TOLERANCE, floor: float = 0
+) -> dict[str, str]:
+    """Describes the first mismatch in each series that differs, over the length that both have."""
+    changes = {}
+    for name in filter(current.__contains__, stored):
+        old, new = (np.array(record[name].split(), float) for record in (stored, current))
+        old, new = old[: len(new)], new[: len(old)]
+        for index in np.flatnonzero(~agree(old, new, tolerance, floor))[:1]:
+            changes[name] = f"{old[index]:.5g} then, {new[index]:.5g} now"
+    return changes

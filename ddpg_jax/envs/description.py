@@ -17,9 +17,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from ddpg_jax.backends import behaviour, digests, keys
-from ddpg_jax.backends.behaviour import Behaviour, fixed
-from ddpg_jax.backends.digests import Record
+from ddpg_jax.backends import digests, keys
+from ddpg_jax.backends.digests import Behaviour, Record, fixed
 from ddpg_jax.backends.types import AnyArray
 from ddpg_jax.config.settings import as_plain, identity
 from ddpg_jax.envs import EnvLike, class_name, is_registered
@@ -94,7 +93,7 @@ def differences(name: str, stored: Record, current: Record) -> Iterator[str]:
 def _behaviour_changes(stored: Record, current: Record) -> list[str]:
     if "behaviour" not in stored or "behaviour" not in current:
         return []
-    series = behaviour.differences(stored["behaviour"], current["behaviour"])
+    series = digests.differences(stored["behaviour"], current["behaviour"])
     # Series are named like "rewards: episode 2". Only the first of each kind is reported.
     first = {name.partition(":")[0]: values for name, values in reversed(series.items())}
     changes = [f"its {name} differ ({values})" for name, values in reversed(first.items())]
@@ -207,7 +206,7 @@ def _until_end(rows: _Rows, max_steps: int) -> _Rows:
 def _agreeing_length(rows: _Rows, twin: _Rows) -> int:
     """Counts the leading rows in which an episode and its twin agree."""
     pairs = zip(rows[: len(twin)].T, twin[: len(rows)].T, strict=True)
-    agree = np.all([behaviour.agree(*pair, behaviour.TOLERANCE / 4) for pair in pairs], 0)
+    agree = np.all([digests.agree(*pair, digests.TOLERANCE / 4) for pair in pairs], 0)
     return int(np.cumprod(agree).sum())
 
 
@@ -225,4 +224,4 @@ def _behaviour(task: Task, episodes: Sequence[_Rows], twins: Sequence[_Rows]) ->
     for index, (rows, twin) in enumerate(zip(episodes, twins, strict=False)):
         columns = zip(_COLUMNS, rows[: _agreeing_length(rows, twin)].T, strict=True)
         series |= {f"{name}: episode {index}": column for name, column in columns}
-    return behaviour.of(series)
+    return digests.as_behaviour(series)

@@ -21,7 +21,7 @@ from ddpg_jax.sweeps.cluster import ProcessGroup, messaging
 from ddpg_jax.sweeps.engine import SAVE_SPACING
 from ddpg_jax.sweeps.events import Event, Listener
 from ddpg_jax.sweeps.progress import Progress
-from ddpg_jax.sweeps.tracking.curves import Curves
+from ddpg_jax.sweeps.tracking import Curves
 from ddpg_jax.sweeps.work import Work
 
 # Finished members wait for others to share a commit: briefly at first, and never longer than this.

@@ -32,7 +32,7 @@ from ddpg_jax.sweeps.groups import Group, check_axes_are_read, grouped
 from ddpg_jax.sweeps.options import Options
 from ddpg_jax.sweeps.progress import Messages, Progress
 from ddpg_jax.sweeps.recorder import Recorder
-from ddpg_jax.sweeps.tracking.curves import Curves
+from ddpg_jax.sweeps.tracking import Curves
 from ddpg_jax.sweeps.work import Work
 
 

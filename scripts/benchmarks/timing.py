@@ -16,7 +16,7 @@ from ddpg_jax import envs
 from ddpg_jax.backends import memory
 from ddpg_jax.backends.devices import available_devices
 from ddpg_jax.population import kernel_choice, placement
-from ddpg_jax.population.machines import Machines
+from ddpg_jax.population.placement import Machines
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.sweeps.groups import grouped
 
