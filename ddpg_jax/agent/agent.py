@@ -32,9 +32,8 @@ from ddpg_jax.buffers.priorities import Priorities
 from ddpg_jax.buffers.replay import Cursor, Replay
 from ddpg_jax.buffers.transitions import Outcome, Transition
 from ddpg_jax.config.config import Config
-from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.static_env import retrace_if_changed
+from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.envs.task import Episode, Task, diagnose_first_steps
 from ddpg_jax.errors import InputError
 

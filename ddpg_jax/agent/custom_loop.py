@@ -10,7 +10,6 @@ from flax import struct
 
 from ddpg_jax import envs
 from ddpg_jax.agent import agent, custom_parts
-from ddpg_jax.agent.agent import TrainState
 from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm import learner, sampling
 from ddpg_jax.algorithm.losses import Info
@@ -90,7 +89,7 @@ def specs_of(
     return task.observation_spec, task.action_spec
 
 
-def prefill(env: object, config: Config, seed: int | PRNGKey, log: Transition) -> TrainState:
+def prefill(env: object, config: Config, seed: int | PRNGKey, log: Transition) -> agent.TrainState:
     """Returns a state for `train`, with logged transitions in its replay buffer and statistics.
 
     Args:
@@ -107,7 +106,7 @@ def prefill(env: object, config: Config, seed: int | PRNGKey, log: Transition) -
     replay = buffer.add(steps).replay
     _check_actions(log, Task.of(env, prepared).bounds)
     state = state.replace(learner=learner.observe(prepared, state.learner, steps), replay=replay)
-    return TrainState(state, 0, Cursor().advance(capacity, capacity))
+    return agent.TrainState(state, 0, Cursor().advance(capacity, capacity))
 
 
 def _check_actions(log: Transition, bounds: AffineBijector) -> None:

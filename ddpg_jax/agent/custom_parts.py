@@ -16,7 +16,6 @@ from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Float
 
 from ddpg_jax.algorithm import learner, models, noise, optimization, sampling
-from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.backends import digests, keys, programs
 from ddpg_jax.backends.digests import Record
@@ -25,9 +24,8 @@ from ddpg_jax.backends.jax_internals import without_dead_code
 from ddpg_jax.backends.types import Params, PyTree
 from ddpg_jax.buffers.transitions import Batch
 from ddpg_jax.config.config import Config
-from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.static_env import retrace_if_changed
+from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.envs.task import Task, with_variation
 
 # `_fixed(shape, salt)` gives made-up numbers that do not depend on a random generator.
@@ -149,7 +147,7 @@ def _optimizer_steps(config: Config, weights: Params, lr: float) -> Params:
     return jax.lax.scan(step, start, jnp.float32([0.01, -1, 30]))[1]
 
 
-def _batch(config: Config, state: LearnerState) -> Batch:
+def _batch(config: Config, state: models.LearnerState) -> Batch:
     size = config.batch_size
     obs, next_obs = 2 * _fixed((2, size, state.observations.size), 3)
     reward, ends, importance = _fixed((3, size), 4)

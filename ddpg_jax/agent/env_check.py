@@ -16,7 +16,6 @@ from ddpg_jax import envs
 from ddpg_jax.backends.keys import key_of
 from ddpg_jax.backends.types import PRNGKey, PyTree
 from ddpg_jax.buffers.transitions import is_valid
-from ddpg_jax.envs import Step
 from ddpg_jax.envs.host import closing
 from ddpg_jax.envs.host.environment import HostEnvironment
 from ddpg_jax.envs.host.simulators import ObservationReader, scalar
@@ -96,7 +95,7 @@ def _on_device(task: Task, actions: np.ndarray, faults: list[str]) -> list[_Play
 
     def play(keys: PRNGKey, actions: jax.Array) -> PyTree:
         def step(state: PyTree, inputs: tuple[PRNGKey, jax.Array]) -> tuple[PyTree, PyTree]:
-            after = Step(*task.env.step(inputs[0], state, inputs[1], task.params))
+            after = envs.Step(*task.env.step(inputs[0], state, inputs[1], task.params))
             ended = jnp.logical_or(after.terminated, after.truncated)
             return typed(after.state), (task.observations.leaves(after.obs), after.reward, ended)
 

@@ -11,14 +11,12 @@ from jaxtyping import Array, Bool, Float
 
 from ddpg_jax.agent import rollout
 from ddpg_jax.agent.agent import AgentState, Root
-from ddpg_jax.agent.rollout import Scores
 from ddpg_jax.agent.schedule import Span
 from ddpg_jax.algorithm import learner, models, sampling
 from ddpg_jax.backends import keys
 from ddpg_jax.buffers.transitions import Action, Obs
 from ddpg_jax.config.config import Config
-from ddpg_jax.envs import StaticEnv
-from ddpg_jax.envs.static_env import retrace_if_changed
+from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
 
@@ -62,7 +60,7 @@ def evaluate(
     root: Root,
     state: AgentState,
     span: Span,
-    scores: Scores | None = None,
+    scores: rollout.Scores | None = None,
 ) -> Evaluation:
     """Evaluates the agent at step `span.start`, without exploration noise.
 

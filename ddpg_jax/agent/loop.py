@@ -19,8 +19,7 @@ from ddpg_jax.algorithm import sampling
 from ddpg_jax.backends import loops, programs
 from ddpg_jax.buffers.replay import Cursor
 from ddpg_jax.config.config import Config
-from ddpg_jax.envs import StaticEnv
-from ddpg_jax.envs.static_env import retrace_if_changed
+from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.envs.task import Task
 
 # About this many random numbers stay in a CPU's cache.

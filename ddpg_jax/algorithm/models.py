@@ -16,7 +16,6 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from ddpg_jax.algorithm import categorical, networks
-from ddpg_jax.algorithm.categorical import ReturnRange
 from ddpg_jax.algorithm.normalize import Units
 from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.backends.types import Params, PRNGKey, PyTree, Scalar
@@ -53,7 +52,7 @@ class LearnerState(struct.PyTreeNode):
     critic: Network
     units: Units
     temperature: Network | None
-    returns: ReturnRange | None
+    returns: categorical.ReturnRange | None
     observations: Packing = struct.field(pytree_node=False)
     actor_observations: Packing = struct.field(pytree_node=False)
     actions: Packing = struct.field(pytree_node=False)

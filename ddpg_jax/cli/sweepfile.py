@@ -16,7 +16,6 @@ from ddpg_jax.cli import flags
 from ddpg_jax.config.config import Config
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.runs import axes
-from ddpg_jax.runs.axes import Setting
 from ddpg_jax.runs.search_spec import KINDS, Range, Search
 
 MOST_BYTES = 2**20
@@ -193,7 +192,7 @@ def _add(entries: _Entries, name: str, entry: tuple[yaml.Node, yaml.Node]) -> No
     entries[name] = entry
 
 
-def _value(node: yaml.Node, name: str, is_pair: bool = False) -> Setting:
+def _value(node: yaml.Node, name: str, is_pair: bool = False) -> axes.Setting:
     """Converts a node. `is_pair` says that a list here can only be the two ends of a range."""
     if isinstance(node, yaml.SequenceNode):
         values = [_value(item, name) for item in node.value]

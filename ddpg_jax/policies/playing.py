@@ -12,7 +12,6 @@ from jaxtyping import Array, Float
 
 from ddpg_jax import envs
 from ddpg_jax.agent import host_rollout, rollout
-from ddpg_jax.agent.host_rollout import playing_at_once
 from ddpg_jax.agent.rollout import Scores, Tally
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.backends import keys
@@ -59,7 +58,7 @@ def evaluate(
     env, episodes = envs.resolve(env), whole_number("episodes", episodes, 1, 10**6)
     task, root = task_for(env, policy, env_params, env_ranges), keys.root(seed)
     if envs.is_hosted(env):
-        width = playing_at_once(task, episodes) if isinstance(policy, Policy) else 1
+        width = host_rollout.playing_at_once(task, episodes) if isinstance(policy, Policy) else 1
         with contextlib.closing(_pool(task, root, width)) as pool:
             act = _acting(env, task, policy)
             scores = host_rollout.play(pool, act, episodes, Purpose.REEVALUATE, 0, np.ones(1))

@@ -15,7 +15,6 @@ from jaxtyping import Array, Float, Shaped
 
 from ddpg_jax.agent import agent, evaluation, host_rollout
 from ddpg_jax.agent.agent import AgentState, StepContext
-from ddpg_jax.agent.evaluation import Evaluation
 from ddpg_jax.agent.host_rollout import Collected, playing_at_once
 from ddpg_jax.agent.rollout import Scores, Tally
 from ddpg_jax.agent.schedule import Span
@@ -276,6 +275,6 @@ def greedy(
 
 def evaluate(
     env: StaticEnv, clock: Array, member: Member, state: AgentState, scores: Scores
-) -> Evaluation:
+) -> evaluation.Evaluation:
     """Evaluates a member whose episodes the host has played."""
     return evaluation.evaluate(env, *member, state, Span.of(clock), scores)

@@ -14,7 +14,6 @@ from jaxtyping import Int
 
 from ddpg_jax import envs
 from ddpg_jax.agent import agent
-from ddpg_jax.agent.agent import TrainState
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.backends import keys
 from ddpg_jax.config.config import Config
@@ -260,7 +259,7 @@ class Runs(Tables):
         resolved, config, _ = self._member_setup(member, env)
         record(resolved, self.policy(member), file, seed, *Variation.of(config))
 
-    def state(self, member: int, env: object = None) -> TrainState:
+    def state(self, member: int, env: object = None) -> agent.TrainState:
         """Returns a member's final state, for `train` to continue. It needs `keep_state`."""
         resolved, config, root = self._member_setup(member, env)
         stored = Checkpoints(self.folder) if self.folder else None
@@ -271,7 +270,7 @@ class Runs(Tables):
         saved, config = finals[0].read([int(member)]), agent.prepare(resolved, config)
         blank = jax.tree.map(lambda x: x[None], agent.init(resolved, saved.capacity, config, root))
         state = jax.tree.map(lambda x: x[0], snapshot.restore(blank, saved))
-        return TrainState(state, saved.steps, saved.cursor)
+        return agent.TrainState(state, saved.steps, saved.cursor)
 
     def __repr__(self) -> str:
         unfinished = f", {self.remaining:,} members to come" if self.remaining else ""

@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float, Shaped
 
 from ddpg_jax import envs
 from ddpg_jax.agent import agent, custom_parts
-from ddpg_jax.agent.agent import TrainState
 from ddpg_jax.agent.evaluation import Evaluation
 from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.backends import keys, programs
@@ -25,7 +24,6 @@ from ddpg_jax.envs.params import Variation
 from ddpg_jax.errors import FolderError, InputError
 from ddpg_jax.population import snapshot
 from ddpg_jax.population.placement import Machines, Placement, layout_of
-from ddpg_jax.population.snapshot import History
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage import folder
 from ddpg_jax.runs.storage.checkpoints import Checkpoints, Saver
@@ -71,7 +69,7 @@ class Result(struct.PyTreeNode):
     diverged: Bool[Array, "*batch"]
     policy: Policy
     q: QFunction
-    state: TrainState
+    state: agent.TrainState
     _root: Array
     # Not a `Config`, which would refuse a traced value out of range once that became concrete.
     _numbers: dict[str, Any]
@@ -137,7 +135,7 @@ class Result(struct.PyTreeNode):
         manifest = Manifest(plan, described, keep_state, layouts, sealed=origin.sealed, parts=parts)
         return manifest.with_machine(Machines(placed.devices, math.inf).name)
 
-    def _as_wave(self) -> tuple[History, Policy]:
+    def _as_wave(self) -> tuple[snapshot.History, Policy]:
         """Returns the evaluations and the policy, each with a first axis for one member."""
         diverged = np.zeros(len(self.steps), bool)
         diverged[-1] = self.diverged

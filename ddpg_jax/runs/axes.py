@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from ddpg_jax.config import config as configuration
 from ddpg_jax.config import parts
-from ddpg_jax.config.config import Config
+from ddpg_jax.config.config import TRACED_FIELDS, Config, checked
 from ddpg_jax.config.fields import is_sequence, whole_number
 from ddpg_jax.config.presets import preset_settings
 from ddpg_jax.config.settings import as_plain, identity, shown
@@ -28,8 +27,8 @@ def setting(name: str, value: object) -> Setting:
     if name == "preset":
         preset_settings(value)
     elif not is_entry(name):
-        value = as_plain(configuration.checked(name, value))
-        is_number = name in configuration.TRACED_FIELDS and name not in DICTS
+        value = as_plain(checked(name, value))
+        is_number = name in TRACED_FIELDS and name not in DICTS
         if is_number and isinstance(value, bool | tuple | dict):
             raise InputError(f"{name} must be one number, got {shown(value)}.")
     return as_plain(value)

@@ -12,9 +12,8 @@ from jaxtyping import Float, Int, Shaped
 
 from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.backends.types import Json
-from ddpg_jax.config import config as configuration
 from ddpg_jax.config import parts
-from ddpg_jax.config.config import Config
+from ddpg_jax.config.config import Config, or_default
 from ddpg_jax.config.presets import preset_settings
 from ddpg_jax.config.settings import as_plain, identity, nearest_preset, shown
 from ddpg_jax.errors import counted
@@ -97,9 +96,9 @@ class Plan:
         if isinstance(config, Mapping):
             changes = merged({}, {name: setting(name, x) for name, x in config.items()})
         elif "preset" in axes:
-            changes = nearest_preset(configuration.or_default(config))[1]
+            changes = nearest_preset(or_default(config))[1]
         else:
-            changes = configuration.or_default(config).settings()
+            changes = or_default(config).settings()
         base = preset_settings(changes.pop("preset", "default"))
         presets = {
             preset: {k: v for k, v in preset_settings(preset).items() if k not in changes}

@@ -11,7 +11,6 @@ import jax
 from ddpg_jax.agent.schedule import updates_between
 from ddpg_jax.backends import memory, signals
 from ddpg_jax.backends.programs import MOST_PROGRAMS
-from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.errors import PeerError, SimulatorError, counted
 from ddpg_jax.population.placement import layout_of
 from ddpg_jax.population.snapshot import Snapshot
@@ -19,7 +18,6 @@ from ddpg_jax.population.wave import Population, Wave
 from ddpg_jax.runs.storage import checkpoints
 from ddpg_jax.runs.storage.files import DamagedError
 from ddpg_jax.sweeps import events
-from ddpg_jax.sweeps.events import Listener
 from ddpg_jax.sweeps.work import Job, Work
 
 # The time between saves is at least this many times as long as a save takes.
@@ -55,7 +53,7 @@ class Engine:
     The calling thread compiles each group while worker threads train the one before.
     """
 
-    def __init__(self, work: Work, listener: Listener) -> None:
+    def __init__(self, work: Work, listener: events.Listener) -> None:
         self._all_work, self._work = work, work.share(listener.processes.rank)
         self._listener, self._emit = listener, listener.handle
 
@@ -89,7 +87,9 @@ class Engine:
                 or sum(job.wave_bytes for job, _ in submitted.values()) > max_bytes
                 or len({population for _, population in submitted.values()}) > MOST_PROGRAMS
             ):
-                for done in futures.wait(submitted, WAKE_SECONDS, futures.FIRST_COMPLETED).done:
+                for done in futures.wait(
+                    submitted, signals.WAKE_SECONDS, futures.FIRST_COMPLETED
+                ).done:
                     del submitted[done]
 
         for jobs in work.by_population.values():

@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Int
 
 from ddpg_jax.agent import agent, custom_parts
-from ddpg_jax.agent.agent import AgentState
 from ddpg_jax.agent.evaluation import evaluate
 from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm import learner
@@ -117,7 +116,7 @@ class Group:
         return jax.tree.structure(jax.eval_shape(policy, self._shapes.learner))
 
     @functools.cached_property
-    def _shapes(self) -> AgentState:
+    def _shapes(self) -> agent.AgentState:
         return agent.init.eval_shape(self.env, self.schedule.capacity, *self.example)
 
     @functools.cached_property

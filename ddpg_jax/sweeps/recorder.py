@@ -19,7 +19,6 @@ from ddpg_jax.runs.storage.writer import Writer
 from ddpg_jax.sweeps import events
 from ddpg_jax.sweeps.cluster import ProcessGroup, messaging
 from ddpg_jax.sweeps.engine import SAVE_SPACING
-from ddpg_jax.sweeps.events import Event, Listener
 from ddpg_jax.sweeps.progress import Progress
 from ddpg_jax.sweeps.tracking import Curves
 from ddpg_jax.sweeps.work import Work
@@ -29,7 +28,7 @@ _LONGEST_WAIT = 15.0
 _MOST_PENDING_BYTES = 2**25
 
 
-class Recorder(Listener):
+class Recorder(events.Listener):
     """The leader's listener, which handles the events of every process.
 
     It updates the progress display, calls the user's callback, feeds the trackers, and hands
@@ -67,7 +66,7 @@ class Recorder(Listener):
         self._compile_seconds += seconds
         self._progress.say(f"Compiled in {seconds:.1f} s. {text}")
 
-    def handle(self, event: Event) -> None:
+    def handle(self, event: events.Event) -> None:
         match event:
             case events.Logged(text):
                 self._progress.say(text)

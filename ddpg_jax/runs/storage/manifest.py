@@ -12,7 +12,6 @@ import numpy as np
 
 from ddpg_jax.agent import custom_parts
 from ddpg_jax.backends import digests
-from ddpg_jax.backends.digests import Record
 from ddpg_jax.backends.types import Json
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.settings import shown
@@ -53,7 +52,7 @@ class Manifest:
     machines: Sequence[dict[str, Any]] = ()
     sealed: bool = False
     tag: str = ""
-    parts: dict[str, Record] = dataclasses.field(default_factory=dict)
+    parts: dict[str, digests.Record] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -119,7 +118,7 @@ class Manifest:
         _refuse(folder, (self.plan.search or grid).differences(search or grid))
 
     def with_record_of_parts(
-        self, folder: Path | None, group: str, config: Config, record: Record
+        self, folder: Path | None, group: str, config: Config, record: digests.Record
     ) -> Self:
         """Records what a group's custom parts compute. Refuses changed code."""
         stored, parts = self.parts.get(group, record), config.custom_parts()

@@ -21,9 +21,8 @@ from ddpg_jax.results import stats
 from ddpg_jax.runs.axes import Setting
 from ddpg_jax.runs.plan import TRIAL, Copy, Plan, Trial
 from ddpg_jax.runs.search_spec import Range
-from ddpg_jax.sweeps import events
 from ddpg_jax.sweeps.engine import Engine, SaveClock
-from ddpg_jax.sweeps.events import Listener
+from ddpg_jax.sweeps.events import AllSaved, Listener
 from ddpg_jax.sweeps.search.method import Method
 from ddpg_jax.sweeps.sweeper import Sweeper
 from ddpg_jax.sweeps.work import Job, Work
@@ -255,7 +254,7 @@ class LockstepEngine(Engine):
             self._save(*live)
         self._processes.all_gather(True)  # A barrier.
         if not self._processes.rank:
-            self._emit(events.AllSaved())
+            self._emit(AllSaved())
 
     def _for_each_wave(self, function: Callable[[_Live], object]) -> None:
         """Calls `function` for every wave on the worker threads, and waits for all."""
