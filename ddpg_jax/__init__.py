@@ -16,7 +16,7 @@ from ddpg_jax.results.runs import Runs, load
 from ddpg_jax.results.train_result import Result
 from ddpg_jax.spaces.bijectors import AffineBijector, Chain, TanhBijector
 from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec
-from ddpg_jax.sweeps.cluster import connect
+from ddpg_jax.sweeps.cluster.connection import connect
 from ddpg_jax.sweeps.sweep import replay, sweep
 from ddpg_jax.train import train
 

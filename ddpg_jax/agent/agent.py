@@ -20,7 +20,6 @@ from flax import struct
 from jaxtyping import Array, Float, UInt32
 
 from ddpg_jax.agent import rollout
-from ddpg_jax.agent.rollout import ResetCache
 from ddpg_jax.agent.schedule import Updates, updates_at
 from ddpg_jax.algorithm import learner, noise, sampling
 from ddpg_jax.algorithm.models import LearnerState
@@ -59,7 +58,7 @@ class AgentState(struct.PyTreeNode):
     episodes: Episode
     noise: PyTree
     dropped: Counter
-    stock: ResetCache | None
+    stock: rollout.ResetCache | None
 
 
 class TrainState(struct.PyTreeNode):
@@ -152,7 +151,7 @@ def init(env: StaticEnv, capacity: int, config: Config, root: Root) -> AgentStat
         episodes=draws.resets,
         noise=noise.init(config, draws.noise, draws.noise_key),
         dropped=Counter.at(0),
-        stock=ResetCache.empty(draws.resets) if task.env.costly_reset else None,
+        stock=rollout.ResetCache.empty(draws.resets) if task.env.costly_reset else None,
     )
 
 

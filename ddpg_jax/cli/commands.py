@@ -24,7 +24,7 @@ from ddpg_jax.errors import FolderError, InputError
 from ddpg_jax.policies.exporting import Format, export
 from ddpg_jax.results import report
 from ddpg_jax.results.runs import Runs, load
-from ddpg_jax.sweeps import cluster
+from ddpg_jax.sweeps.cluster.connection import connect, process_group
 from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS
 from ddpg_jax.sweeps.sweep import sweep
 
@@ -72,8 +72,8 @@ class Training:
     def set_up(self, name: str) -> None:
         """Joins any other processes, and makes up a run folder from `name` if none was given."""
         _enable_compilation_cache()
-        cluster.connect(self.coordinator, self.processes, self.process_id)
-        if self.out is None and not self.dry_run and cluster.process_group().size == 1:
+        connect(self.coordinator, self.processes, self.process_id)
+        if self.out is None and not self.dry_run and process_group().size == 1:
             # The random part keeps apart the commands that a script starts at once.
             stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
             self.out = Path("runs", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{stamp}")
@@ -93,7 +93,7 @@ class Training:
         """Prints the results, and returns the exit code: 1 if every member failed."""
         if self.dry_run:
             return 0
-        if not cluster.process_group().rank:
+        if not process_group().rank:
             assert self.out
             print(f"{describe(runs)}\n\nReport: {self.out / report.NAME}")
         return int(np.isneginf(runs.scores).all())

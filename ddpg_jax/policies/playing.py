@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ddpg_jax import envs
 from ddpg_jax.agent import host_rollout, rollout
 from ddpg_jax.agent.rollout import Scores, Tally
 from ddpg_jax.algorithm.policy import Policy
@@ -19,7 +18,7 @@ from ddpg_jax.backends.counter import Counter
 from ddpg_jax.backends.keys import KeyData, Purpose
 from ddpg_jax.backends.types import AnyArray, PRNGKey, PyTree
 from ddpg_jax.config.fields import whole_number
-from ddpg_jax.envs import EnvLike, StaticEnv
+from ddpg_jax.envs import EnvLike, StaticEnv, is_hosted, resolve
 from ddpg_jax.envs.host.pool import Owner, Pool
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.protocol import EnvParams, Observation
@@ -55,9 +54,9 @@ def evaluate(
     Returns:
         The return of each episode, or NaN for one that invalid rewards or observations cut short.
     """
-    env, episodes = envs.resolve(env), whole_number("episodes", episodes, 1, 10**6)
+    env, episodes = resolve(env), whole_number("episodes", episodes, 1, 10**6)
     task, root = task_for(env, policy, env_params, env_ranges), keys.root(seed)
-    if envs.is_hosted(env):
+    if is_hosted(env):
         width = host_rollout.playing_at_once(task, episodes) if isinstance(policy, Policy) else 1
         with contextlib.closing(_pool(task, root, width)) as pool:
             act = _acting(env, task, policy)
@@ -75,7 +74,7 @@ def render_episode(
 ) -> Generator[Callable[[], object], None, None]:
     """Plays one episode, and yields for each of its states a function that renders it."""
     act = _acting(env, task, policy)
-    if envs.is_hosted(env):
+    if is_hosted(env):
         with contextlib.closing(_pool(task, keys.root(seed), 1, rendering=True)) as pool:
             pool.reset(0, Purpose.REEVALUATE, 0, 0)
             yield (render := functools.partial(pool.render, 0))

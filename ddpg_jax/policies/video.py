@@ -17,7 +17,6 @@ from ddpg_jax.backends.programs import as_libraries_expect
 from ddpg_jax.backends.types import PRNGKey
 from ddpg_jax.errors import InputError, require_extra
 from ddpg_jax.policies import playing
-from ddpg_jax.policies.playing import Script
 from ddpg_jax.runs.storage import files
 
 # A GIF can go no faster.
@@ -26,7 +25,7 @@ _MAX_FPS = 50
 
 def record(
     env: envs.EnvLike,
-    policy: Policy | Script,
+    policy: Policy | playing.Script,
     file: str | os.PathLike[str],
     seed: int | PRNGKey = 0,
     env_params: Mapping[str, Any] | None = None,

@@ -11,7 +11,6 @@ from ddpg_jax.config.parts import is_part
 from ddpg_jax.config.settings import as_plain, identity, shown
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.runs import axes
-from ddpg_jax.runs.axes import Setting
 
 METHODS = ("grid", "random", "sobol", "pbt", "optuna")
 # What a folder calls a study or an optimiser of the user's.
@@ -53,7 +52,7 @@ class Range:
             raise InputError(f"{name} has custom parts: list them, as a grid axis.")
         return cls(kind, values)
 
-    def from_unit(self, unit: float) -> Setting:
+    def from_unit(self, unit: float) -> axes.Setting:
         """Maps a number in [0, 1] to a value: the quantile function of the range's distribution."""
         low, high = self.values[0], self.values[-1]
         if self.kind in ("choice", "integer"):
@@ -66,7 +65,7 @@ class Range:
             value, width = low + unit * (high - low), high - low
         return min(max(round(value, -round(math.log10(width * _RESOLUTION))), low), high)
 
-    def to_unit(self, value: Setting) -> float:
+    def to_unit(self, value: axes.Setting) -> float:
         """Inverts `from_unit`. A choice or an integer maps to the middle of its bin."""
         low, high = self.values[0], self.values[-1]
         if self.kind == "choice":
@@ -77,7 +76,7 @@ class Range:
             return math.log(value / low) / math.log(high / low)
         return (value - low) / (high - low)
 
-    def checked(self, name: str, value: object) -> Setting:
+    def checked(self, name: str, value: object) -> axes.Setting:
         """Checks a value that an optimiser has proposed, and returns it in plain form."""
         value = axes.setting(name, value)
         if self.kind == "choice":
@@ -92,7 +91,7 @@ class Range:
         return f"{self.kind} {shown(tuple(self.values))}"
 
 
-def _ends(name: str, kind: str, ends: Setting) -> tuple[float, float]:
+def _ends(name: str, kind: str, ends: axes.Setting) -> tuple[float, float]:
     is_pair = isinstance(ends, tuple) and len(ends) == 2
     if not is_pair or not all(is_numeric(end) and math.isfinite(end) for end in ends):
         raise InputError(

@@ -16,7 +16,7 @@ import numpy as np
 from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.population.snapshot import History
 from ddpg_jax.runs.storage.checkpoints import Checkpoint, Saver
-from ddpg_jax.sweeps.cluster import HungUp, ProcessGroup, messaging
+from ddpg_jax.sweeps.cluster.messaging import HungUp, ProcessGroup, encode_error
 
 
 class Logged(NamedTuple):
@@ -137,12 +137,12 @@ class Relay(Listener):
         self._waiting.put(event)
 
     def stop(self) -> None:
-        error = messaging.encode_error(KeyboardInterrupt(), self.processes.rank)
+        error = encode_error(KeyboardInterrupt(), self.processes.rank)
         self.handle(Failed(error, stops=True))
         super().stop()
 
     def fail(self, error: BaseException, stops: bool = True) -> None:
-        self.handle(Failed(messaging.encode_error(error, self.processes.rank), stops))
+        self.handle(Failed(encode_error(error, self.processes.rank), stops))
         super().fail(error, stops)
 
     def serve(self, trained: threading.Event) -> None:

@@ -13,9 +13,8 @@ from ddpg_jax.population.placement import Resources
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.search_spec import Search
 from ddpg_jax.runs.storage import checkpoints
-from ddpg_jax.runs.storage.checkpoints import Checkpoints
 from ddpg_jax.runs.storage.manifest import MANIFEST_NAME, Manifest
-from ddpg_jax.sweeps.cluster import HungUp, ProcessGroup
+from ddpg_jax.sweeps.cluster.messaging import HungUp, ProcessGroup
 from ddpg_jax.sweeps.engine import Engine
 from ddpg_jax.sweeps.events import Listener, Relay
 from ddpg_jax.sweeps.groups import grouped
@@ -49,7 +48,7 @@ def gather_resources(
 
 @contextlib.contextmanager
 def dispatch(
-    processes: ProcessGroup, work: Work, manifest: Manifest, stored: Checkpoints | None
+    processes: ProcessGroup, work: Work, manifest: Manifest, stored: checkpoints.Checkpoints | None
 ) -> Iterator[ProcessGroup]:
     """Sends the work to the other processes. Yields the group of those that have any jobs."""
     for rank in processes.peers:

@@ -17,7 +17,7 @@ from ddpg_jax.runs.storage.checkpoints import Checkpoint, Saver
 from ddpg_jax.runs.storage.results import Cost, rows_of
 from ddpg_jax.runs.storage.writer import Writer
 from ddpg_jax.sweeps import events
-from ddpg_jax.sweeps.cluster import ProcessGroup, messaging
+from ddpg_jax.sweeps.cluster.messaging import ProcessGroup, decode_error
 from ddpg_jax.sweeps.engine import SAVE_SPACING
 from ddpg_jax.sweeps.progress import Progress
 from ddpg_jax.sweeps.tracking import Curves
@@ -87,7 +87,7 @@ class Recorder(events.Listener):
             case events.Finished(members, history, policy):
                 self._finish(members, history, policy)
             case events.Failed(error, stops):
-                self.fail(messaging.decode_error(*error), stops)
+                self.fail(decode_error(*error), stops)
 
     def serve(self, trained: threading.Event) -> None:
         with futures.ThreadPoolExecutor(self.processes.size) as pool:

@@ -26,7 +26,8 @@ from ddpg_jax.runs.search_spec import Range, Search
 from ddpg_jax.runs.storage import folder as run_folder
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Results
-from ddpg_jax.sweeps import cluster, multiprocess, tracking
+from ddpg_jax.sweeps import multiprocess, tracking
+from ddpg_jax.sweeps.cluster.connection import process_group
 from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS, Options
 from ddpg_jax.sweeps.search import pbt, stages
 from ddpg_jax.sweeps.search.method import Method
@@ -82,7 +83,7 @@ def sweep(
     Returns:
         The results of the members that have finished.
     """
-    with cluster.process_group().next_topic() as processes, using_device(device):
+    with process_group().next_topic() as processes, using_device(device):
         if keep_state and out is None:
             raise InputError("keep_state needs `out`, a folder to keep the state in.")
         _check_positive("checkpoint_seconds", checkpoint_seconds)
@@ -122,7 +123,7 @@ def replay(
         env: The environment, which is needed if `sweep` was not given it by name.
         quiet: Show no progress.
     """
-    with cluster.process_group().next_topic() as processes:
+    with process_group().next_topic() as processes:
         listed = axes.seed_list(seeds)
         if np.ndim(seeds) == 0:
             listed = stages.fresh_seeds(runs.plan, 3, len(listed))

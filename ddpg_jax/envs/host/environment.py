@@ -13,9 +13,8 @@ import jax.numpy as jnp
 from ddpg_jax.backends.programs import is_traced
 from ddpg_jax.backends.types import PRNGKey
 from ddpg_jax.config.settings import as_plain, identity
-from ddpg_jax.envs.host import simulators
 from ddpg_jax.envs.host.closing import OpenEnvs
-from ddpg_jax.envs.host.simulators import EnvFactory, RawEnv, Simulator
+from ddpg_jax.envs.host.simulators import EnvFactory, RawEnv, Simulator, describe_error, wrap
 from ddpg_jax.envs.host.trial import SpacesChanged, Trial, ignoring_simulator_errors
 from ddpg_jax.envs.params import Overrides
 from ddpg_jax.envs.protocol import (
@@ -67,7 +66,7 @@ class HostEnvironment(Hosted):
     def simulator(self, params: Overrides, rendering: bool = False) -> Simulator:
         """Makes a new instance with these parameters."""
         keywords = self._non_default(params) | (self.render_kwargs if rendering else {})
-        return simulators.wrap(self.make(**keywords))
+        return wrap(self.make(**keywords))
 
     def observation_spec(self, params: EnvParams) -> SpecTree:
         return self.specs[0]
@@ -129,7 +128,7 @@ def probe(
     open_envs.envs.append(env)
 
     def inspect_env() -> HostEnvironment:
-        trial = Trial(simulator := simulators.wrap(env))
+        trial = Trial(simulator := wrap(env))
         trial.take_step()
         return HostEnvironment(
             make=make,
@@ -150,7 +149,7 @@ def probe(
     except InputError:
         raise
     except Exception as error:
-        raise SimulatorError(simulators.describe_error(error)) from error
+        raise SimulatorError(describe_error(error)) from error
     host.starts_processes = bool(open_envs.children)
     return StaticEnv.of(host)
 
@@ -160,7 +159,7 @@ def _single_instance_reason(make: EnvFactory, first: Trial, open_envs: OpenEnvs)
     for _ in range(_ATTEMPTS):
         try:
             open_envs.envs.append(env := make())
-            second = Trial(simulators.wrap(env))
+            second = Trial(wrap(env))
             first.restart()  # The second may have taken its connection.
             break
         except SpacesChanged:

@@ -11,7 +11,6 @@ import numpy as np
 from ddpg_jax.runs import growth
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage import checkpoints, files, policies
-from ddpg_jax.runs.storage.checkpoints import Checkpoint
 from ddpg_jax.runs.storage.manifest import MANIFEST_NAME, Manifest
 from ddpg_jax.runs.storage.results import TABLE_NAME, Results
 
@@ -69,7 +68,7 @@ class Withdrawal(NamedTuple):
 
     def _keeps(self, path: Path) -> bool:
         try:
-            checkpoint = Checkpoint.at(path)
+            checkpoint = checkpoints.Checkpoint.at(path)
         except files.DamagedError:
             return False
         if max(checkpoint.members) >= self.members:
