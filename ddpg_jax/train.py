@@ -23,8 +23,8 @@ from ddpg_jax.agent.evaluation import Callback, Evaluation, evaluate
 from ddpg_jax.agent.schedule import Schedule, Span
 from ddpg_jax.algorithm import learner
 from ddpg_jax.algorithm.policy import Policy, QFunction
-from ddpg_jax.backends import keys, memory, programs
-from ddpg_jax.backends.devices import available_devices
+from ddpg_jax.backends import keys, programs
+from ddpg_jax.backends.devices import available_devices, free_bytes
 from ddpg_jax.backends.kernels import perceptron
 from ddpg_jax.backends.kernels.shapes import Tiling
 from ddpg_jax.backends.types import Jitted, PRNGKey, PyTree
@@ -307,7 +307,7 @@ def _check_memory(env: envs.StaticEnv, schedule: Schedule, member: Member) -> No
     if is_large or config.actor or config.critic:
         shapes = agent.init.eval_shape(env, schedule.capacity, *member)
         footprint = Footprint.of(config, schedule, shapes)
-        footprint.check_fits(memory.free_bytes(available_devices()[:1]))
+        footprint.check_fits(free_bytes(available_devices()[:1]))
 
 
 def _resized(state: TrainState, capacity: int) -> TrainState:

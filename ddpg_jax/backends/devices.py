@@ -1,17 +1,27 @@
-"""The devices and CPU cores that this process may use."""
+"""The devices, CPU cores and memory that this process may use.
+
+A container or a batch job limits those through Linux's cgroup v1 or v2.
+"""
 
 import contextlib
+import ctypes
+import math
 import os
-from collections.abc import Iterator
+import platform
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Literal, get_args
 
 import jax
+import psutil
 
-from ddpg_jax.backends import cgroups
 from ddpg_jax.backends.types import JaxDevice
 from ddpg_jax.errors import InputError, unknown_name
 
 Device = Literal["cpu", "gpu", "tpu"]
+
+# What the process has yet to take for compiling, saving and the report.
+_RESERVE = 2**29
 
 
 def default_device() -> JaxDevice:
@@ -49,4 +59,73 @@ def using_device(device: str | None) -> Iterator[None]:
 def cores() -> int:
     """Returns the number of CPU cores that this process may use, by its affinity and quotas."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([allowed or 1, *cgroups.cpu_quotas()])
+    return min([allowed or 1, *cpu_quotas()])
+
+
+def free_bytes(devices: Sequence[JaxDevice]) -> float:
+    """Returns the free memory of the fullest device. CPU devices share the host's memory."""
+    if devices[0].platform == "cpu":
+        return free_host_bytes()
+    reports = [device.memory_stats() or {} for device in devices]
+    # Not every back end or allocator reports a limit.
+    free = [m["bytes_limit"] - m["bytes_in_use"] for m in reports if m.get("bytes_limit")]
+    return min(free, default=math.inf)
+
+
+def free_host_bytes() -> float:
+    """Returns the host memory that is free under every limit, less a reserve."""
+    free = min([psutil.virtual_memory().available, *memory_headroom(), *_ulimit_headroom()])
+    return max(free - _RESERVE, free / 2, 0)
+
+
+def release_memory() -> None:
+    """Returns freed memory to the system. glibc would keep hundreds of MB after compiling."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _ulimit_headroom() -> Iterator[int]:
+    """Yields what is left under `ulimit -v` and `-d`, which some batch systems set."""
+    if psutil.LINUX:
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, taken in [(psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)]:
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield limit - taken
+
+
+def memory_headroom(root: Path = Path("/")) -> Iterator[int]:
+    """Yields the bytes that are left under each cgroup's limit. `root` is the file system's."""
+    for folder in _cgroup_folders("memory", root):
+        for limit_file, usage in [("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")]:
+            limit, stat = _words(folder / limit_file), _words(folder / "memory.stat")
+            if limit and limit != ["max"]:
+                # Without the page cache, which the kernel gives back.
+                used = int(stat[stat.index(usage) + 1]) if usage in stat else 0
+                yield int(limit[0]) - used
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
+    """Yields the number of cores that each CPU quota can keep busy, rounded up."""
+    for folder in _cgroup_folders("cpu", root):
+        in_v1 = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        match _words(folder / "cpu.max") or in_v1:
+            case [quota, period] if quota not in ("max", "-1"):
+                yield math.ceil(int(quota) / int(period))
+
+
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """Yields the folders of this process's cgroup and its ancestors, whose limits apply too."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        # A container sees its own group at the top of the mount, whatever `path` says.
+        group = Path(path.lstrip("/"))
+        yield from (mount / level for level in (group, *group.parents))
+
+
+def _words(file: Path) -> list[str]:
+    return file.read_text().split() if file.exists() else []

@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 from ddpg_jax.backends.jax_internals import is_under_transformation
 from ddpg_jax.envs.card_game import CardGame
 from ddpg_jax.envs.host import simulators
-from ddpg_jax.envs.host.closing import OpenEnvs
+from ddpg_jax.envs.host.closing import OpenEnvs, SimulatorThread
 from ddpg_jax.envs.host.environment import HostEnvironment, numeric_defaults, probe
-from ddpg_jax.envs.host.thread import SimulatorThread
 from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES, descends_from
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.envs.static_env import StaticEnv

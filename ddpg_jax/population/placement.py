@@ -16,8 +16,8 @@ from rich.filesize import decimal
 from ddpg_jax.agent.agent import AgentState
 from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm.networks import RESIDUAL_EXPANSION
-from ddpg_jax.backends import memory, programs
-from ddpg_jax.backends.devices import available_devices, cores
+from ddpg_jax.backends import programs
+from ddpg_jax.backends.devices import available_devices, cores, free_bytes
 from ddpg_jax.backends.kernels import availability, perceptron
 from ddpg_jax.backends.kernels.shapes import Tiling
 from ddpg_jax.backends.types import JaxDevice, Jitted, PyTree
@@ -48,7 +48,7 @@ class Resources(NamedTuple):
     def measure(cls) -> "Resources":
         """Returns this process's resources at this moment."""
         devices = available_devices()
-        free = float(memory.free_bytes(devices))
+        free = float(free_bytes(devices))
         return cls(platform.node(), devices[0].device_kind, len(devices), free)
 
 

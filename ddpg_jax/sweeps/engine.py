@@ -9,7 +9,8 @@ from concurrent import futures
 import jax
 
 from ddpg_jax.agent.schedule import updates_between
-from ddpg_jax.backends import memory, signals
+from ddpg_jax.backends import signals
+from ddpg_jax.backends.devices import release_memory
 from ddpg_jax.backends.programs import MOST_PROGRAMS
 from ddpg_jax.errors import PeerError, SimulatorError, counted
 from ddpg_jax.population.placement import layout_of
@@ -108,7 +109,7 @@ class Engine:
         """Compiles the population that these jobs share, and says where it will train."""
         (group, placed, *_), work, start = jobs[0], self._work, time.perf_counter()
         population = group.population(placed)
-        memory.release()
+        release_memory()
         members = sum(len(job.members) for job in self._all_work.by_population[group, placed])
         at_once = max(min(work.workers, len(jobs), work.budget / jobs[0].wave_bytes), 1)
         where = placed.describe(int(at_once))

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from ddpg_jax.agent import custom_parts
 from ddpg_jax.agent.evaluation import Callback
-from ddpg_jax.backends import memory
-from ddpg_jax.backends.devices import available_devices
+from ddpg_jax.backends.devices import available_devices, free_bytes
 from ddpg_jax.backends.digests import Record
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.description import describe, observe
@@ -70,7 +69,7 @@ class Options:
         manifest = manifest.with_environments(folder, described)
         for group in groups:
             if is_recorded and group.example.config.custom_parts():
-                group.footprint.check_fits(memory.free_bytes(available_devices()[:1]))
+                group.footprint.check_fits(free_bytes(available_devices()[:1]))
                 config = group.original_config
                 record = custom_parts.record(group.env, config, manifest.parts.get(group.name))
                 manifest = manifest.with_record_of_parts(folder, group.name, config, record)

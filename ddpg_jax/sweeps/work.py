@@ -14,8 +14,7 @@ import numpy as np
 from jaxtyping import Bool
 from rich.filesize import decimal
 
-from ddpg_jax.backends import memory
-from ddpg_jax.backends.devices import available_devices
+from ddpg_jax.backends.devices import available_devices, free_host_bytes
 from ddpg_jax.backends.types import Json
 from ddpg_jax.errors import InputError, StorageError, counted
 from ddpg_jax.population import placement
@@ -217,7 +216,7 @@ class Work:
         """Refuses a sweep whose results, or whose members that train together, would not fit."""
         needs = f"This sweep's results need {decimal(self.results_bytes)}"
         if self.folder is None:
-            if self.results_bytes > (free := int(memory.free_host_bytes())):
+            if self.results_bytes > (free := int(free_host_bytes())):
                 raise InputError(f"{needs} of memory and {decimal(free)} is free. Give it `out`.")
         elif self.results_bytes > (free := _free_disk(self.folder)):
             raise StorageError(f"{needs}, and {self.folder} has only {decimal(free)} free.")

@@ -13,8 +13,7 @@ import jax
 import numpy as np
 
 from ddpg_jax import envs
-from ddpg_jax.backends import memory
-from ddpg_jax.backends.devices import available_devices
+from ddpg_jax.backends.devices import available_devices, free_bytes
 from ddpg_jax.population import kernel_choice, placement
 from ddpg_jax.population.placement import Machines
 from ddpg_jax.runs.plan import Plan
@@ -68,7 +67,7 @@ def compiled(config, count, env=ENV):
     def tiling(group, placed):
         return kernel_choice.choose(group.env, group.example.config, placed.tile, devices[0]).tiling
 
-    placed = group.place(count, count, Machines(devices, memory.free_bytes(devices)), None, tiling)
+    placed = group.place(count, count, Machines(devices, free_bytes(devices)), None, tiling)
     members, size = [*map(group.member, range(count))], placed.wave_size
     groups = [members[first : first + size] for first in range(0, count, size)]
     return group.population(placed), groups, placement.workers(len(groups), placed.lanes)

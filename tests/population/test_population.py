@@ -17,7 +17,7 @@ import ddpg_jax as dj
 from ddpg_jax import envs
 from ddpg_jax.agent import agent
 from ddpg_jax.agent.schedule import Schedule
-from ddpg_jax.backends import cgroups, devices, keys
+from ddpg_jax.backends import devices, keys
 from ddpg_jax.population import placement, snapshot
 from ddpg_jax.population.device_wave import ChunkPlanner, DevicePopulation, DeviceWave
 from ddpg_jax.population.placement import Placement
@@ -169,7 +169,7 @@ def write_cgroup_files(root, files):
 )
 def test_a_containers_or_jobs_limit_is_found(files, headroom, tmp_path):
     write_cgroup_files(tmp_path, files)
-    assert list(cgroups.memory_headroom(tmp_path)) == headroom
+    assert list(devices.memory_headroom(tmp_path)) == headroom
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_a_containers_or_jobs_limit_is_found(files, headroom, tmp_path):
 def test_the_count_of_cores_follows_a_cpu_quota(files, count, tmp_path, monkeypatch):
     write_cgroup_files(tmp_path, files)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(cgroups, "cpu_quotas", functools.partial(cgroups.cpu_quotas, tmp_path))
+    monkeypatch.setattr(devices, "cpu_quotas", functools.partial(devices.cpu_quotas, tmp_path))
     assert devices.cores() == count
 
 

@@ -14,10 +14,9 @@ from jaxtyping import Float
 
 from ddpg_jax.backends import keys
 from ddpg_jax.envs.host import closing
-from ddpg_jax.envs.host.closing import OpenEnvs
+from ddpg_jax.envs.host.closing import OpenEnvs, SimulatorThread
 from ddpg_jax.envs.host.environment import HostEnvironment
 from ddpg_jax.envs.host.simulators import ObservationReader, Simulator, describe_error, scalar
-from ddpg_jax.envs.host.thread import SimulatorThread
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.protocol import Observation
 from ddpg_jax.envs.task import Task
