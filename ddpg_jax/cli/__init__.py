@@ -60,7 +60,7 @@ def _run(args: Sequence[str] | None) -> int:
     except signals.Terminated:
         message, code = "Terminated.", 128 + signal.SIGTERM
     if code != 2 and isinstance(command, Training) and command.out:
-        message += f" {command.what_remains()}"
+        message += f" Work remains: {command.how_to_go_on} to go on from what was saved."
     with contextlib.suppress(OSError):  # The log may be on the disk that has filled.
         print(f"ddpg-jax: {message}", file=sys.stderr)
     return code

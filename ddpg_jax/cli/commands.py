@@ -67,7 +67,7 @@ class Training:
     """Show no progress."""
 
     def __post_init__(self) -> None:
-        self._how_to_go_on = "run the same command"
+        self.how_to_go_on = "run the same command"
 
     def set_up(self, name: str) -> None:
         """Joins any other processes, and makes up a run folder from `name` if none was given."""
@@ -77,11 +77,7 @@ class Training:
             # The random part keeps apart the commands that a script starts at once.
             stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
             self.out = Path("runs", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{stamp}")
-            self._how_to_go_on += f" with --out {self.out}"
-
-    def what_remains(self) -> str:
-        """Says how to continue after an interruption or an error."""
-        return f"Work remains: {self._how_to_go_on} to go on from what was saved."
+            self.how_to_go_on += f" with --out {self.out}"
 
     def train(self, **arguments: Any) -> Runs:
         """Calls `sweep` with these arguments and the shared flags."""
