@@ -69,10 +69,19 @@ def describe(argument: EnvLike, env: StaticEnv, observed: Record | None) -> Reco
 
 
 def observe(env: StaticEnv, variation: Variation, stored: Record | None = None) -> Record:
-    """Runs the environment on fixed seeds, for the part of its description that needs that."""
+    """Runs the environment on fixed seeds, for the part of its description that needs that.
+
+    A JAX environment's `stored` behaviour is reused if its program is unchanged.
+    """
     if isinstance(env.env, HostEnvironment):
         return _on_host(env, variation)
-    return _on_device(with_variation(env, variation), variation, stored)
+
+    def summarise(played: Float[np.ndarray, "2 episodes steps 3"]) -> Behaviour:
+        episodes, twins = (list(map(_until_end, rows, _LENGTHS)) for rows in played)
+        return _behaviour(Task(env.env, variation), episodes, twins)
+
+    env = with_variation(env, variation)
+    return digests.recorded(_play_on_device, env, variation, summarise, stored)
 
 
 def differences(name: str, stored: Record, current: Record) -> Iterator[str]:
@@ -100,16 +109,6 @@ def _behaviour_changes(stored: Record, current: Record) -> list[str]:
     repeats = stored.get("repeats", True) and current.get("repeats", True)
     provenances = stored.get("provenance", {}), current.get("provenance", {})
     return changes + provenance.changes(*provenances, repeats)
-
-
-def _on_device(env: StaticEnv, variation: Variation, stored: Record | None) -> Record:
-    """Records a JAX environment. The `stored` behaviour is reused if the program is unchanged."""
-
-    def summarise(played: Float[np.ndarray, "2 episodes steps 3"]) -> Behaviour:
-        episodes, twins = (list(map(_until_end, rows, _LENGTHS)) for rows in played)
-        return _behaviour(Task(env.env, variation), episodes, twins)
-
-    return digests.recorded(_play_on_device, env, variation, summarise, stored)
 
 
 def _on_host(env: StaticEnv, variation: Variation) -> Record:

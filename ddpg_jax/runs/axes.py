@@ -77,6 +77,12 @@ def merged(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     return result
 
 
+def dotted(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns all of a configuration's fields, with each dict's entries under dotted names."""
+    entries = {f"{field}.{k}": x for field in DICTS for k, x in fields[field].items()}
+    return entries | {name: x for name, x in fields.items() if name not in DICTS}
+
+
 def _seed_range(seeds: Any) -> Sequence[Any]:
     if not is_sequence(seeds) and np.ndim(seeds) == 0:
         return range(whole_number("seeds", seeds, 1, MOST_MEMBERS))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from ddpg_jax.config.settings import identity, shown
-from ddpg_jax.runs.axes import DICTS
+from ddpg_jax.runs.axes import dotted
 from ddpg_jax.runs.plan import Plan
 
 
@@ -41,7 +41,7 @@ def differences(
             values = ", ".join(map(shown, lost[:5])) + (", ..." if len(lost) > 5 else "")
             yield f"{name} had {values}, which this sweep lacks"
 
-    before, after = _fixed(stored), _fixed(asked)
+    before, after = dotted(stored.config), dotted(asked.config)
     # Which kernels run is a matter of the machine, and a sweep may go on with another.
     exempt = {*stored.space, *asked.space, "kernels"}
     for name in (name for name in before | after if name not in exempt):
@@ -148,11 +148,6 @@ def _indices_on(plan: Plan, axis: str) -> Int[np.ndarray, " members"]:
     if axis in plan.space:
         return plan.value_indices(axis, configurations)
     return envs if axis == "env" else seeds
-
-
-def _fixed(plan: Plan) -> dict[str, Any]:
-    entries = {f"{field}.{k}": x for field in DICTS for k, x in plan.config[field].items()}
-    return entries | {name: x for name, x in plan.config.items() if name not in DICTS}
 
 
 def _without(values: Sequence[Any], others: Sequence[Any]) -> list[Any]:

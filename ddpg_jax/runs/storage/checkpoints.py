@@ -72,14 +72,23 @@ class Checkpoint:
 
     def write(self, state: Snapshot) -> None:
         """Writes the members' state to `path`, atomically."""
-        partial = self.path.with_suffix(files.PARTIAL)
-        try:
-            with files.writing(self.path):
-                partial.mkdir(parents=True)
-                self._write(partial, state)
-                files.publish(partial, self.path)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        history = {_HISTORY + name: column for name, column in state.history.items()}
+        with files.replacing(self.path) as partial:
+            partial.mkdir()
+            parts = {"agent": _write_part(partial / "agent", state.arrays | history)}
+            for i, block in enumerate(state.replay):
+                parts[f"replay-{i}"] = _write_part(partial / f"replay-{i}", {"rows": block})
+            header = {
+                "members": list(self.members),
+                "steps": self.steps,
+                "layout": self.layout,
+                "final": self.final,
+                "capacity": state.capacity,
+                "cursor": state.cursor._asdict(),
+                "replay_blocks": len(parts) - 1,
+                "parts": parts,
+            }
+            files.write_json(partial / _INDEX, header)
 
     def read(self, members: Sequence[int]) -> Snapshot:
         """Reads some of its members. Iterating over `replay` can still find damage."""
@@ -101,23 +110,6 @@ class Checkpoint:
         if version <= _LAST_WITHOUT_EXTREMES:
             arrays |= _extremes_for(arrays)
         return Snapshot(*position, history, arrays, (part(name)["rows"] for name in blocks))
-
-    def _write(self, path: Path, state: Snapshot) -> None:
-        history = {_HISTORY + name: column for name, column in state.history.items()}
-        parts = {"agent": _write_part(path / "agent", state.arrays | history)}
-        for i, block in enumerate(state.replay):
-            parts[f"replay-{i}"] = _write_part(path / f"replay-{i}", {"rows": block})
-        header = {
-            "members": list(self.members),
-            "steps": self.steps,
-            "layout": self.layout,
-            "final": self.final,
-            "capacity": state.capacity,
-            "cursor": state.cursor._asdict(),
-            "replay_blocks": len(parts) - 1,
-            "parts": parts,
-        }
-        files.write_json(path / _INDEX, header)
 
 
 class Checkpoints:

@@ -18,7 +18,7 @@ from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.config.settings import as_plain, shown
 from ddpg_jax.errors import require_extra
 from ddpg_jax.population.snapshot import History
-from ddpg_jax.runs.axes import DICTS
+from ddpg_jax.runs.axes import dotted
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Table
 
@@ -50,7 +50,7 @@ class Tracker(Protocol):
         """Logs evaluations, and the member's hyperparameters too if `is_first`."""
 
     def release(self, name: str) -> None:
-        """Closes whatever is open for one member."""
+        """Closes whatever is open for one member, which by default is nothing."""
 
     def close(self) -> None:
         """Closes everything."""
@@ -145,7 +145,6 @@ class Curves:
 
     def _scalars(self, index: int) -> dict[str, Any]:
         point = self.manifest.plan.point(index, 0)
-        settings = self.manifest.plan.configuration(index, point).settings()
-        entries = {f"{field}.{k}": x for field in DICTS for k, x in settings.pop(field).items()}
-        settings = as_plain(settings | entries | point)
+        settings = dotted(self.manifest.plan.configuration(index, point).settings())
+        settings = as_plain(settings | point)
         return {k: x if isinstance(x, int | float) else shown(x) for k, x in settings.items()}

@@ -8,10 +8,10 @@ import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-from ddpg_jax.sweeps.tracking import Curve
+from ddpg_jax.sweeps import tracking
 
 
-class Tracker:
+class Tracker(tracking.Tracker):
     """Logs to TensorBoard's event files.
 
     It writes the records itself, as TensorBoard's writer keeps a thread and a file for each run.
@@ -22,7 +22,7 @@ class Tracker:
         # A new file, since a kill may have cut the last one short. Files are read in name order.
         self._file = f"events.out.tfevents.{time.time_ns()}.ddpg-jax"
 
-    def log(self, curve: Curve, is_first: bool) -> None:
+    def log(self, curve: tracking.Curve, is_first: bool) -> None:
         path, now, events = self.folder / curve.name / self._file, time.time(), []
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
@@ -36,12 +36,6 @@ class Tracker:
                 event.summary.value.add(tag=name, simple_value=column[row])
         with path.open("ab") as file:
             file.write(b"".join(_record(event.SerializeToString()) for event in events))
-
-    def release(self, name: str) -> None:
-        """Nothing stays open."""
-
-    def close(self) -> None:
-        """Nothing stays open."""
 
 
 def _record(content: bytes) -> bytes:
