@@ -18,7 +18,6 @@ from jaxtyping import Array, Float
 from ddpg_jax.algorithm import learner, models, noise, optimization, sampling
 from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.backends import digests, keys, programs
-from ddpg_jax.backends.digests import Record
 from ddpg_jax.backends.fingerprints import Fingerprint, traced
 from ddpg_jax.backends.jax_internals import without_dead_code
 from ddpg_jax.backends.types import Params, PyTree
@@ -58,7 +57,7 @@ def depend_on(env: StaticEnv, config: Config, name: str, values: Iterable[object
     return any(_without_dead_code(env, other)[0] != fingerprint for other in by_structure.values())
 
 
-def record(env: StaticEnv, config: Config, stored: Record | None = None) -> Record:
+def record(env: StaticEnv, config: Config, stored: digests.Record | None = None) -> digests.Record:
     """Returns a record of what the custom parts compute, for a run folder. `env` is `keyed`."""
     # A weight of 0 would hide its term of a loss, so it is recorded as 0.5.
     extra = jax.tree.map(lambda x: x + (x == 0) * x.dtype.type(0.5), config.extra)
@@ -67,7 +66,7 @@ def record(env: StaticEnv, config: Config, stored: Record | None = None) -> Reco
     )
 
 
-def changed(stored: Record, current: Record, config: Config) -> list[str]:
+def changed(stored: digests.Record, current: digests.Record, config: Config) -> list[str]:
     """Returns the names of the custom parts that no longer compute what is `stored`."""
     # bfloat16, which each device rounds in its own way, keeps three digits.
     tolerance = 0.05 if current["half_precision"] else digests.TOLERANCE

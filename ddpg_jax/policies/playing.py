@@ -11,11 +11,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ddpg_jax.agent import host_rollout, rollout
-from ddpg_jax.agent.rollout import Scores, Tally
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.counter import Counter
-from ddpg_jax.backends.keys import KeyData, Purpose
 from ddpg_jax.backends.types import AnyArray, PRNGKey, PyTree
 from ddpg_jax.config.fields import whole_number
 from ddpg_jax.envs import EnvLike, StaticEnv, is_hosted, resolve
@@ -60,7 +58,7 @@ def evaluate(
         width = host_rollout.playing_at_once(task, episodes) if isinstance(policy, Policy) else 1
         with contextlib.closing(_pool(task, root, width)) as pool:
             act = _acting(env, task, policy)
-            scores = host_rollout.play(pool, act, episodes, Purpose.REEVALUATE, 0, np.ones(1))
+            scores = host_rollout.play(pool, act, episodes, keys.Purpose.REEVALUATE, 0, np.ones(1))
         scores = jax.tree.map(lambda x: x[0], scores)
     elif isinstance(policy, Policy):
         scores = _play(with_variation(env, task.variation), episodes, task.variation, policy, root)
@@ -76,7 +74,7 @@ def render_episode(
     act = _acting(env, task, policy)
     if is_hosted(env):
         with contextlib.closing(_pool(task, keys.root(seed), 1, rendering=True)) as pool:
-            pool.reset(0, Purpose.REEVALUATE, 0, 0)
+            pool.reset(0, keys.Purpose.REEVALUATE, 0, 0)
             yield (render := functools.partial(pool.render, 0))
             while not (pool.terminated | pool.truncated)[0]:
                 pool.step([0], np.asarray(act(pool.obs())))
@@ -118,11 +116,11 @@ def _acting(env: StaticEnv, task: Task, policy: Policy | Script) -> Callable[[An
     return _script_acting(task, policy)
 
 
-def _key(root: KeyData) -> PRNGKey:
-    return keys.derive(root, Purpose.REEVALUATE, Counter.at(0))
+def _key(root: keys.KeyData) -> PRNGKey:
+    return keys.derive(root, keys.Purpose.REEVALUATE, Counter.at(0))
 
 
-def _pool(task: Task, root: KeyData, size: int, rendering: bool = False) -> Pool:
+def _pool(task: Task, root: keys.KeyData, size: int, rendering: bool = False) -> Pool:
     return Pool(task, [Owner(np.asarray(root), task.variation)] * size, size, rendering)
 
 
@@ -145,8 +143,8 @@ def _env_action(env: StaticEnv, variation: Variation, policy: Policy, obs: jax.A
 @functools.partial(jax.jit, static_argnums=(0, 1))
 @retrace_if_changed
 def _play(
-    env: StaticEnv, episodes: int, variation: Variation, policy: Policy, root: KeyData
-) -> Scores:
+    env: StaticEnv, episodes: int, variation: Variation, policy: Policy, root: keys.KeyData
+) -> rollout.Scores:
     task, key = Task(env.env, variation), _key(root)
     return rollout.play(task, key, functools.partial(_unit_action, task, policy), episodes)
 
@@ -180,7 +178,7 @@ def _flat(part: Part, action: np.ndarray) -> Float[np.ndarray, " action"]:
     return part.flat(np.where(values % 1 == 0, values, np.nan) if part.choices else values, ())
 
 
-def _play_script(task: Task, key: PRNGKey, script: Script, count: int) -> Scores:
+def _play_script(task: Task, key: PRNGKey, script: Script, count: int) -> rollout.Scores:
     """Plays the same `count` episodes that `rollout.play` would for this key."""
     (reset_key, step_key), act = jax.random.split(key), _script_acting(task, script)
 
@@ -193,9 +191,9 @@ def _play_script(task: Task, key: PRNGKey, script: Script, count: int) -> Scores
         step_keys = jax.random.split(jax.random.fold_in(step_key, episode.length), count)
         return task.step(step_keys[index], episode, action)
 
-    def play_one(index: int) -> Scores:
+    def play_one(index: int) -> rollout.Scores:
         episode = reset(index)
-        tally = Tally.start(obs := np.asarray(episode.obs)[None])
+        tally = rollout.Tally.start(obs := np.asarray(episode.obs)[None])
         while tally.running[0]:
             episode, *outcome = step(index, episode, act(obs[0]))
             obs, reward, *ends = (np.asarray(x)[None] for x in (episode.obs, *outcome))
