@@ -35,13 +35,8 @@ from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.population import kernel_choice, snapshot, tiled_vmap
 from ddpg_jax.population.device_wave import SingleAgent, trained
 from ddpg_jax.population.host_wave import HostPopulation
-from ddpg_jax.population.placement import (
-    Footprint,
-    Placement,
-    should_tune,
-    tile_under_vmap,
-    working_bytes,
-)
+from ddpg_jax.population.machines import Footprint
+from ddpg_jax.population.placement import Placement, should_tune, tile_under_vmap, working_bytes
 from ddpg_jax.population.wave import Member, history_rows
 from ddpg_jax.results.train_result import Origin, Result
 from ddpg_jax.spaces.bijectors import AffineBijector

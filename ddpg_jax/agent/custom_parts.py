@@ -18,6 +18,7 @@ from jaxtyping import Array, Float
 from ddpg_jax.algorithm import learner, models, noise, optimization, sampling
 from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.backends import digests, keys, programs
+from ddpg_jax.backends.digests import Record, as_behaviour
 from ddpg_jax.backends.fingerprints import Fingerprint, traced
 from ddpg_jax.backends.jax_internals import without_dead_code
 from ddpg_jax.backends.types import Params, PyTree
@@ -57,20 +58,18 @@ def depend_on(env: StaticEnv, config: Config, name: str, values: Iterable[object
     return any(_without_dead_code(env, other)[0] != fingerprint for other in by_structure.values())
 
 
-def record(env: StaticEnv, config: Config, stored: digests.Record | None = None) -> digests.Record:
+def record(env: StaticEnv, config: Config, stored: Record | None = None) -> Record:
     """Returns a record of what the custom parts compute, for a run folder. `env` is `keyed`."""
     # A weight of 0 would hide its term of a loss, so it is recorded as 0.5.
     extra = jax.tree.map(lambda x: x + (x == 0) * x.dtype.type(0.5), config.extra)
-    return digests.recorded(
-        _summaries, env, config.replace(extra=extra), digests.as_behaviour, stored
-    )
+    return digests.recorded(_summaries, env, config.replace(extra=extra), as_behaviour, stored)
 
 
-def changed(stored: digests.Record, current: digests.Record, config: Config) -> list[str]:
+def changed(stored: Record, current: Record, config: Config) -> list[str]:
     """Returns the names of the custom parts that no longer compute what is `stored`."""
     # bfloat16, which each device rounds in its own way, keeps three digits.
     tolerance = 0.05 if current["half_precision"] else digests.TOLERANCE
-    series = digests.differences(stored["behaviour"], current["behaviour"], tolerance, floor=1e-6)
+    series = digests.mismatches(stored["behaviour"], current["behaviour"], tolerance, floor=1e-6)
     fields = {name.partition(":")[0] for name in series}
     if not fields and digests.differ(stored["programs"], current["programs"]):
         return list(config.custom_parts())

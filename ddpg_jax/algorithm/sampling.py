@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, UInt32
 
 from ddpg_jax.algorithm import models, noise
 from ddpg_jax.algorithm.losses import Info
+from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.types import Predicate, PRNGKey
 from ddpg_jax.buffers import priorities
@@ -66,7 +67,7 @@ def draws(config: Config, capacity: int, bits: Array, noise_bits: Array, key_bit
 
 @jax.named_scope("sampling")
 def sample(
-    config: Config, replay: Replay, cursor: Cursor, draws: Draws, state: models.LearnerState | None
+    config: Config, replay: Replay, cursor: Cursor, draws: Draws, state: LearnerState | None
 ) -> Batch:
     """Samples a batch of n-step transitions, in the environment's units.
 
@@ -103,7 +104,7 @@ def reprioritize(
 
 
 def _is_off_policy(
-    config: Config, state: models.LearnerState, obs: Obs, action: Action
+    config: Config, state: LearnerState, obs: Obs, action: Action
 ) -> Bool[Array, "*batch"]:
     """Whether a stored discrete action is not the greedy one, as in Watkins's Q(lambda).
 

@@ -132,7 +132,7 @@ def agree(
     return np.isclose(second, first, tolerance, tolerance * typical + floor, equal_nan=True)
 
 
-def differences(
+def mismatches(
     stored: Behaviour, current: Behaviour, tolerance: float = TOLERANCE, floor: float = 0
 ) -> dict[str, str]:
     """Describes the first mismatch in each series that differs, over the length that both have."""

@@ -102,7 +102,7 @@ def differences(name: str, stored: Record, current: Record) -> Iterator[str]:
 def _behaviour_changes(stored: Record, current: Record) -> list[str]:
     if "behaviour" not in stored or "behaviour" not in current:
         return []
-    series = digests.differences(stored["behaviour"], current["behaviour"])
+    series = digests.mismatches(stored["behaviour"], current["behaviour"])
     # Series are named like "rewards: episode 2". Only the first of each kind is reported.
     first = {name.partition(":")[0]: values for name, values in reversed(series.items())}
     changes = [f"its {name} differ ({values})" for name, values in reversed(first.items())]

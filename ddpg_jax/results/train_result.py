@@ -23,7 +23,8 @@ from ddpg_jax.envs.description import describe, observe
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.errors import FolderError, InputError
 from ddpg_jax.population import snapshot
-from ddpg_jax.population.placement import Machines, Placement, layout_of
+from ddpg_jax.population.machines import Machines
+from ddpg_jax.population.placement import Placement, layout_of
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage import folder
 from ddpg_jax.runs.storage.checkpoints import Checkpoints, Saver

@@ -12,6 +12,7 @@ from ddpg_jax.agent.schedule import updates_between
 from ddpg_jax.backends import signals
 from ddpg_jax.backends.devices import release_memory
 from ddpg_jax.backends.programs import MOST_PROGRAMS
+from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.errors import PeerError, SimulatorError, counted
 from ddpg_jax.population.placement import layout_of
 from ddpg_jax.population.snapshot import Snapshot
@@ -88,9 +89,7 @@ class Engine:
                 or sum(job.wave_bytes for job, _ in submitted.values()) > max_bytes
                 or len({population for _, population in submitted.values()}) > MOST_PROGRAMS
             ):
-                for done in futures.wait(
-                    submitted, signals.WAKE_SECONDS, futures.FIRST_COMPLETED
-                ).done:
+                for done in futures.wait(submitted, WAKE_SECONDS, futures.FIRST_COMPLETED).done:
                     del submitted[done]
 
         for jobs in work.by_population.values():

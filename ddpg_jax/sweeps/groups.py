@@ -24,14 +24,8 @@ from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
 from ddpg_jax.population.device_wave import DevicePopulation
 from ddpg_jax.population.host_wave import HostPopulation
-from ddpg_jax.population.placement import (
-    Footprint,
-    Layout,
-    Machines,
-    Placement,
-    placed_as,
-    should_tune,
-)
+from ddpg_jax.population.machines import Footprint, Machines
+from ddpg_jax.population.placement import Layout, Placement, placed_as, should_tune
 from ddpg_jax.population.wave import Member, Population
 from ddpg_jax.runs.plan import Plan
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ddpg_jax.errors import InputError
-from ddpg_jax.population.placement import Resources
+from ddpg_jax.population.machines import Resources
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.search_spec import Search
 from ddpg_jax.runs.storage import checkpoints

@@ -12,7 +12,7 @@ from ddpg_jax.backends.digests import Record
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.description import describe, observe
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.population.placement import Machines, Resources
+from ddpg_jax.population.machines import Machines, Resources
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.sweeps.cluster.messaging import ProcessGroup
 from ddpg_jax.sweeps.groups import Group

@@ -18,7 +18,8 @@ from ddpg_jax.backends.devices import available_devices, free_host_bytes
 from ddpg_jax.backends.types import Json
 from ddpg_jax.errors import InputError, StorageError, counted
 from ddpg_jax.population import placement
-from ddpg_jax.population.placement import Layout, Machines, Placement, layout_of, placed_as
+from ddpg_jax.population.machines import Machines
+from ddpg_jax.population.placement import Layout, Placement, layout_of, placed_as
 from ddpg_jax.population.snapshot import Snapshot
 from ddpg_jax.population.wave import Population, Wave
 from ddpg_jax.runs.plan import Plan

@@ -15,7 +15,7 @@ import numpy as np
 from ddpg_jax import envs
 from ddpg_jax.backends.devices import available_devices, free_bytes
 from ddpg_jax.population import kernel_choice, placement
-from ddpg_jax.population.placement import Machines
+from ddpg_jax.population.machines import Machines
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.sweeps.groups import grouped
 

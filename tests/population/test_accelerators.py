@@ -20,7 +20,8 @@ from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.backends import keys, programs
 from ddpg_jax.config.presets import PRESETS
 from ddpg_jax.population import device_wave
-from ddpg_jax.population.placement import Machines, Placement
+from ddpg_jax.population.machines import Machines
+from ddpg_jax.population.placement import Placement
 from ddpg_jax.population.wave import Member
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage.manifest import Manifest

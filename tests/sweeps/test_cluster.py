@@ -20,7 +20,7 @@ from toys import ROOT, TESTS, assert_same_bits, assert_same_runs
 import ddpg_jax as dj
 from ddpg_jax.cli import main
 from ddpg_jax.errors import InputError
-from ddpg_jax.population.placement import Machines, Resources
+from ddpg_jax.population.machines import Machines, Resources
 from ddpg_jax.sweeps.cluster import connection
 
 TRAIN = "train toys:Slider --seeds 6 --hidden 16 16 --batch-size 16 --num-envs 4 --steps 300000"

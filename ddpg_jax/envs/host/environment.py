@@ -17,15 +17,7 @@ from ddpg_jax.envs.host.closing import OpenEnvs
 from ddpg_jax.envs.host.simulators import EnvFactory, RawEnv, Simulator, describe_error, wrap
 from ddpg_jax.envs.host.trial import SpacesChanged, Trial, ignoring_simulator_errors
 from ddpg_jax.envs.params import Overrides
-from ddpg_jax.envs.protocol import (
-    Environment,
-    EnvParams,
-    EnvState,
-    Hosted,
-    Observation,
-    Specs,
-    Step,
-)
+from ddpg_jax.envs.protocol import EnvParams, EnvState, Hosted, Observation, Specs, Step
 from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.spaces.specs import BoundedArraySpec, SpecTree
@@ -136,7 +128,7 @@ def probe(
             specs=trial.specs,
             arguments=simulator.arguments(),
             max_episode_steps=simulator.time_limit(),
-            step_seconds=simulator.step_seconds() or Environment.step_seconds,
+            step_seconds=simulator.step_seconds() or Hosted.step_seconds,
             adapted_class=type(getattr(env, "unwrapped", env)).__name__,
             render_kwargs=render_kwargs,
             diagnoses={identity(defaults): trial.diagnose()},
