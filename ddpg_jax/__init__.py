@@ -1,8 +1,7 @@
 """DDPG and its family, compiled end to end in JAX, for one agent or thousands."""
 
 from ddpg_jax.agent.agent import TrainState
-from ddpg_jax.agent.buffer import Buffer
-from ddpg_jax.agent.custom_loop import prefill, specs_of
+from ddpg_jax.agent.custom_loop import Buffer, prefill, specs_of
 from ddpg_jax.agent.env_check import check
 from ddpg_jax.algorithm import learner, losses, networks
 from ddpg_jax.algorithm.policy import Policy
@@ -17,7 +16,7 @@ from ddpg_jax.results.runs import Runs, load
 from ddpg_jax.results.train_result import Result
 from ddpg_jax.spaces.bijectors import AffineBijector, Chain, TanhBijector
 from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec
-from ddpg_jax.sweeps.cluster import connect
+from ddpg_jax.sweeps.cluster.connection import connect
 from ddpg_jax.sweeps.sweep import replay, sweep
 from ddpg_jax.train import train
 

@@ -19,8 +19,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, UInt32
 
-from ddpg_jax.agent import rollout, update_schedule
-from ddpg_jax.agent.reset_cache import ResetCache
+from ddpg_jax.agent import rollout
+from ddpg_jax.agent.schedule import Updates, updates_at
 from ddpg_jax.algorithm import learner, noise, sampling
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys, loops
@@ -31,9 +31,8 @@ from ddpg_jax.buffers.priorities import Priorities
 from ddpg_jax.buffers.replay import Cursor, Replay
 from ddpg_jax.buffers.transitions import Outcome, Transition
 from ddpg_jax.config.config import Config
-from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.static_env import retrace_if_changed
+from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.envs.task import Episode, Task, diagnose_first_steps
 from ddpg_jax.errors import InputError
 
@@ -59,7 +58,7 @@ class AgentState(struct.PyTreeNode):
     episodes: Episode
     noise: PyTree
     dropped: Counter
-    stock: ResetCache | None
+    stock: rollout.ResetCache | None
 
 
 class TrainState(struct.PyTreeNode):
@@ -90,7 +89,7 @@ class StepContext(NamedTuple):
     step: Counter
     cursor: Cursor
     warming_up: Predicate
-    updates: update_schedule.Updates | None = None
+    updates: Updates | None = None
     is_taken: Predicate = True
 
 
@@ -152,7 +151,7 @@ def init(env: StaticEnv, capacity: int, config: Config, root: Root) -> AgentStat
         episodes=draws.resets,
         noise=noise.init(config, draws.noise, draws.noise_key),
         dropped=Counter.at(0),
-        stock=ResetCache.empty(draws.resets) if task.env.costly_reset else None,
+        stock=rollout.ResetCache.empty(draws.resets) if task.env.costly_reset else None,
     )
 
 
@@ -207,7 +206,7 @@ def learn(
         return learner_state, buffer.priorities
 
     if context.updates is None:
-        first, count = update_schedule.updates_at(config, context.step)
+        first, count = updates_at(config, context.step)
         count = jnp.where(context.warming_up, 0, count)
         learner_state, priorities = jax.lax.fori_loop(
             0, count, lambda i, carry: update(learner.is_due_at(config, first + i), i, carry), carry

@@ -16,22 +16,20 @@ from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Float
 
 from ddpg_jax.algorithm import learner, models, noise, optimization, sampling
-from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.algorithm.optimization import Network
-from ddpg_jax.backends import behaviour, digests, keys, programs
-from ddpg_jax.backends.digests import Record
+from ddpg_jax.backends import digests, keys, programs
+from ddpg_jax.backends.digests import Record, as_behaviour
 from ddpg_jax.backends.fingerprints import Fingerprint, traced
 from ddpg_jax.backends.jax_internals import without_dead_code
-from ddpg_jax.backends.types import Params, PRNGKey, PyTree
+from ddpg_jax.backends.types import Params, PyTree
 from ddpg_jax.buffers.transitions import Batch
 from ddpg_jax.config.config import Config
-from ddpg_jax.envs import StaticEnv
 from ddpg_jax.envs.params import Variation
-from ddpg_jax.envs.static_env import retrace_if_changed
+from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.envs.task import Task, with_variation
 
 # `_fixed(shape, salt)` gives made-up numbers that do not depend on a random generator.
-_fixed = functools.partial(behaviour.fixed, xp=jnp)
+_fixed = functools.partial(digests.fixed, xp=jnp)
 
 
 def keyed(env: StaticEnv, config: Config) -> StaticEnv:
@@ -64,14 +62,14 @@ def record(env: StaticEnv, config: Config, stored: Record | None = None) -> Reco
     """Returns a record of what the custom parts compute, for a run folder. `env` is `keyed`."""
     # A weight of 0 would hide its term of a loss, so it is recorded as 0.5.
     extra = jax.tree.map(lambda x: x + (x == 0) * x.dtype.type(0.5), config.extra)
-    return digests.recorded(_summaries, env, config.replace(extra=extra), behaviour.of, stored)
+    return digests.recorded(_summaries, env, config.replace(extra=extra), as_behaviour, stored)
 
 
 def changed(stored: Record, current: Record, config: Config) -> list[str]:
     """Returns the names of the custom parts that no longer compute what is `stored`."""
     # bfloat16, which each device rounds in its own way, keeps three digits.
-    tolerance = 0.05 if current["half_precision"] else behaviour.TOLERANCE
-    series = behaviour.differences(stored["behaviour"], current["behaviour"], tolerance, floor=1e-6)
+    tolerance = 0.05 if current["half_precision"] else digests.TOLERANCE
+    series = digests.mismatches(stored["behaviour"], current["behaviour"], tolerance, floor=1e-6)
     fields = {name.partition(":")[0] for name in series}
     if not fields and digests.differ(stored["programs"], current["programs"]):
         return list(config.custom_parts())
@@ -123,9 +121,9 @@ def _outputs(task: Task, config: Config) -> dict[str, PyTree]:
         outputs["optimizer: actor"] = _optimizer_steps(config, actor, config.actor_lr)
         outputs["optimizer: critic"] = _optimizer_steps(config, critic, config.critic_lr)
     if not isinstance(config.noise, str):
-        process, values = noise.init(config, _fixed(noise_shape), _key(1)), []
+        process, values = noise.init(config, _fixed(noise_shape), keys.key_of(1)), []
         for step in range(3):
-            process, value = noise.step(config, process, _fixed(noise_shape), _key(2 + step))
+            process, value = noise.step(config, process, _fixed(noise_shape), keys.key_of(2 + step))
             values.append(value)
         outputs["noise: values"] = values
     metrics = None if config.metrics is None else config.metrics(config, state, batch)
@@ -147,7 +145,7 @@ def _optimizer_steps(config: Config, weights: Params, lr: float) -> Params:
     return jax.lax.scan(step, start, jnp.float32([0.01, -1, 30]))[1]
 
 
-def _batch(config: Config, state: LearnerState) -> Batch:
+def _batch(config: Config, state: models.LearnerState) -> Batch:
     size = config.batch_size
     obs, next_obs = 2 * _fixed((2, size, state.observations.size), 3)
     reward, ends, importance = _fixed((3, size), 4)
@@ -162,13 +160,9 @@ def _batch(config: Config, state: LearnerState) -> Batch:
         rows=jnp.arange(size, dtype=jnp.uint32),
         importance=None if config.priority_exponent is None else abs(importance),
         noise=normal if normal.size else None,
-        key=_key(0),
+        key=keys.key_of(0),
         steps=jnp.float32(1000),
     )
-
-
-def _key(number: int) -> PRNGKey:
-    return keys.wrap(keys.root(number))
 
 
 def _fixed_weights(network: Network, salt: int) -> Network:

@@ -24,7 +24,7 @@ from ddpg_jax.errors import FolderError, InputError
 from ddpg_jax.policies.exporting import Format, export
 from ddpg_jax.results import report
 from ddpg_jax.results.runs import Runs, load
-from ddpg_jax.sweeps import cluster
+from ddpg_jax.sweeps.cluster.connection import connect, process_group
 from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS
 from ddpg_jax.sweeps.sweep import sweep
 
@@ -67,21 +67,17 @@ class Training:
     """Show no progress."""
 
     def __post_init__(self) -> None:
-        self._how_to_go_on = "run the same command"
+        self.how_to_go_on = "run the same command"
 
     def set_up(self, name: str) -> None:
         """Joins any other processes, and makes up a run folder from `name` if none was given."""
         _enable_compilation_cache()
-        cluster.connect(self.coordinator, self.processes, self.process_id)
-        if self.out is None and not self.dry_run and cluster.process_group().size == 1:
+        connect(self.coordinator, self.processes, self.process_id)
+        if self.out is None and not self.dry_run and process_group().size == 1:
             # The random part keeps apart the commands that a script starts at once.
             stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
             self.out = Path("runs", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{stamp}")
-            self._how_to_go_on += f" with --out {self.out}"
-
-    def what_remains(self) -> str:
-        """Says how to continue after an interruption or an error."""
-        return f"Work remains: {self._how_to_go_on} to go on from what was saved."
+            self.how_to_go_on += f" with --out {self.out}"
 
     def train(self, **arguments: Any) -> Runs:
         """Calls `sweep` with these arguments and the shared flags."""
@@ -93,7 +89,7 @@ class Training:
         """Prints the results, and returns the exit code: 1 if every member failed."""
         if self.dry_run:
             return 0
-        if not cluster.process_group().rank:
+        if not process_group().rank:
             assert self.out
             print(f"{describe(runs)}\n\nReport: {self.out / report.NAME}")
         return int(np.isneginf(runs.scores).all())

@@ -8,18 +8,18 @@ from concurrent import futures
 
 import jax
 
-from ddpg_jax.agent.update_schedule import updates_between
-from ddpg_jax.backends import memory, signals
+from ddpg_jax.agent.schedule import updates_between
+from ddpg_jax.backends import signals
+from ddpg_jax.backends.devices import release_memory
 from ddpg_jax.backends.programs import MOST_PROGRAMS
 from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.errors import PeerError, SimulatorError, counted
 from ddpg_jax.population.placement import layout_of
 from ddpg_jax.population.snapshot import Snapshot
 from ddpg_jax.population.wave import Population, Wave
-from ddpg_jax.runs.storage import checkpoint_format
+from ddpg_jax.runs.storage import checkpoints
 from ddpg_jax.runs.storage.files import DamagedError
 from ddpg_jax.sweeps import events
-from ddpg_jax.sweeps.events import Listener
 from ddpg_jax.sweeps.work import Job, Work
 
 # The time between saves is at least this many times as long as a save takes.
@@ -55,7 +55,7 @@ class Engine:
     The calling thread compiles each group while worker threads train the one before.
     """
 
-    def __init__(self, work: Work, listener: Listener) -> None:
+    def __init__(self, work: Work, listener: events.Listener) -> None:
         self._all_work, self._work = work, work.share(listener.processes.rank)
         self._listener, self._emit = listener, listener.handle
 
@@ -108,7 +108,7 @@ class Engine:
         """Compiles the population that these jobs share, and says where it will train."""
         (group, placed, *_), work, start = jobs[0], self._work, time.perf_counter()
         population = group.population(placed)
-        memory.release()
+        release_memory()
         members = sum(len(job.members) for job in self._all_work.by_population[group, placed])
         at_once = max(min(work.workers, len(jobs), work.budget / jobs[0].wave_bytes), 1)
         where = placed.describe(int(at_once))
@@ -161,7 +161,7 @@ class Engine:
 
     def _resumed(self, population: Population, job: Job, start: int) -> Wave | None:
         try:
-            saved = checkpoint_format.read_wave(job.starts[start], job.members)
+            saved = checkpoints.read_wave(job.starts[start], job.members)
             return job.start(population, saved)
         except DamagedError as error:
             self._emit(events.Logged(f"{error} Going back to an earlier state."))

@@ -13,16 +13,14 @@ from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.backends.types import PyTree
 from ddpg_jax.population.snapshot import History
 from ddpg_jax.population.wave import history_rows
-from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
-from ddpg_jax.runs.storage.checkpoints import Saver
+from ddpg_jax.runs.storage.checkpoints import Checkpoint, Saver
 from ddpg_jax.runs.storage.results import Cost, rows_of
 from ddpg_jax.runs.storage.writer import Writer
 from ddpg_jax.sweeps import events
-from ddpg_jax.sweeps.cluster import ProcessGroup, messaging
+from ddpg_jax.sweeps.cluster.messaging import ProcessGroup, decode_error
 from ddpg_jax.sweeps.engine import SAVE_SPACING
-from ddpg_jax.sweeps.events import Event, Listener
 from ddpg_jax.sweeps.progress import Progress
-from ddpg_jax.sweeps.tracking.curves import Curves
+from ddpg_jax.sweeps.tracking import Curves
 from ddpg_jax.sweeps.work import Work
 
 # Finished members wait for others to share a commit: briefly at first, and never longer than this.
@@ -30,7 +28,7 @@ _LONGEST_WAIT = 15.0
 _MOST_PENDING_BYTES = 2**25
 
 
-class Recorder(Listener):
+class Recorder(events.Listener):
     """The leader's listener, which handles the events of every process.
 
     It updates the progress display, calls the user's callback, feeds the trackers, and hands
@@ -68,7 +66,7 @@ class Recorder(Listener):
         self._compile_seconds += seconds
         self._progress.say(f"Compiled in {seconds:.1f} s. {text}")
 
-    def handle(self, event: Event) -> None:
+    def handle(self, event: events.Event) -> None:
         match event:
             case events.Logged(text):
                 self._progress.say(text)
@@ -89,7 +87,7 @@ class Recorder(Listener):
             case events.Finished(members, history, policy):
                 self._finish(members, history, policy)
             case events.Failed(error, stops):
-                self.fail(messaging.decode_error(*error), stops)
+                self.fail(decode_error(*error), stops)
 
     def serve(self, trained: threading.Event) -> None:
         with futures.ThreadPoolExecutor(self.processes.size) as pool:

@@ -22,15 +22,14 @@ from ddpg_jax.results import report
 from ddpg_jax.results.runs import Runs, load
 from ddpg_jax.runs import axes
 from ddpg_jax.runs.plan import Plan
-from ddpg_jax.runs.ranges import Range
-from ddpg_jax.runs.search_spec import Search
+from ddpg_jax.runs.search_spec import Range, Search
 from ddpg_jax.runs.storage import folder as run_folder
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Results
-from ddpg_jax.sweeps import cluster, multiprocess, tracking
-from ddpg_jax.sweeps.engine import Engine
+from ddpg_jax.sweeps import multiprocess, tracking
+from ddpg_jax.sweeps.cluster.connection import process_group
 from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS, Options
-from ddpg_jax.sweeps.search import finals, stages
+from ddpg_jax.sweeps.search import pbt, stages
 from ddpg_jax.sweeps.search.method import Method
 from ddpg_jax.sweeps.sweeper import Sweeper
 
@@ -84,7 +83,7 @@ def sweep(
     Returns:
         The results of the members that have finished.
     """
-    with cluster.process_group().next_topic() as processes, using_device(device):
+    with process_group().next_topic() as processes, using_device(device):
         if keep_state and out is None:
             raise InputError("keep_state needs `out`, a folder to keep the state in.")
         _check_positive("checkpoint_seconds", checkpoint_seconds)
@@ -124,16 +123,16 @@ def replay(
         env: The environment, which is needed if `sweep` was not given it by name.
         quiet: Show no progress.
     """
-    with cluster.process_group().next_topic() as processes:
+    with process_group().next_topic() as processes:
         listed = axes.seed_list(seeds)
         if np.ndim(seeds) == 0:
-            listed = finals.fresh_seeds(runs.plan, 3, len(listed))
+            listed = stages.fresh_seeds(runs.plan, 3, len(listed))
         resolved = {name: runs.environment(name, env) for name in runs.plan.envs}
         names = {name: runs.manifest.environments[name]["registered_as"] for name in resolved}
         env_sources = names if env is None else resolved
         options = Options(env_sources=env_sources, envs=resolved, processes=processes, quiet=quiet)
         folder = None if out is None else run_folder.path_of(out)
-        return _run(options, folder, finals.plan_for(runs, [runs.winner], listed), None)
+        return _run(options, folder, stages.plan_for(runs, [runs.winner], listed), None)
 
 
 def _parse_arguments(
@@ -162,7 +161,7 @@ def _run(options: Options, folder: Path | None, plan: Plan, method: Method | Non
     options = dataclasses.replace(options, resources=resources)
     if not options.processes.rank:
         return _lead(options, folder, plan, method)
-    multiprocess.follow(options, plan, method.engine if method else Engine)
+    multiprocess.follow(options, plan, pbt.follower)
     if folder is None or options.dry_run:
         return Runs(Manifest(plan), Results(), None)
     runs = load(folder)

@@ -14,8 +14,7 @@ import numpy as np
 from jaxtyping import Bool
 from rich.filesize import decimal
 
-from ddpg_jax.backends import memory
-from ddpg_jax.backends.devices import available_devices
+from ddpg_jax.backends.devices import available_devices, free_host_bytes
 from ddpg_jax.backends.types import Json
 from ddpg_jax.errors import InputError, StorageError, counted
 from ddpg_jax.population import placement
@@ -24,8 +23,7 @@ from ddpg_jax.population.placement import Layout, Placement, layout_of, placed_a
 from ddpg_jax.population.snapshot import Snapshot
 from ddpg_jax.population.wave import Population, Wave
 from ddpg_jax.runs.plan import Plan
-from ddpg_jax.runs.storage.checkpoint_format import Checkpoint
-from ddpg_jax.runs.storage.checkpoints import Checkpoints
+from ddpg_jax.runs.storage.checkpoints import Checkpoint, Checkpoints
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.sweeps.groups import SHARE_OF_MEMORY, Group, TilingChooser
 
@@ -103,7 +101,7 @@ class Work:
             for paused, steps, members in self._by_start(left, stored):
                 layout = paused[0].layout if paused and keeps_layouts else layouts.get(name)
                 count = math.ceil(len(members) / processes)
-                placed = group.place(count, total, machines.devices, machines.free, layout, choose)
+                placed = group.place(count, total, machines, layout, choose)
                 jobs = by_program[group.program(placed)]  # Together, as few programs stay cached.
                 # Waves finish and pause whole, so a resumed sweep cuts the same ones again.
                 for first in range(0, len(members), placed.wave_size):
@@ -219,7 +217,7 @@ class Work:
         """Refuses a sweep whose results, or whose members that train together, would not fit."""
         needs = f"This sweep's results need {decimal(self.results_bytes)}"
         if self.folder is None:
-            if self.results_bytes > (free := int(memory.free_host_bytes())):
+            if self.results_bytes > (free := int(free_host_bytes())):
                 raise InputError(f"{needs} of memory and {decimal(free)} is free. Give it `out`.")
         elif self.results_bytes > (free := _free_disk(self.folder)):
             raise StorageError(f"{needs}, and {self.folder} has only {decimal(free)} free.")

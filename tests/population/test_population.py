@@ -1,3 +1,4 @@
+import functools
 import gc
 import itertools
 import os
@@ -16,7 +17,7 @@ import ddpg_jax as dj
 from ddpg_jax import envs
 from ddpg_jax.agent import agent
 from ddpg_jax.agent.schedule import Schedule
-from ddpg_jax.backends import cgroups, devices, keys
+from ddpg_jax.backends import devices, keys
 from ddpg_jax.population import placement, snapshot
 from ddpg_jax.population.device_wave import ChunkPlanner, DevicePopulation, DeviceWave
 from ddpg_jax.population.placement import Placement
@@ -168,7 +169,7 @@ def write_cgroup_files(root, files):
 )
 def test_a_containers_or_jobs_limit_is_found(files, headroom, tmp_path):
     write_cgroup_files(tmp_path, files)
-    assert list(cgroups.memory_headroom(tmp_path)) == headroom
+    assert list(devices.memory_headroom(tmp_path)) == headroom
 
 
 @pytest.mark.parametrize(
@@ -185,7 +186,7 @@ def test_a_containers_or_jobs_limit_is_found(files, headroom, tmp_path):
 def test_the_count_of_cores_follows_a_cpu_quota(files, count, tmp_path, monkeypatch):
     write_cgroup_files(tmp_path, files)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(devices, "_cpu_quotas", lambda: cgroups.cpu_quotas(tmp_path))
+    monkeypatch.setattr(devices, "cpu_quotas", functools.partial(devices.cpu_quotas, tmp_path))
     assert devices.cores() == count
 
 
@@ -209,16 +210,17 @@ def test_a_slow_waves_chunks_are_whole_blocks_so_that_a_gpu_masks_few_steps(spee
 def test_the_users_own_devices_are_all_used_with_no_communication(tmp_path):
     script = f"""
 from population.test_population import *
-from ddpg_jax.population import rows
+from ddpg_jax.population.wave import row_reader, row_writer
 spread = population(TEN_UPDATES, 2, devices=3)
-wave, placed = spread.wave(members(TEN_UPDATES, range(6))).state, spread.placement
-one = jax.device_get(rows.read(placed, wave, 0))
-copying = rows.reader(placed).lower(wave, 0), rows.writer(placed).lower(wave, 0, one)
+live = spread.wave(members(TEN_UPDATES, range(6)))
+wave, placed = live.state, spread.placement
+one = jax.device_get(live._row(0))
+copying = row_reader(placed).lower(wave, 0), row_writer(placed).lower(wave, 0, one)
 for program in [*(x.compiled for x in spread.programs), *(x.compile() for x in copying)]:
     assert not any(op in program.as_text() for op in ("all-", "collective"))
 before = jax.tree.map(lambda x: x.copy(), jax.device_get(wave))
-after = rows.write(placed, wave, 2, rows.read(placed, wave, 5))
-assert_same_bits(after, jax.tree.map(lambda x: x[[0, 1, 5, 3, 4, 5]], before))
+live.copy_member(2, live, 5)
+assert_same_bits(live.state, jax.tree.map(lambda x: x[[0, 1, 5, 3, 4, 5]], before))
 def run(config, out):
     return sweep(Slider(), config, seeds=7, out=out, keep_state=True)
 run(TEN_UPDATES.replace(steps=60), {str(tmp_path / "a")!r})

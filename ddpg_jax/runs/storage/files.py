@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -38,7 +39,7 @@ def write(path: Path, content: bytes | memoryview) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which atomically replaces `path` once it is on the disk."""
+    """Yields a path for a file or folder, which atomically replaces `path` once on the disk."""
     partial = path.with_name(path.name + PARTIAL)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,7 +47,10 @@ def replacing(path: Path) -> Iterator[Path]:
             yield partial
             publish(partial, path)
         finally:
-            partial.unlink(missing_ok=True)
+            if partial.is_dir():
+                shutil.rmtree(partial, ignore_errors=True)
+            else:
+                partial.unlink(missing_ok=True)
 
 
 def publish(partial: Path, path: Path) -> None:
@@ -107,14 +111,10 @@ def _checksum(content: Json) -> int:
     return zlib.crc32(json.dumps(content).encode())
 
 
-class NewerFormatError(FolderError):
-    """A file from a newer version. It is not damaged, and must be left as it is."""
-
-
 def check_version(path: Path, version: int) -> None:
-    """Refuses a file whose format is newer than this version reads."""
+    """Refuses a file in a newer format. It is not damaged, and must be left as it is."""
     if version > VERSION:
-        raise NewerFormatError(
+        raise FolderError(
             f"{path} has format version {version}, and this ddpg-jax reads up to {VERSION}. "
             f"Upgrade ddpg-jax."
         )
@@ -129,7 +129,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turns errors while reading `path` into a `DamagedError` that names it."""
     try:
         yield
-    except (DamagedError, NewerFormatError, MemoryError):
+    except (FolderError, MemoryError):
         raise
     except Exception as error:  # Each format's library has errors of its own.
         cause = f"it lacks {error}" if isinstance(error, KeyError) else _cause(error)
