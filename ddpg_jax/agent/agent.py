@@ -50,7 +50,7 @@ class AgentState(struct.PyTreeNode):
         episodes: The episode under way in each environment.
         noise: The state of the exploration noise.
         dropped: How many transitions have been dropped for an invalid number.
-        stock: Start states computed ahead, if the environment's reset is costly.
+        stock: Start states computed ahead, if resets are costly. Checkpoints store this name.
     """
 
     learner: LearnerState
@@ -123,7 +123,7 @@ def prepare(env: StaticEnv, config: Config) -> Config:
 def with_variation(config: Config, checked: Variation) -> Config:
     """The cheap half of `prepare`, given environment parameters that are already checked."""
     changes = checked._asdict()
-    if not config.custom_parts():  # Custom code may read these fields.
+    if not config.own_parts():  # Custom code may read these fields.
         changes |= {"steps": 1, "warmup_steps": None, "evals": 1, "buffer_size": 1}
     return config.replace(**changes).as_arrays()
 
@@ -180,7 +180,9 @@ def act(
     """Returns the noise's next state, and exploratory actions within the environment's bounds."""
     config = config.at(context.step.as_float() * config.num_envs)
     noise_state, epsilon = noise.step(config, state.noise, draws.noise, draws.noise_key)
-    action = learner.choose(config, state.learner, state.episodes.obs, epsilon, noise.scale(config))
+    action = learner.behaviour_action(
+        config, state.learner, state.episodes.obs, epsilon, noise.scale(config)
+    )
     random_action = noise.warmup_actions(config, epsilon, draws.noise)
     return noise_state, task.to_env_action(jnp.where(context.warming_up, random_action, action))
 
@@ -196,12 +198,14 @@ def learn(
     observed = learner.observe(config, state.learner, transition)
     carry = loops.kept_if(is_taken, observed, state.learner), replay.priorities
 
-    def update(is_due: Predicate, index: Array, carry: _Carry) -> _Carry:
+    def update(updates_actor: Predicate, index: Array, carry: _Carry) -> _Carry:
         learner_state, buffer = carry[0], replay.replace(priorities=carry[1])
         update_draws = loops.entry(index, draws.updates)
         batch = sampling.sample(config, buffer, cursor, update_draws, learner_state)
         batch = batch._replace(steps=steps)
-        learner_state, info = learner.masked_update(config, learner_state, batch, is_due, is_taken)
+        learner_state, info = learner.masked_update(
+            config, learner_state, batch, updates_actor, is_taken
+        )
         buffer = sampling.reprioritize(config, buffer, batch, info, is_taken)
         return learner_state, buffer.priorities
 
@@ -209,7 +213,10 @@ def learn(
         first, count = updates_at(config, context.step)
         count = jnp.where(context.warming_up, 0, count)
         learner_state, priorities = jax.lax.fori_loop(
-            0, count, lambda i, carry: update(learner.is_due_at(config, first + i), i, carry), carry
+            0,
+            count,
+            lambda i, carry: update(learner.updates_actor_at(config, first + i), i, carry),
+            carry,
         )
     else:
         learner_state, priorities = loops.over_pattern(context.updates, update, carry)

@@ -44,7 +44,12 @@ class Buffer(struct.PyTreeNode):
         sizes = config.num_envs, state.observations.size, state.actions.size
         capacity = Schedule.capacity_for(config, config.buffer_size)
         replay = Replay.empty(capacity, *sizes, config.priority_exponent is not None)
-        return cls(replay, Cursor(jnp.int32(0), jnp.int32(0)), state.actions)
+        return cls.around(replay, state.actions)
+
+    @classmethod
+    def around(cls, replay: Replay, actions: Packing) -> Self:
+        """Wraps existing storage, to be written from its first row."""
+        return cls(replay, Cursor(jnp.int32(0), jnp.int32(0)), actions)
 
     def add(self, transitions: Transition) -> Self:
         """Adds one vector step `[envs]`, or a stack of them `[steps, envs]`."""
@@ -102,8 +107,7 @@ def prefill(env: object, config: Config, seed: int | PRNGKey, log: Transition) -
     prepared = agent.prepare(env, config)
     capacity = Schedule.capacity_for(config, len(steps.reward))
     state = agent.init(custom_parts.keyed(env, prepared), capacity, prepared, keys.root(seed))
-    buffer = Buffer(state.replay, Cursor(jnp.int32(0), jnp.int32(0)), state.learner.actions)
-    replay = buffer.add(steps).replay
+    replay = Buffer.around(state.replay, state.learner.actions).add(steps).replay
     _check_actions(log, Task.of(env, prepared).bounds)
     state = state.replace(learner=learner.observe(prepared, state.learner, steps), replay=replay)
     return agent.TrainState(state, 0, Cursor().advance(capacity, capacity))

@@ -38,7 +38,7 @@ def keyed(env: StaticEnv, config: Config) -> StaticEnv:
     The key includes a fingerprint of the custom parts. Tracing them for it also checks them.
     """
     env = with_variation(env, Variation.of(config))
-    if not config.custom_parts():
+    if not config.own_parts():
         return env
     trace = functools.partial(_traced, Task.of(env, config), config)
     return env.with_fingerprint(Fingerprint.of(trace))
@@ -46,7 +46,7 @@ def keyed(env: StaticEnv, config: Config) -> StaticEnv:
 
 def depend_on(env: StaticEnv, config: Config, name: str, values: Iterable[object]) -> bool:
     """Whether the custom parts read a hyperparameter, such as `extra.beta`, with these `values`."""
-    if not config.custom_parts():
+    if not config.own_parts():
         return False
     fingerprint, used = _without_dead_code(env, config)
     if any(f"{path}.".startswith(f"{name}.") for path in used):
@@ -72,7 +72,7 @@ def changed(stored: Record, current: Record, config: Config) -> list[str]:
     series = digests.mismatches(stored["behaviour"], current["behaviour"], tolerance, floor=1e-6)
     fields = {name.partition(":")[0] for name in series}
     if not fields and digests.differ(stored["programs"], current["programs"]):
-        return list(config.custom_parts())
+        return list(config.own_parts())
     # The losses and the metrics run the networks, so they change with those.
     return sorted(fields & {"actor", "critic"} or fields)
 

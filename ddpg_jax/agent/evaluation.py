@@ -73,7 +73,7 @@ def evaluate(
     config = config.at(steps)
     key = keys.derive(root, keys.Purpose.EVALUATE, span.start)
     play_key, *words = keys.words(key, (2,), *sampling.shapes(config, task.actions))
-    act = functools.partial(learner.choose, config, learner_state)
+    act = functools.partial(learner.behaviour_action, config, learner_state)
     if scores is None:
         scores = rollout.play(task, keys.wrap(play_key), act, config.eval_episodes, config.gamma)
 

@@ -1,6 +1,6 @@
 """The training loop: vector steps in blocks, for each of which random numbers are drawn at once.
 
-A GPU stops and asks the host before each turn of a loop whose length is traced. So there a block
+A GPU synchronises with the host before each turn of a loop whose length is traced. So there a block
 has a fixed length, and the steps that a span does not need are masked. A shorter loop for the rest
 would be a second copy of the step, which XLA might round differently from the first.
 """
@@ -24,7 +24,7 @@ from ddpg_jax.envs.task import Task
 
 # About this many random numbers stay in a CPU's cache.
 _BLOCK_NUMBERS, _LONGEST_BLOCK = 2**14, 64
-# On a GPU a block costs one question to the host, and a span wastes half a block on average.
+# On a GPU a block costs one host sync, and a span wastes half a block on average.
 _FIXED_BLOCK_NUMBERS, _LONGEST_FIXED_BLOCK = 2**16, 16
 
 _Carry = tuple[AgentState, Cursor]
@@ -34,7 +34,7 @@ _Carry = tuple[AgentState, Cursor]
 def advance(
     env: StaticEnv, config: Config, root: jax.Array, state: AgentState, span: Span
 ) -> AgentState:
-    """Trains through `span`. Its bounds are traced, and cutting it in two changes nothing."""
+    """Trains through `span`. Splitting a span across two calls gives the same state."""
     task = Task.of(env, config)
     # The bounds may follow a parameter that has changed since the run was last continued.
     units = state.learner.units.replace(bounds=task.bounds)
@@ -48,7 +48,7 @@ def advance(
     return loop.in_fixed_blocks(carry, warmup, span.length, cycle, warming_up=False)[0]
 
 
-def steps_at_no_waste(env: StaticEnv, config: Config) -> int:
+def gpu_block_length(env: StaticEnv, config: Config) -> int:
     """The length of a GPU's block: a span between two multiples of it has no masked steps."""
     cycle = _fixed_cycle(env, config)
     return 1 if cycle is None else len(cycle) * _cycles_in_block(_LONGEST_FIXED_BLOCK, cycle)

@@ -58,18 +58,22 @@ def update(
     Returns:
         The new state, and the critic loss's dict, which has each transition's `error`.
     """
-    is_due = is_due_at(config, step)
+    updates_actor = updates_actor_at(config, step)
     # Nothing has timed the kernels for a custom loop, so "auto" does not choose the fused ones.
     if config.kernels != "fused":
-        return masked_update(config, state, batch, is_due)
+        return masked_update(config, state, batch, updates_actor)
     if obstacle := availability.obstacle(default_device()):
         raise availability.refusal(obstacle)
     with perceptron.using(Tiling()):
-        return masked_update(config, state, batch, is_due)
+        return masked_update(config, state, batch, updates_actor)
 
 
 def masked_update(
-    config: Config, state: LearnerState, batch: Batch, is_due: Predicate, is_taken: Predicate = True
+    config: Config,
+    state: LearnerState,
+    batch: Batch,
+    updates_actor: Predicate,
+    is_taken: Predicate = True,
 ) -> tuple[LearnerState, Info]:
     """The body of `update`, with two switches for the training loop.
 
@@ -79,16 +83,16 @@ def masked_update(
         config: As for `update`.
         state: As for `update`.
         batch: As for `update`.
-        is_due: Whether the actor, the temperature and the target networks are updated too.
+        updates_actor: Whether the actor, the temperature and the target networks are updated too.
         is_taken: If false, the update is masked out and the state does not change.
     """
     batch = in_network_units(config, state.units, batch)
 
-    # Each target network moves in its own network's step. The critics' must wait for the actor's.
-    if isinstance(is_due, bool):
-        tau: Scalar | None = config.tau if is_due else None
+    # The critics' targets move in the critics' own step, but only if the actor is updated too.
+    if isinstance(updates_actor, bool):
+        tau: Scalar | None = config.tau if updates_actor else None
     else:
-        tau = jnp.where(is_due, config.tau, 0)
+        tau = jnp.where(updates_actor, config.tau, 0)
     with jax.named_scope("critic"):
         loss = functools.partial(critic_loss, config=config, state=state, batch=batch)
         critic, info = optimization.minimize(
@@ -111,7 +115,9 @@ def masked_update(
             temperature = loops.kept_if(is_taken, updated, temperature)
         return actor, temperature
 
-    actor, temperature = loops.only_if(is_due, update_actor, (state.actor, state.temperature))
+    actor, temperature = loops.only_if(
+        updates_actor, update_actor, (state.actor, state.temperature)
+    )
     return state.replace(actor=actor, temperature=temperature), info
 
 
@@ -196,12 +202,12 @@ def act(config: Config, state: LearnerState, obs: PyTree, key: PRNGKey | None = 
     rows = flat.reshape(-1, state.observations.size)
     shape = len(rows), state.actions.size
     noise = None if key is None else jax.random.normal(key, shape, jnp.float32)
-    action = choose(config, state, rows, noise, config.noise_scale)
+    action = behaviour_action(config, state, rows, noise, config.noise_scale)
     action = state.units.bounds.forward(jnp.clip(action, -1, 1))
     return state.actions.unpack(action.reshape(*flat.shape[:-1], state.actions.size))
 
 
-def choose(
+def behaviour_action(
     config: Config, state: LearnerState, obs: Obs, noise: Action | None = None, scale: Scalar = 1.0
 ) -> Action:
     """The behaviour policy, from flat raw observations to actions on the scale of [-1, 1].
@@ -274,7 +280,7 @@ def has_diverged(state: LearnerState) -> Bool[Array, ""]:
     return ~((abs(weights) < _LARGEST_WEIGHT).all() & jnp.isfinite(others).all())
 
 
-def is_due_at(config: Config, step: int | Array | None) -> Predicate:
+def updates_actor_at(config: Config, step: int | Array | None) -> Predicate:
     """Whether update number `step` also updates the actor and the target networks."""
     if config.policy_delay == 1:
         return True

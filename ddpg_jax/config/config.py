@@ -51,7 +51,7 @@ class Config(struct.PyTreeNode):
     hidden: tuple[int, ...] = fields.widths((64, 64))
     """Widths of the hidden layers, or of the residual blocks."""
     architecture: Architecture = fields.choice("layer_norm", get_args(Architecture))
-    """ReLU networks with LayerNorm in the critic, without it, the DDPG paper's, or SimBa's."""
+    """layer_norm: LayerNorm in the critic. plain: none. paper: DDPG's. residual: SimBa's."""
     normalize_observations: bool = fields.choice(True, (False, True))
     """Standardise observations by their running mean and standard deviation."""
     evals: int = fields.count(10, most=100_000)
@@ -68,7 +68,7 @@ class Config(struct.PyTreeNode):
     gamma: float = fields.number(0.99, most=1)
     """The discount factor."""
     noise_scale: float = fields.number(0.5)
-    """Standard deviation of the exploration noise, in half-widths of the action range."""
+    """Standard deviation of the exploration noise, on actions scaled to [-1, 1]."""
     noise_correlation: float | None = fields.number(0.9, most=1, optional=True)
     """Correlation of successive Gaussian noises (Ornstein-Uhlenbeck). None: white."""
     reward_scale: float | None = fields.number(0.3, optional=True)
@@ -96,7 +96,7 @@ class Config(struct.PyTreeNode):
     policy_delay: int = fields.count(1, most=100)
     """Critic updates for each update of the actor and the target networks, as in TD3."""
     target_noise: float | None = fields.number(None)
-    """Standard deviation of TD3's target policy smoothing, in half-widths. None: no smoothing."""
+    """Standard deviation of TD3's target smoothing, on actions scaled to [-1, 1]. None: off."""
     target_noise_clip: float = fields.number(0.5)
     """The bound to which the target noise is clipped."""
 
@@ -174,7 +174,7 @@ class Config(struct.PyTreeNode):
         """Returns every field's value, by name."""
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
-    def custom_parts(self) -> dict[str, Any]:
+    def own_parts(self) -> dict[str, Any]:
         """Returns the fields that hold custom code, by name."""
         return {name: x for name in _PARTS if parts.is_part(x := getattr(self, name))}
 
@@ -241,7 +241,7 @@ class Config(struct.PyTreeNode):
 
         `1`, `1.0` and `np.float64(1)` then share a compiled program.
         """
-        for name, part in self.custom_parts().items():
+        for name, part in self.own_parts().items():
             if isinstance(part, parts.Missing):
                 raise part.error(name)
         extra, changes = {name: _extra(name, value) for name, value in self.extra.items()}, {}

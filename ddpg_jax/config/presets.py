@@ -1,6 +1,7 @@
 """The algorithms, as changes to `Config()`. docs/algorithms.md compares each with its paper.
 
-To add a preset, add its changes to `PRESETS`. One update, `learner.update`, serves them all.
+To add a preset, add its changes to `PRESETS`. One update serves them all: `learner.update`, whose
+body, `masked_update`, is what training calls.
 """
 
 import math

@@ -82,7 +82,7 @@ class DevicePopulation(Population):
     ) -> None:
         super().__init__(env, schedule, example, placement)
         with programs.shaped_for(placement.devices[0].platform):
-            self.planner = ChunkPlanner(loop.steps_at_no_waste(env, example.config))
+            self.planner = ChunkPlanner(loop.gpu_block_length(env, example.config))
 
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "DeviceWave":
         return DeviceWave(self, members, start)
@@ -209,7 +209,7 @@ class SingleAgent:
     ) -> None:
         self._env, self._schedule, self._member = env, schedule, member
         key = member.program_key(env, schedule)
-        block = loop.steps_at_no_waste(env, member.config)
+        block = loop.gpu_block_length(env, member.config)
         init, self._program, self._planner = _jitted_alone(placement, block, key)
         self._evaluated: list[tuple[Sequence[int], Evaluation]] = []
         self._waiter, self.step = ThreadPoolExecutor(1), schedule.first

@@ -128,7 +128,7 @@ class HostWave(Wave):
             self._has_turn = _only_simulator.acquire(timeout=CHUNK_SECONDS)
             if not self._has_turn:
                 return None
-        schedule, stop = self._schedule, self._schedule.stops[self.generation]
+        schedule, stop = self._schedule, self._schedule.stops[self.evals_done]
         end = min(stop, schedule.warmup) if self.step < schedule.warmup else stop
         if self.step < (end := min(end, limit or end)):
             if self._actions is None:
@@ -270,7 +270,9 @@ def greedy(
     env: StaticEnv, _clock: None, member: Member, learned: LearnerState, obs: Array
 ) -> Float[Array, "episodes action"]:
     """Chooses actions without noise, within the environment's bounds."""
-    return Task.of(env, member.config).to_env_action(learner.choose(member.config, learned, obs))
+    return Task.of(env, member.config).to_env_action(
+        learner.behaviour_action(member.config, learned, obs)
+    )
 
 
 def evaluate(

@@ -163,10 +163,10 @@ class Trial:
         config = self._config
         obs = jnp.resize(batch.obs, (config.num_envs, self.observations))
 
-        def step(is_due: bool, index: jax.Array, carry: _Carry) -> _Carry:
+        def step(updates_actor: bool, index: jax.Array, carry: _Carry) -> _Carry:
             (state, actions), is_taken = carry, index < updates
             chosen = models.choose(config, state, state.actor.weights, obs).pre_tanh
-            state, _ = learner.masked_update(config, state, batch, is_due, is_taken)
+            state, _ = learner.masked_update(config, state, batch, updates_actor, is_taken)
             return state, loops.kept_if(is_taken, chosen, actions)
 
         blank = jnp.zeros((config.num_envs, state.actions.size), jnp.float32)

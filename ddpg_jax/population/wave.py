@@ -102,13 +102,13 @@ class Wave(AbstractContextManager["Wave"]):
         self.population, self._config = population, population.example.config
         self.state: AgentState = self._programs.init(self._members)
         self._history: list[History] = []
-        self.step = self.generation = 0
+        self.step = self.evals_done = 0
         if start is not None:
             with population.settings():
                 self.state = snapshot.restore(self.state, start)
             self.step = start.steps // self._schedule.num_envs
             if start.history:
-                self._history, self.generation = [start.history], start.history["step"].shape[1]
+                self._history, self.evals_done = [start.history], start.history["step"].shape[1]
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -121,11 +121,11 @@ class Wave(AbstractContextManager["Wave"]):
 
     @property
     def needs_evaluation(self) -> bool:
-        return not self.is_done and self.step == self._schedule.stops[self.generation]
+        return not self.is_done and self.step == self._schedule.stops[self.evals_done]
 
     @property
     def is_done(self) -> bool:
-        return self.generation == len(self._schedule.stops)
+        return self.evals_done == len(self._schedule.stops)
 
     @abc.abstractmethod
     def train_chunk(self, limit: int | None = None) -> History | None:
@@ -189,7 +189,7 @@ class Wave(AbstractContextManager["Wave"]):
         columns["diverged"] = np.logical_or.accumulate(columns["diverged"], 1) | before
         columns["step"] = np.tile(np.array(stops) * self._schedule.num_envs, (count, 1))
         self._history.append(columns)
-        self.generation += used
+        self.evals_done += used
         return columns
 
     def history(self) -> History:

@@ -132,7 +132,7 @@ class Result(struct.PyTreeNode):
         described = {name: describe(origin.env, env, observe(env, Variation.of(prepared)))}
         placed = Placement(tuple(available_devices()[:1]), 1, False, origin.tiling)
         layouts = {"0": layout_of(placed)} if origin.tiling else {}
-        parts = {"0": custom_parts.record(env, prepared)} if config.custom_parts() else {}
+        parts = {"0": custom_parts.record(env, prepared)} if config.own_parts() else {}
         manifest = Manifest(plan, described, keep_state, layouts, sealed=origin.sealed, parts=parts)
         return manifest.with_machine(Machines(placed.devices, math.inf).name)
 

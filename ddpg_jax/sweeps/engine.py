@@ -171,7 +171,7 @@ class Engine:
         """Reports any steps lost to damaged checkpoints, and the evaluations restored."""
         lost = job.steps_done - wave.step * job.group.schedule.num_envs
         self._emit(events.Advanced(-lost * len(job.members), 0))
-        if wave.generation:
+        if wave.evals_done:
             self._emit(events.Evaluated(job.members, wave.history(), is_new=False))
 
     def _train(self, job: Job, wave: Wave) -> None:
@@ -185,10 +185,10 @@ class Engine:
                     self._save(job, wave)
             if stopping:
                 return
-            if plan.is_scheduled(indices[0]) and assigned != wave.generation:
-                points = (plan.point(index, wave.generation) for index in indices)
+            if plan.is_scheduled(indices[0]) and assigned != wave.evals_done:
+                points = (plan.point(index, wave.evals_done) for index in indices)
                 wave.reassign(list(map(job.group.member, job.members, points)))
-                assigned = wave.generation
+                assigned = wave.evals_done
             self._train_chunk(job, wave, None if assigned is None else stops[assigned])
 
     def _train_chunk(self, job: Job, wave: Wave, limit: int | None) -> None:

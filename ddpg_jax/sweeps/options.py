@@ -68,7 +68,7 @@ class Options:
             described[name] = describe(self.env_sources[name], env, self._observed.get(name))
         manifest = manifest.with_environments(folder, described)
         for group in groups:
-            if is_recorded and group.example.config.custom_parts():
+            if is_recorded and group.example.config.own_parts():
                 group.footprint.check_fits(free_bytes(available_devices()[:1]))
                 config = group.original_config
                 record = custom_parts.record(group.env, config, manifest.parts.get(group.name))

@@ -33,7 +33,7 @@ def record(job: Job, folder: Path) -> str:
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     with job.start(population) as wave:
-        while not wave.generation:
+        while not wave.evals_done:
             wave.train_chunk(_STEPS)
         with jax.profiler.trace(folder, profiler_options=options):
             while not wave.is_done:

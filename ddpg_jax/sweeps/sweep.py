@@ -126,7 +126,7 @@ def replay(
     with process_group().next_topic() as processes:
         listed = axes.seed_list(seeds)
         if np.ndim(seeds) == 0:
-            listed = stages.fresh_seeds(runs.plan, 3, len(listed))
+            listed = stages.fresh_seeds(runs.plan, stages.REPLAY, len(listed))
         resolved = {name: runs.environment(name, env) for name in runs.plan.envs}
         names = {name: runs.manifest.environments[name]["registered_as"] for name in resolved}
         env_sources = names if env is None else resolved

@@ -74,7 +74,7 @@ class Sweeper:
     def set_plan(self, plan: Plan) -> None:
         """Checks a plan, against the folder too, and makes it the one to train.
 
-        The folder changes only if the plan takes back an unfinished `steps` or `seeds`.
+        The folder changes only if the plan lowers `steps` or `seeds` before that work has finished.
         """
         options, manifest = self.options, Manifest(plan, keep_state=self.options.keep_state)
         withdrawal = self.stored and Withdrawal.of(self.stored, self._results, plan)

@@ -76,7 +76,7 @@ def flops_of_a_step(env, config):
     gradient = jax.grad(dj.learner.critic_loss, has_aux=True)
     critic = flops(gradient, state.critic.weights, numbers, state, batch)
     actor = flops(dj.learner.update, numbers, state, batch) - critic
-    acting = flops(dj.learner.choose, numbers, state, obs) * config.num_envs / rows
+    acting = flops(dj.learner.behaviour_action, numbers, state, obs) * config.num_envs / rows
     return critic + actor / config.policy_delay + acting
 
 

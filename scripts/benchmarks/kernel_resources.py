@@ -53,7 +53,7 @@ def launches(workload, precision, tiling):
         zeros, noise = np.zeros(config.batch_size, "f"), np.stack([action] * 2)
         batch = dj.Batch(obs, action, zeros, zeros, obs, zeros, noise=noise)
         learner.act(config, state, obs[: config.num_envs])
-        learner.masked_update(config, state, batch, is_due=True)
+        learner.masked_update(config, state, batch, updates_actor=True)
 
     with mock.patch.object(launch, "_on_card", noted), perceptron.using(tiling):
         jax.eval_shape(update)

@@ -148,7 +148,7 @@ def test_parts_see_the_real_run_and_a_sweep_sees_what_they_now_compute(tmp_path)
     assert sweep(ENV, config, seeds=2, out=tmp_path).remaining == 0  # Both parts are "<lambda>".
     with pytest.raises(dj.InputError, match="one name"):
         dj.load(tmp_path, [config.optimizer, config.metrics])
-    assert dj.load(tmp_path, config.custom_parts()).best == config
+    assert dj.load(tmp_path, config.own_parts()).best == config
     factor[0] = 2.0
     assert sweep(ENV, config).curves.done.tolist() == [1, 2]
 

@@ -13,6 +13,7 @@ from toys import TINY, assert_close, slow, sweep
 
 import ddpg_jax as dj
 from ddpg_jax.buffers.replay import Cursor, Replay
+from ddpg_jax.config.presets import PRESETS
 from ddpg_jax.envs.card_game import CardGame
 from ddpg_jax.spaces.choices import Choices
 
@@ -108,7 +109,7 @@ def test_integer_actions_of_any_shape_and_minimum_are_learned(env):
     assert_solved(env, TINY)
 
 
-@pytest.mark.parametrize("preset", ["sac", "plain", "paper", "td3", "d4pg", "large"])
+@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"default"}))
 @pytest.mark.slow
 def test_every_preset_learns_discrete_actions(preset):
     sizes = {"hidden": (32, 32), "actor_hidden": None, "batch_size": 32, "evals": 1}

@@ -121,7 +121,7 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
     assert np.median([final_return(seed) for seed in range(15)]) > -2
 
 
-@pytest.mark.parametrize("preset", ["td3", "d4pg", "sac", "large"])
+@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"default", "plain", "paper"}))
 def test_a_preset_traces_under_vmap_with_strict_promotion_and_lowers_for_accelerators(preset):
     config = dj.Config.preset(preset, **QUICK)
 

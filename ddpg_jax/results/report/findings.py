@@ -184,7 +184,7 @@ def rerun(runs: Runs) -> str | None:
     fits_flags = all(
         re.fullmatch(r"\w[^=]*", name) and isinstance(x, int | float) for name, x in entries
     )
-    if None in names or not fits_flags or config.env_ranges or config.custom_parts():
+    if None in names or not fits_flags or config.env_ranges or config.own_parts():
         arguments = (f"{k}={shown(x) if is_part(x) else repr(x)}" for k, x in changes.items())
         settings = ", ".join([repr(preset), *arguments])
         count = len(seeds) if counts_up else seeds

@@ -121,7 +121,7 @@ class Manifest:
         self, folder: Path | None, group: str, config: Config, record: digests.Record
     ) -> Self:
         """Records what a group's custom parts compute. Refuses changed code."""
-        stored, parts = self.parts.get(group, record), config.custom_parts()
+        stored, parts = self.parts.get(group, record), config.own_parts()
         if changed := [shown(parts[name]) for name in custom_parts.changed(stored, record, config)]:
             _refuse(folder, [f"the code of {' or '.join(changed)} has changed"])
         return dataclasses.replace(self, parts=self.parts | {group: digests.merged(stored, record)})

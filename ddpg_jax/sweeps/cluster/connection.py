@@ -1,7 +1,8 @@
 """Finding the other processes through `jax.distributed`, and linking each to the first.
 
-Members never communicate, so JAX's runtime is needed only to meet and to start the devices. It
-aborts every process when one dies, with no chance to save, so the sweep talks over links instead.
+Members never communicate, so JAX's runtime is needed only to meet and to start the devices. When
+the first process dies it aborts the others before they can save, even with
+`jax_enable_recoverability`. So the sweep talks over links of its own.
 """
 
 import ipaddress

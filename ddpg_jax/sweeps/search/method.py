@@ -1,4 +1,4 @@
-"""The interface of a search method, which is also the method for a grid or for random trials."""
+"""The base class of the search methods. As it stands, it runs grid, random and Sobol search."""
 
 import warnings
 from collections.abc import Hashable, Iterable

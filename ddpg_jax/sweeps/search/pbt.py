@@ -156,7 +156,7 @@ class LockstepEngine(Engine):
     def _evolve(self) -> None:
         """Trains all waves in slices, with copies after each evaluation."""
         first, schedule, length = self._live[0].wave, self._live[0].job.group.schedule, 16
-        for generation in range(1, first.generation + 1):
+        for generation in range(1, first.evals_done + 1):
             self._decide_copies(generation)
         self._reassign()
         clock = SaveClock(self._work.checkpoint_seconds, first.step)
@@ -168,12 +168,12 @@ class LockstepEngine(Engine):
                     self._save_all()
             if stopping:
                 return
-            before, generation, now = first.step, first.generation, time.monotonic()
+            before, generation, now = first.step, first.evals_done, time.monotonic()
             self._advance(min(before + length, schedule.stops[generation]))
             speed = (first.step - before) / (time.monotonic() - now)
             length = min(1 + int(speed * _SLICE_SECONDS), 8 * length)
-            if first.generation > generation:
-                self._copy(self._decide_copies(first.generation))
+            if first.evals_done > generation:
+                self._copy(self._decide_copies(first.evals_done))
         if self._record:
             self._record(self._copies)
         self._for_each_wave(lambda live: self._finish(*live))

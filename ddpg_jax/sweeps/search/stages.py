@@ -23,14 +23,16 @@ from ddpg_jax.sweeps.search.method import Method, distinct, extremes
 from ddpg_jax.sweeps.search.pbt import PopulationBased
 from ddpg_jax.sweeps.sweeper import Sweeper
 
+_METHODS = {"grid": Method, "random": Method, "sobol": Method, "pbt": PopulationBased}
+# The stages after the trials, each of which has seeds of its own.
+FINALISTS, WINNER, REPLAY = 1, 2, 3
+
 
 def method_for(search: Search, optimizer: object) -> Method:
     """Returns the method that `search` names. `optimizer` is `method` as the user gave it."""
     if search.asks:
         return AskAndTell(search, optimizer)
-    if search.method == "pbt":
-        return PopulationBased(search)
-    return Halving(search) if search.halving else Method(search)
+    return Halving(search) if search.halving else _METHODS[search.method](search)
 
 
 def run(sweeper: Sweeper, grid: Plan, method: Method) -> Runs:
@@ -54,9 +56,9 @@ def _confirm(sweeper: Sweeper, search: Search) -> Runs:
     """Trains the finalists on fresh seeds, and then their winner on yet others."""
     runs = sweeper.runs
     if len(runs.shortlist) > 1:
-        runs = _with_stage(sweeper, runs, 1, runs.shortlist, search.final_seeds)
+        runs = _with_stage(sweeper, runs, FINALISTS, runs.shortlist, search.final_seeds)
     if runs.has_chosen:
-        runs = _with_stage(sweeper, runs, 2, [runs.winner], search.confirm_seeds)
+        runs = _with_stage(sweeper, runs, WINNER, [runs.winner], search.confirm_seeds)
     return runs
 
 
