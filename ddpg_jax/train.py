@@ -41,9 +41,9 @@ from ddpg_jax.population.wave import Member, history_rows
 from ddpg_jax.results.train_result import Origin, Result
 from ddpg_jax.spaces.bijectors import AffineBijector
 
-_Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
+type _Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
 # An interval's span to train through, and the empty one at which to evaluate.
-_Spans = tuple[Span, Span]
+type _Spans = tuple[Span, Span]
 # Asking the system for its free memory would be a noticeable part of a smaller run.
 _ROWS_WORTH_CHECKING, _BYTES_WORTH_CHECKING = 10_000, 2**24
 

@@ -5,7 +5,8 @@ python3 scripts/run.py --with gymnasium,video ddpg-jax train gymnasium:Hopper-v5
 python3 scripts/run.py pytest
 
 `ddpg-jax` gets only what training needs, any other command the developers' tools too, and both the
-extra `cuda` where there is an NVIDIA card.
+extra `cuda` where there is an NVIDIA card. The developers' tools run on the Python that
+`.python-version` names, since ONNX Runtime and dm-tree have no builds for a later one.
 """
 
 import hashlib
@@ -17,7 +18,8 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-HOME = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+HOME = ROOT / f".venv-{PYTHON}"
 BIN = HOME / "bin"
 
 
@@ -57,6 +59,11 @@ if __name__ == "__main__":
         command, asked = command[2:], set("".join(command[1:2]).split(","))
     if not command:
         sys.exit(__doc__)
-    install(extras_for(command[0]) | asked)
+    extras, pinned = extras_for(command[0]) | asked, (ROOT / ".python-version").read_text().strip()
+    if "dev" in extras and pinned != PYTHON:
+        if not (python := shutil.which(f"python{pinned}")):
+            sys.exit(f"The developers' tools need python{pinned} on PATH, and this is {PYTHON}.")
+        os.execv(python, [python, *sys.argv])
+    install(extras)
     os.environ["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     os.execvp(command[0], command)

@@ -47,6 +47,7 @@ def checked(function):
 
 
 def _check(value, hint, where, leading=False):
+    hint = _unaliased(hint)
     if _is_array(hint):
         if hasattr(value, "dtype") and not isinstance(value, _any_array(hint, leading)):
             raise ShapeError(f"{where} is {value.dtype}{list(value.shape)}, not {hint.__name__}")
@@ -74,7 +75,12 @@ def _alternatives(hint):
     return parts if type(None) in parts and len(parts) == 2 else ()
 
 
+def _unaliased(hint):
+    return _unaliased(hint.__value__) if isinstance(hint, typing.TypeAliasType) else hint
+
+
 def _has_shapes(hint):
+    hint = _unaliased(hint)
     parts = typing.get_args(hint) if typing.get_origin(hint) is tuple else _alternatives(hint)
     return _is_array(hint) or bool(_fields(hint)) or any(map(_has_shapes, parts))
 

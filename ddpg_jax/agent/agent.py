@@ -36,9 +36,9 @@ from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.envs.task import Episode, Task, diagnose_first_steps
 from ddpg_jax.errors import InputError
 
-Root = UInt32[Array, " 2"]
+type Root = UInt32[Array, " 2"]
 # What the updates of one vector step change. The rows of the replay buffer are only read.
-_Carry = tuple[LearnerState, Priorities | None]
+type _Carry = tuple[LearnerState, Priorities | None]
 
 
 class AgentState(struct.PyTreeNode):

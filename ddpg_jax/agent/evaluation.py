@@ -21,7 +21,7 @@ from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
 
 # Receives each evaluation as a dict, and stops the run by returning true.
-Callback = Callable[[dict[str, Any]], Any]
+type Callback = Callable[[dict[str, Any]], Any]
 
 # An action beyond this, or a discrete choice with a higher probability, counts as saturated.
 _SATURATED = 0.99

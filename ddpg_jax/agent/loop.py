@@ -27,7 +27,7 @@ _BLOCK_NUMBERS, _LONGEST_BLOCK = 2**14, 64
 # On a GPU a block costs one host sync, and a span wastes half a block on average.
 _FIXED_BLOCK_NUMBERS, _LONGEST_FIXED_BLOCK = 2**16, 16
 
-_Carry = tuple[AgentState, Cursor]
+type _Carry = tuple[AgentState, Cursor]
 
 
 @retrace_if_changed

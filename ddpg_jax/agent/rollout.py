@@ -16,9 +16,9 @@ from ddpg_jax.buffers.transitions import Action, Obs, Transition, is_valid
 from ddpg_jax.envs.task import Episode, Task
 
 # One value for each episode. The arrays are JAX's, or NumPy's where the host plays the episodes.
-Flags = Bool[Any, " episodes"]
-Numbers = Float[Any, " episodes"]
-Observations = Float[Any, "episodes obs"]
+type Flags = Bool[Any, " episodes"]
+type Numbers = Float[Any, " episodes"]
+type Observations = Float[Any, "episodes obs"]
 
 # With fewer cached resets, some member of a large population would run out on nearly every step.
 _MIN_CACHED = 8

@@ -25,7 +25,7 @@ _DEFAULT_WARMUP = 1000
 LONGEST_SPAN = 2**30
 
 # For each update of a vector step, whether it also updates the actor and the target networks.
-Updates = tuple[bool, ...]
+type Updates = tuple[bool, ...]
 
 # The most copies of the update that a cycle may need. Each is compiled separately.
 _MOST_COPIES = 8

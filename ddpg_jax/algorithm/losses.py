@@ -33,8 +33,8 @@ __all__ = [
 ]
 
 # What a loss reports beside its value, such as each transition's error.
-Info = dict[str, Array]
-LossAndInfo = tuple[Float[Array, ""], Info]
+type Info = dict[str, Array]
+type LossAndInfo = tuple[Float[Array, ""], Info]
 
 # Each neighbour of a discrete action costs a pass through the critic.
 _MOST_NEIGHBOURS = 4

@@ -27,7 +27,7 @@ from ddpg_jax.spaces.choices import Choices
 from ddpg_jax.spaces.packing import Packing
 
 # One number for each observation, such as Q(s, a).
-Value = Float[Array, "*batch"]
+type Value = Float[Array, "*batch"]
 
 # As in the code of SAC's authors.
 _LOG_STD_RANGE = (-20.0, 2.0)

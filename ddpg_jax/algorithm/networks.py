@@ -29,9 +29,9 @@ _OUTPUT_LIMIT = 3e-3
 RESIDUAL_EXPANSION = 4
 
 # Maps each parameter's name to its shape and the limit of its uniform initialisation.
-_Layout = dict[str, tuple[tuple[int, ...], float]]
-_Inputs = Float[Array, "*batch inputs"]
-_Outputs = Float[Array, "*batch outputs"]
+type _Layout = dict[str, tuple[tuple[int, ...], float]]
+type _Inputs = Float[Array, "*batch inputs"]
+type _Outputs = Float[Array, "*batch outputs"]
 
 
 class Actor(nn.Module):

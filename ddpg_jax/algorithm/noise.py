@@ -15,9 +15,9 @@ from ddpg_jax.backends.types import PRNGKey, PyTree, Scalar
 from ddpg_jax.config.config import Config
 from ddpg_jax.errors import InputError
 
-Noise = Float[Array, "envs action"]
+type Noise = Float[Array, "envs action"]
 # Pink noise has a leading axis, for the processes that it sums.
-WhiteNoise = Float[Array, "*processes envs action"]
+type WhiteNoise = Float[Array, "*processes envs action"]
 
 # Equal Ornstein-Uhlenbeck processes whose time constants are evenly spaced in the logarithm add up
 # to a 1/f spectrum, here for periods from 2 to several thousand steps.

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 from ddpg_jax.buffers.transitions import Action, Obs
 from ddpg_jax.spaces.bijectors import AffineBijector, TanhBijector
 
-Reward = Float[Array, "*batch"]
+type Reward = Float[Array, "*batch"]
 
 # Standardised values are clipped to this. A feature that has been constant until now would
 # otherwise arrive as an enormous input.

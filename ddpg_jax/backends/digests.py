@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,11 +23,11 @@ from ddpg_jax.backends.types import AnyArray, Jitted, PyTree
 
 # A JSON object, with the digests under "programs", the "behaviour", and whether the code computes
 # in "half_precision".
-Record = dict[str, Any]
+type Record = dict[str, Any]
 
 # Named series of numbers. Each is stored as text, since JSON has no NaN.
-Behaviour = dict[str, str]
-_Series: TypeAlias = Float[np.ndarray, " length"]
+type Behaviour = dict[str, str]
+type _Series = Float[np.ndarray, " length"]
 
 TOLERANCE = 1e-3
 

@@ -7,7 +7,7 @@ import enum
 import hashlib
 import math
 import struct
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from ddpg_jax.errors import InputError
 _GENERATOR = "threefry2x32"
 
 # The two words of a key, or of each key in a batch.
-KeyData: TypeAlias = UInt32[AnyArray, "... 2"]
+type KeyData = UInt32[AnyArray, "... 2"]
 
 
 class Purpose(enum.IntEnum):

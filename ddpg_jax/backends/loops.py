@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,10 @@ from jaxtyping import Array, Shaped, UInt32
 from ddpg_jax.backends.programs import platform
 from ddpg_jax.backends.types import Predicate, PyTree
 
-Carry = TypeVar("Carry")
-Kind = TypeVar("Kind")
-
 _LARGEST_PACKED = 4096
 
 
-def only_if(condition: Predicate, function: Callable[[Carry], Carry], carry: Carry) -> Carry:
+def only_if[Carry](condition: Predicate, function: Callable[[Carry], Carry], carry: Carry) -> Carry:
     """Applies `function` if `condition` holds, as a loop of zero or one iterations.
 
     A loop works in place, where `lax.cond` would copy.
@@ -30,7 +27,7 @@ def only_if(condition: Predicate, function: Callable[[Carry], Carry], carry: Car
     return lax.fori_loop(0, condition.astype(jnp.int32), lambda _, x: function(x), carry)
 
 
-def kept_if(condition: Predicate, new: Carry, old: Carry) -> Carry:
+def kept_if[Carry](condition: Predicate, new: Carry, old: Carry) -> Carry:
     """`new` if `condition` holds, and else `old`, with no branch. Python's True costs nothing."""
     if condition is True:
         return new
@@ -49,7 +46,7 @@ def scattered(
     return array.at[places].set(values, mode="drop", unique_indices=True)
 
 
-def over_pattern(
+def over_pattern[Kind, Carry](
     kinds: Sequence[Kind], body: Callable[[Kind, jax.Array, Carry], Carry], carry: Carry
 ) -> Carry:
     """`body(kind, index, carry)` for each of `kinds` in turn, in loops whose lengths XLA knows.
@@ -74,7 +71,7 @@ def over_pattern(
     return _counted(len(kinds) // period, repeat, carry) if kinds else carry
 
 
-def runs(kinds: Sequence[Kind]) -> list[tuple[Kind, int]]:
+def runs[Kind](kinds: Sequence[Kind]) -> list[tuple[Kind, int]]:
     """The shortest sequence that `kinds` repeats, as each run of equal ones and its length."""
     for period in range(1, len(kinds) + 1):
         if len(kinds) % period == 0 and kinds[period:] == kinds[:-period]:
@@ -82,7 +79,7 @@ def runs(kinds: Sequence[Kind]) -> list[tuple[Kind, int]]:
     return []
 
 
-def _counted(count: int, body: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
+def _counted[Carry](count: int, body: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
     if count == 1:
         return body(np.int32(0), carry)
     return lax.fori_loop(np.int32(0), np.int32(count), body, carry)
@@ -101,7 +98,7 @@ def _for_any_member(
     return for_any_member(conditions.any()), False
 
 
-def packed_loop(
+def packed_loop[Carry](
     count: jax.Array, body: Callable[[jax.Array, Carry], Carry], carry: Carry, leave_alone: PyTree
 ) -> Carry:
     """`fori_loop(0, count, body, carry)`, with its small arrays carried as one for each dtype.
@@ -136,7 +133,7 @@ def packed_loop(
     return unpack(lax.fori_loop(0, count, lambda i, x: pack(body(i, unpack(x))), pack(carry)))
 
 
-def entry(index: int | jax.Array, tree: Carry) -> Carry:
+def entry[Carry](index: int | jax.Array, tree: Carry) -> Carry:
     """`array[index]` for each array in a pytree."""
 
     def of(array: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jax import lax
 
 from ddpg_jax.backends.jax_internals import tagged_as_one_cpu_kernel
 from ddpg_jax.backends.types import Jitted, PyTree
-
-Made = TypeVar("Made")
 
 MOST_PROGRAMS = 12
 
@@ -92,7 +90,7 @@ def jit(
     return jax.jit(traced, compiler_options=options, **settings)
 
 
-def few_programs(make: Callable[..., Made]) -> Callable[..., Made]:
+def few_programs[Made](make: Callable[..., Made]) -> Callable[..., Made]:
     """Caches the jitted functions that `make` gives, and so their programs, but only the latest.
 
     A CPU program takes about a thousand memory maps, and Linux ends a process that has 65,530.
@@ -113,7 +111,7 @@ def as_libraries_expect() -> Iterator[None]:
         yield
 
 
-def one_kernel(function: Callable[..., Made], *args: PyTree) -> Made:
+def one_kernel[Made](function: Callable[..., Made], *args: PyTree) -> Made:
     """Calls a function of pytrees, as one kernel if the program is tuned.
 
     The function must be elementwise: XLA cannot put a matmul, a large sum or a scatter in there.
@@ -126,7 +124,7 @@ def one_kernel(function: Callable[..., Made], *args: PyTree) -> Made:
     return jax.tree.unflatten(structure, leaves)
 
 
-def computed_once(tree: Made) -> Made:
+def computed_once[Made](tree: Made) -> Made:
     """Makes XLA compute these arrays once, and not again in each kernel that reads one.
 
     Their values must be exact in float32.

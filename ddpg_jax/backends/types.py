@@ -4,26 +4,26 @@ Arrays are annotated with jaxtyping, as in `Float[Array, "batch obs"]`, and the 
 shapes. docs/contributing.md lists the names of the axes.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
 
 # Nested containers of arrays.
-PyTree: TypeAlias = Any
+type PyTree = Any
 # A network's weights, as flax's `init` gives them.
-Params: TypeAlias = PyTree
+type Params = PyTree
 # A key from `jax.random.key`.
-PRNGKey: TypeAlias = jax.Array
+type PRNGKey = jax.Array
 # An array of JAX's or of NumPy's, in code that works on both. Type checkers cannot follow that.
-AnyArray: TypeAlias = Any
+type AnyArray = Any
 # One number, which may be traced.
-Scalar: TypeAlias = float | np.number | np.ndarray | jax.Array
+type Scalar = float | np.number | np.ndarray | jax.Array
 # A Python bool if it is known while tracing, and otherwise a traced one.
-Predicate: TypeAlias = bool | jax.Array
+type Predicate = bool | jax.Array
 # What `json.loads` returns.
-Json: TypeAlias = Any
+type Json = Any
 # A `jax.Device`, whose class type checkers cannot see.
-JaxDevice: TypeAlias = Any
+type JaxDevice = Any
 # What `jax.jit` returns.
-Jitted: TypeAlias = jax.stages.Wrapped
+type Jitted = jax.stages.Wrapped

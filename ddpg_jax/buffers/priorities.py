@@ -15,9 +15,9 @@ from ddpg_jax.backends import loops
 from ddpg_jax.backends.programs import one_kernel, platform
 from ddpg_jax.backends.types import Predicate
 
-Rows = UInt32[Array, " batch"]
-_Values = Float[Array, " batch"]
-_Level = Float[Array, " nodes"]
+type Rows = UInt32[Array, " batch"]
+type _Values = Float[Array, " batch"]
+type _Level = Float[Array, " nodes"]
 
 _CHILDREN = 16
 

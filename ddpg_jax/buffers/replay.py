@@ -19,7 +19,7 @@ from ddpg_jax.buffers.priorities import Priorities, Rows
 from ddpg_jax.buffers.transitions import Action, Batch, Obs, Outcome, Transition
 
 # Tells for each stored observation and action whether the current policy would act otherwise.
-OffPolicyTest = Callable[[Obs, Action], Bool[Array, "*batch"]]
+type OffPolicyTest = Callable[[Obs, Action], Bool[Array, "*batch"]]
 
 
 class Cursor(NamedTuple):

@@ -12,8 +12,8 @@ from ddpg_jax.backends.types import PRNGKey, PyTree, Scalar
 from ddpg_jax.errors import InputError
 
 # Observations and actions, each flattened into one vector. Discrete values are one-hot.
-Obs = Float[Array, "*batch obs"]
-Action = Float[Array, "*batch action"]
+type Obs = Float[Array, "*batch obs"]
+type Action = Float[Array, "*batch action"]
 
 # A number this large is as good as infinite: sums of its square overflow float32.
 _LARGEST_VALID = 1e16

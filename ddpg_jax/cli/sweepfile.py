@@ -24,7 +24,7 @@ MOST_VALUES = 200_000
 
 _KEYS = ("env", "preset", "config", "space", "seeds", "search")
 _MERGE = "<<"
-_Entries = dict[str, tuple[yaml.Node, yaml.Node]]
+type _Entries = dict[str, tuple[yaml.Node, yaml.Node]]
 
 
 class _LineError(InputError):

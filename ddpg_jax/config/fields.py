@@ -7,7 +7,7 @@ declare fields are annotated with the type of the field's value.
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,8 +16,6 @@ from flax import struct
 from ddpg_jax.backends.types import PyTree, Scalar
 from ddpg_jax.config import parts
 from ddpg_jax.errors import InputError, unknown_name
-
-T = TypeVar("T")
 
 # `updates_per_step` may be a fraction with a denominator up to this.
 LARGEST_DENOMINATOR = 100
@@ -29,7 +27,7 @@ def _static(default: object, **limits: object) -> Any:
     return struct.field(pytree_node=False, default=default, metadata=metadata)
 
 
-def count(default: T, least: int = 1, most: int = 2**30) -> T:
+def count[T](default: T, least: int = 1, most: int = 2**30) -> T:
     """Declares a static whole number."""
     return _static(default, count=(least, most))
 
@@ -39,7 +37,7 @@ def ratio(default: int) -> float:
     return _static(default, ratio=True)
 
 
-def widths(default: T) -> T:
+def widths[T](default: T) -> T:
     """Declares a static tuple of layer widths."""
     return _static(default, widths=True)
 
@@ -49,7 +47,7 @@ def key_names() -> tuple[str, ...] | None:
     return _static(None, key_names=True)
 
 
-def choice(default: T, choices: tuple[object, ...], **limits: object) -> T:
+def choice[T](default: T, choices: tuple[object, ...], **limits: object) -> T:
     """Declares a static choice. With `part=`, a custom part of that kind is allowed too."""
     return _static(default, choices=choices, **limits)
 
@@ -59,7 +57,7 @@ def part(kind: parts.Kind) -> parts.Part | None:
     return _static(None, part=kind)
 
 
-def number(default: T, most: float = math.inf, least: float = 0, optional: bool = False) -> T:
+def number[T](default: T, most: float = math.inf, least: float = 0, optional: bool = False) -> T:
     """Declares a traced number. It may be None if it is `optional`, or if that is its default."""
     limits = {"number": (least, most), "optional": optional or default is None}
     return struct.field(default=default, metadata=limits)

@@ -4,7 +4,7 @@ import difflib
 import pkgutil
 import re
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from ddpg_jax.backends.jax_internals import is_under_transformation
 from ddpg_jax.envs.card_game import CardGame
@@ -22,7 +22,7 @@ BUILT_IN = {"CardGame-v0": CardGame}
 
 # What a user may pass as `env`: a name, a JAX environment of any supported library, or a function
 # that makes an environment. Those libraries share no base class.
-EnvLike: TypeAlias = Any
+type EnvLike = Any
 
 
 def resolve(env: EnvLike) -> StaticEnv:

@@ -9,7 +9,6 @@ change in the environment.
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +38,7 @@ _SECONDS = 0.1
 # An episode has a row for each step, after one that holds only the first observation. The last
 # column is 1 for termination, 2 for truncation and 3 for both.
 _COLUMNS = ("observations", "rewards", "episode ends")
-_Rows: TypeAlias = Float[np.ndarray, "_ 3"]
+type _Rows = Float[np.ndarray, "_ 3"]
 
 
 def describe(argument: EnvLike, env: StaticEnv, observed: Record | None) -> Record:

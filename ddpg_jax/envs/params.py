@@ -5,7 +5,7 @@ Parameters are dicts, dataclasses or named tuples. A dotted name reaches into ne
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.spaces.specs import as_array
 
 # Values of an environment's parameters, by their dotted names.
-Overrides: TypeAlias = dict[str, Any]
+type Overrides = dict[str, Any]
 # Stands for the value of a field that is not a pytree leaf, and so cannot be overridden.
 _STATIC = object()
 

@@ -8,7 +8,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.specs import BoundedArraySpec, SpecTree
 
 # Playground's `MjxEnv` or Brax's `PipelineEnv`, of which only one may be installed.
-PhysicsEnv: TypeAlias = Any
+type PhysicsEnv = Any
 
 # Each parameter, raised to the given power, multiplies these fields of the MJX model.
 _SCALED_FIELDS = {

@@ -1,7 +1,7 @@
 """The interface between an environment and the trainer."""
 
 import abc
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 from jax.typing import ArrayLike
@@ -10,13 +10,13 @@ from ddpg_jax.backends.types import PRNGKey, PyTree
 from ddpg_jax.spaces.specs import BoundedArraySpec, SpecTree
 
 # An array or a pytree of arrays, as `observation_spec` declares it.
-Observation: TypeAlias = PyTree
+type Observation = PyTree
 # Everything about an episode that changes from step to step.
-EnvState: TypeAlias = PyTree
+type EnvState = PyTree
 # An environment's parameters: a dict, a dataclass, a named tuple or None.
-EnvParams: TypeAlias = PyTree
+type EnvParams = PyTree
 # The observation's spec and the action's.
-Specs: TypeAlias = tuple[SpecTree, BoundedArraySpec]
+type Specs = tuple[SpecTree, BoundedArraySpec]
 
 
 class Step(NamedTuple):

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 
@@ -16,8 +16,6 @@ from ddpg_jax.backends.fingerprints import Fingerprint, traced, tracing
 from ddpg_jax.backends.types import PyTree
 from ddpg_jax.envs.params import Overrides, override
 from ddpg_jax.envs.protocol import Environment, EnvParams, EnvState, Specs, Step
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +50,7 @@ class StaticEnv:
         return dataclasses.replace(self, fingerprints=(*self.fingerprints, fingerprint))
 
 
-def retrace_if_changed(function: Function) -> Function:
+def retrace_if_changed[Function: Callable[..., Any]](function: Function) -> Function:
     """Decorates a function whose first argument is a `StaticEnv` that it traces.
 
     A `jit` inside the user's code caches its own trace. Under this decorator that cache is keyed

@@ -1,7 +1,5 @@
 """Checks that an environment's first steps give valid data to learn from."""
 
-from typing import TypeAlias
-
 import numpy as np
 from jaxtyping import Float
 
@@ -14,7 +12,7 @@ STEPS = 32
 _LARGE = 2.0**17
 
 
-_Entries: TypeAlias = Float[np.ndarray, "steps entries"]
+type _Entries = Float[np.ndarray, "steps entries"]
 
 
 def diagnose(packing: Packing, obs: _Entries, next_obs: _Entries, reward: np.ndarray) -> str | None:

@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from ddpg_jax.spaces.packing import Part
 from ddpg_jax.spaces.specs import is_float
 
 # The name of a tensor in the graph if it depends on the input, and otherwise a constant array.
-_Value: TypeAlias = str | AnyArray
+type _Value = str | AnyArray
 
 # Old enough for the runtimes of recent years.
 _OPSET = 18

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from ddpg_jax.spaces.packing import Part
 
 # A user's function from one observation, as the environment gives it, to one action. It is called
 # from Python on one episode after another, so it may use `if`, NumPy and state of its own.
-Script: TypeAlias = Callable[[Observation], Any]
+type Script = Callable[[Observation], Any]
 
 
 def evaluate(

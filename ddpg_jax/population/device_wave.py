@@ -32,7 +32,7 @@ from ddpg_jax.population.wave import CHUNK_SECONDS, Member, Population, Wave, ji
 _MAX_INTERVALS = 16
 
 # A row holds the six numbers of `Schedule.row`, then whether an evaluation follows.
-_Intervals = UInt32[Array, "rows 7"]
+type _Intervals = UInt32[Array, "rows 7"]
 
 
 class Programs(NamedTuple):

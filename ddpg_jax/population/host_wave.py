@@ -39,7 +39,7 @@ from ddpg_jax.population.wave import CHUNK_SECONDS, Member, Population, Wave, ji
 _only_simulator = threading.Lock()
 
 # These have a row for each environment of each member.
-_Actions = Float[np.ndarray, "envs action"]
+type _Actions = Float[np.ndarray, "envs action"]
 
 
 class Programs(NamedTuple):

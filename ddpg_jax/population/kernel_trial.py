@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -43,10 +43,9 @@ _MEMBERS_TOLERANCE = 0.9
 _FEWEST_CHECKED = 8
 _UPDATES, _TURNS, _TURN_SECONDS = 16, 5, 0.02
 
-Result = TypeVar("Result")
 # The learner's state, and the last actions.
-_Carry = tuple[LearnerState, jax.Array]
-_Program = Callable[[LearnerState, Batch, np.int32], _Carry]
+type _Carry = tuple[LearnerState, jax.Array]
+type _Program = Callable[[LearnerState, Batch, np.int32], _Carry]
 
 
 class DisagreementError(Exception):
@@ -204,7 +203,7 @@ class Trial:
         with jax.default_device(self.device), jax.default_matmul_precision(self.matmul_precision):
             yield
 
-    def _in_thread(self, function: Callable[[], Result]) -> Result:
+    def _in_thread[Result](self, function: Callable[[], Result]) -> Result:
         """A new thread is outside any `jit`, `vmap` or `shard_map` that the run is under."""
 
         def with_settings() -> Result:

@@ -27,7 +27,7 @@ _LARGE_PASS = 2**23
 AXIS = "members"
 
 # A placement in plain values, as a run folder records it.
-Layout = dict[str, Any]
+type Layout = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,8 +20,8 @@ _BLOCK_BYTES = 2**26
 _PRIORITIES, _LARGEST = "priorities", "largest_priority"
 
 # Evaluation results by name: "step", "return", "diverged" and the metrics.
-History = dict[str, Shaped[np.ndarray, "members evals"]]
-_Block = Shaped[np.ndarray, "members rows width"]
+type History = dict[str, Shaped[np.ndarray, "members evals"]]
+type _Block = Shaped[np.ndarray, "members rows width"]
 
 
 class Snapshot(NamedTuple):

@@ -5,7 +5,6 @@ In one batch, every kernel would sweep all members' networks through the cache.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +12,6 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from ddpg_jax.backends.types import PyTree
-
-Input = TypeVar("Input")
-Output = TypeVar("Output")
 
 
 def vmaps_over(tree: PyTree) -> list[int]:
@@ -35,7 +31,9 @@ def vmaps_over(tree: PyTree) -> list[int]:
     return sizes
 
 
-def in_tiles(run: Callable[[Input], Output], inputs: Input, tile: int, vmaps: int) -> Output:
+def in_tiles[Input, Output](
+    run: Callable[[Input], Output], inputs: Input, tile: int, vmaps: int
+) -> Output:
     """Calls `run(inputs)`, such that the `vmap`s around this call take members a tile at a time.
 
     Args:
@@ -53,7 +51,9 @@ def in_tiles(run: Callable[[Input], Output], inputs: Input, tile: int, vmaps: in
     return tiled(inputs)
 
 
-def _with_rules(run: Callable[[Input], Output], tile: int, vmaps: int) -> Callable[[Input], Output]:
+def _with_rules[Input, Output](
+    run: Callable[[Input], Output], tile: int, vmaps: int
+) -> Callable[[Input], Output]:
     """Gives `run` a custom batching rule for each of `vmaps` enclosing `vmap`s."""
     if not vmaps:
         return run
@@ -72,7 +72,7 @@ def _with_rules(run: Callable[[Input], Output], tile: int, vmaps: int) -> Callab
     return with_rule
 
 
-def _loop_over_tiles(
+def _loop_over_tiles[Input, Output](
     run: Callable[[Input], Output], members: int, tiles: int, is_batched: PyTree, inputs: Input
 ) -> Output:
     """Computes `vmap(run)` as a loop over `tiles` tiles, writing their outputs in place."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ MOST_MEMBERS = 1_000_000
 DICTS = ("env_params", "env_ranges", "extra")
 
 # The value of a `Config` field or of an entry in one: a number, text, a tuple, a custom part...
-Setting: TypeAlias = Any
+type Setting = Any
 
 
 def setting(name: str, value: object) -> Setting:

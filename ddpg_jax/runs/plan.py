@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
@@ -27,10 +27,9 @@ TRIAL = "trial"
 SCHEDULE = "schedule"
 
 # A value for each range of a search, by name.
-Trial = dict[str, Setting]
+type Trial = dict[str, Setting]
 # A score for each member: minus infinity if it failed, and NaN if it has not finished.
-Scores = Float[np.ndarray, "configs envs seeds"]
-_Indices = TypeVar("_Indices", int, np.ndarray)
+type Scores = Float[np.ndarray, "configs envs seeds"]
 
 
 class Copy(NamedTuple):
@@ -202,7 +201,7 @@ class Plan:
         grid[self.places] = by_member
         return grid
 
-    def value_indices(self, name: str, configurations: _Indices) -> _Indices:
+    def value_indices[N: (int, np.ndarray)](self, name: str, configurations: N) -> N:
         """Returns the index in `space[name]` of each of these configurations' values."""
         cells = configurations * len(self.envs) * len(self.seeds)
         return self._along(list(self.space).index(name), cells)
@@ -313,6 +312,6 @@ class Plan:
         }
         return dataclasses.replace(self, config=mapped(TRIAL, self.config), space=space)
 
-    def _along(self, axis: int, cells: _Indices) -> _Indices:
+    def _along[N: (int, np.ndarray)](self, axis: int, cells: N) -> N:
         """Returns the coordinate on one axis of these flat indices into the grid."""
         return cells // math.prod(self.shape[axis + 1 :]) % self.shape[axis]

@@ -1,7 +1,7 @@
 """Specs: the shapes, dtypes and bounds of an environment's observations and actions."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,9 @@ from ddpg_jax.backends.types import AnyArray, PRNGKey, PyTree
 from ddpg_jax.errors import InputError
 
 # A `BoundedArraySpec`, or a pytree of them.
-SpecTree: TypeAlias = PyTree
+type SpecTree = PyTree
 # A number, an array or nested lists of numbers, in which None means that there is no bound.
-Bound: TypeAlias = ArrayLike | Sequence[Any] | None
+type Bound = ArrayLike | Sequence[Any] | None
 
 
 class BoundedArraySpec:

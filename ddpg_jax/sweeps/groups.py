@@ -33,7 +33,7 @@ from ddpg_jax.runs.plan import Plan
 SHARE_OF_MEMORY = 0.7
 
 # Gives the fused kernels' tiles for a group's placement, or None for XLA's kernels.
-TilingChooser = Callable[["Group", Placement], Tiling | None]
+type TilingChooser = Callable[["Group", Placement], Tiling | None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

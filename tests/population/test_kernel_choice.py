@@ -1,6 +1,5 @@
 """`kernels="auto"`: the trial on the card, and what is remembered of it."""
 
-import sys
 import types
 
 import jax
@@ -222,4 +221,4 @@ def test_a_card_that_cannot_run_them_says_why(monkeypatch):
     assert "NVIDIA" in availability.obstacle(card("gfx942", "PJRT C API\nrocm 70000"))
     assert "capability 8.0 or later, and the card has 7.5" in availability.obstacle(card("7.5"))
     monkeypatch.setattr(availability, "_missing", lambda _: None)
-    assert (availability.obstacle(card("12.0")) is None) == (sys.version_info >= (3, 12))
+    assert availability.obstacle(card("12.0")) is None

@@ -30,6 +30,7 @@ from toys import (
 import ddpg_jax as dj
 from ddpg_jax.buffers.replay import Cursor
 from ddpg_jax.population import snapshot
+from ddpg_jax.results import report
 from ddpg_jax.runs.storage import folder as run_folder
 from ddpg_jax.runs.storage.checkpoints import Checkpoint
 
@@ -78,7 +79,7 @@ def test_other_tools_can_read_the_files_as_the_docs_describe(folder):
 
 
 def test_a_finished_sweep_again_trains_and_changes_nothing(folder, count_compiles):
-    dj.report.write(dj.load(folder), folder)  # Its title follows the folder's name.
+    report.write(dj.load(folder), folder)  # Its title follows the folder's name.
     before = contents(folder)
     jax.clear_caches()
     with count_compiles() as compiles:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import sys
 
 import jax
 
@@ -35,8 +34,6 @@ def obstacle(device: JaxDevice) -> str | None:
             f"they need compute capability {_OLDEST_CAPABILITY} or later, and the "
             f"{device.device_kind} has {device.compute_capability}"
         )
-    if sys.version_info < (3, 12):
-        return "jax-triton, which launches them, needs Python 3.12 or later"
     return _missing("triton") or _missing("jax_triton")
 
 

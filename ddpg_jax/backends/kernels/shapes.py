@@ -12,8 +12,8 @@ from ddpg_jax.backends.types import Scalar
 LAYERS = ("W1", "b1", "W2", "b2", "W3", "b3")
 OUTER_LAYERS = ("W1", "b1", "b2", "W3", "b3")
 # Each network's arrays by those names, and the one or two arrays that make their input.
-Networks = tuple[dict[str, jax.Array], ...]
-Inputs = tuple[jax.Array, ...]
+type Networks = tuple[dict[str, jax.Array], ...]
+type Inputs = tuple[jax.Array, ...]
 
 Operands = Literal["tf32", "float32", "bfloat16"]
 TileSize = Literal["small", "medium", "large"]

@@ -18,7 +18,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 
@@ -27,8 +27,6 @@ from ddpg_jax.backends.signals import WAKE_SECONDS
 PATIENCE_SECONDS = 5.0
 # Held while tracking, so that no environment is taken for the parent of another's process.
 _tracking_lock = threading.RLock()
-
-T = TypeVar("T")
 
 
 class CallTimeout(Exception):
@@ -51,7 +49,7 @@ class SimulatorThread:
         self._thread = threading.Thread(target=_serve, args=[self._calls], daemon=True)
         weakref.finalize(self, self._calls.put, None)
 
-    def call(self, function: Callable[..., T], *args: object, seconds: float | None = None) -> T:
+    def call[T](self, function: Callable[..., T], *args: object, seconds: float | None = None) -> T:
         """Returns `function(*args)`, or raises `CallTimeout` if that takes over `seconds`."""
         # A loop that runs on this thread, such as training's, steps its pool through here too.
         if self._in_place or threading.current_thread() is self._thread:
@@ -69,7 +67,7 @@ class SimulatorThread:
 
 
 def _serve(calls: "queue.SimpleQueue[Any]") -> None:
-    def run(future: Future[T], function: Callable[..., T], *args: object) -> None:
+    def run[T](future: Future[T], function: Callable[..., T], *args: object) -> None:
         try:
             future.set_result(function(*args))
         except BaseException as error:

@@ -13,7 +13,6 @@ import re
 import textwrap
 from collections.abc import Iterator
 from types import ModuleType
-from typing import TypeAlias
 
 from ddpg_jax.config.parts import name_of
 
@@ -22,8 +21,8 @@ _FRAMEWORKS = {"abc", "builtins", "dm_env", "gymnasium", "tf_agents", "typing"}
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _NUMBERS = "set of numbers in the source"
 # Each function's source without comments, and the values of the constants that those read.
-_Sources: TypeAlias = dict[object, str]
-_Constants: TypeAlias = dict[str, object]
+type _Sources = dict[object, str]
+type _Constants = dict[str, object]
 
 
 def of(env: object) -> dict[str, str]:

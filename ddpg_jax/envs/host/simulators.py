@@ -8,7 +8,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,9 +22,9 @@ from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec, SpecTree
 
 # A user's environment object. It need not have a base class, and is known by its methods.
-RawEnv: TypeAlias = Any
+type RawEnv = Any
 # Makes one, and takes the environment's parameters as keyword arguments.
-EnvFactory: TypeAlias = Callable[..., RawEnv]
+type EnvFactory = Callable[..., RawEnv]
 
 # `StepType.LAST`, in both dm_env and TF-Agents.
 _LAST = 2

@@ -17,7 +17,7 @@ from ddpg_jax.agent.evaluation import score
 from ddpg_jax.population.snapshot import History
 from ddpg_jax.runs.storage import files
 
-Table = dict[str, Shaped[np.ndarray, " rows"]]
+type Table = dict[str, Shaped[np.ndarray, " rows"]]
 
 _EMPTY = {
     "member": int,

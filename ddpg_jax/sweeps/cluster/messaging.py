@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
-from typing import Any, TypeAlias
+from typing import Any
 
 from flax import serialization
 
@@ -23,7 +23,7 @@ _PASSED_ON: dict[str, type[Exception]] = {
 
 
 # What flax's msgpack can send: lists and dicts of numbers, text and NumPy arrays.
-Message: TypeAlias = Any
+type Message = Any
 
 
 class HungUp(Exception):
