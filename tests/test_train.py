@@ -105,6 +105,7 @@ def test_continuing_honours_new_numbers_and_keeps_the_old_state(result):
     assert_same_bits(result.state, before)
 
 
+@pytest.mark.slow
 def test_a_smaller_buffer_keeps_the_newest_transitions(result):
     continued = dj.train(ENV, TINY.replace(steps=408, buffer_size=100), 0, state=result.state)
     np.testing.assert_array_equal(stored(continued)["obs"][8:], stored(result)["obs"][-92:])
@@ -124,6 +125,7 @@ def test_a_state_that_does_not_fit_is_refused(result, change, message):
         dj.train(ENV, TINY.replace(**{"steps": 800, **change}), 0, state=result.state)
 
 
+@pytest.mark.slow
 def test_evaluation_never_disturbs_training(result):
     assert_same_bits(dj.train(ENV, TINY.replace(evals=7, eval_episodes=1), 0).state, result.state)
 
@@ -249,6 +251,7 @@ def test_a_ulimit_counts_as_the_end_of_memory(kind, used, result):
         process.rlimit(kind, before)
 
 
+@pytest.mark.slow
 def test_two_hundred_calls_neither_compile_nor_grow(count_compiles):
     def memory_after(seeds):
         for seed in seeds:

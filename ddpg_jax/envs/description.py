@@ -55,7 +55,7 @@ def describe(argument: EnvLike, env: StaticEnv, observed: Record | None) -> Reco
         for name, value in defaults.items()
         if isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
         and np.ndim(value) == 0
-        and np.isfinite(value)
+        and np.isfinite(np.asarray(value))
     }
     arguments = {"arguments": env.env.arguments} if isinstance(env.env, HostEnvironment) else {}
     return {

@@ -154,7 +154,7 @@ class Tables:
         for mask in (envs == env for env in np.unique(envs)):
             _, level, ties = np.unique(marks[mask], axis=0, return_inverse=True, return_counts=True)
             mean_rank = ties.cumsum() - (ties + 1) / 2
-            standing[mask] = mean_rank[level.ravel()] / max(mask.sum() - 1, 1)
+            standing[mask] = mean_rank[level.ravel()] / max(int(mask.sum()) - 1, 1)
         order = np.argsort(-standing, kind="stable")
         return configurations[order], standing[order]
 

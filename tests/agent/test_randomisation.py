@@ -88,6 +88,7 @@ def test_a_run_with_costly_resets_goes_on_exactly_and_with_new_parameters():
     assert (obs[obs[:, 2] == 0, 0] >= 8).all()
 
 
+@pytest.mark.slow
 def test_ranges_are_swept_with_one_compile_and_reach_evaluation(tmp_path, count_compiles):
     with count_compiles() as compiles:
         sweep(Shown(), TINY, {"env_ranges.mass": [[1, 1], [5, 6]]}, out=tmp_path)

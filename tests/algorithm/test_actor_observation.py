@@ -75,6 +75,7 @@ def test_a_sweep_of_the_actors_keys_stores_evaluates_and_goes_on(tmp_path):
     assert runs.policy(0)(DEPLOYED).shape == runs.policy(1)({"state": OBS["state"]}).shape == (1,)
 
 
+@pytest.mark.slow
 def test_a_folder_whose_actors_saw_everything_goes_on_so(tmp_path):
     stored = TESTS / "folders" / "format-3-privileged"
     folder = shutil.copytree(stored, tmp_path / "a")

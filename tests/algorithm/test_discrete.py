@@ -43,6 +43,7 @@ def test_the_card_game_follows_its_rules():
     assert (stopped.terminated & (stopped.reward == -6) & (stopped.obs[:, 0] == 15)).all()
 
 
+@pytest.mark.slow
 def test_the_default_learns_the_card_game(tmp_path):
     best = card_values()[0]
     assert best == pytest.approx(-5.141, abs=5e-4)

@@ -143,6 +143,7 @@ def pushed(x):
     return 0 * x + PUSH
 
 
+@pytest.mark.slow
 def test_train_and_its_policy_see_a_changed_global_or_class_attribute(monkeypatch, count_compiles):
     def outcome():
         result = dj.train(Paid(), TINY.replace(actor=Pushing(), metrics=last_action), 0)

@@ -97,6 +97,7 @@ def test_help_lists_every_field(capsys):
 
 
 @pytest.mark.without_nan_check
+@pytest.mark.slow
 def test_the_printed_command_trains_the_winner_again_and_eval_and_report_read_it(
     tmp_path, capsys, monkeypatch
 ):

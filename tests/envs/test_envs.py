@@ -124,6 +124,7 @@ def test_environments_compare_by_value_at_the_time_of_the_call(attribute):
     assert resolve(env) != before
 
 
+@pytest.mark.slow
 def test_changing_an_environment_later_does_not_reach_an_equal_one():
     class Paid(Constant):
         def step(self, *args):
@@ -238,6 +239,7 @@ class Nested(dj.Environment):
         return dj.Step(*self.reset(key, params), jnp.where(bits, action, -action).mean(), True)
 
 
+@pytest.mark.slow
 def test_nested_observations_of_any_dtype_and_matrix_actions_train():
     env = Nested()
     run = dj.train(env, TINY.replace(steps=12_000, hidden=(32, 32)), 0)

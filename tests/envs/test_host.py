@@ -71,6 +71,7 @@ def test_a_simulator_that_repeats_itself_resumes_to_the_same_bits():
     assert_same_bits(dj.train(Walk, TINY, 0, state=half.state).state, dj.train(Walk, TINY, 0).state)
 
 
+@pytest.mark.slow
 def test_one_that_does_not_restarts_its_episodes_without_a_false_transition():
     half = dj.train(Unseeded, TINY.replace(steps=260, env_params={"edge": 99}), 0)
     whole = dj.train(Unseeded, TINY.replace(env_params={"edge": 99}), 0, state=half.state)
@@ -205,6 +206,7 @@ def test_no_simulators_thread_outlives_its_run():
     assert set(threading.enumerate()) <= before
 
 
+@pytest.mark.slow
 def test_a_close_that_hangs_after_an_episode_holds_up_no_other_simulator(monkeypatch):
     monkeypatch.setattr(closing, "PATIENCE_SECONDS", 0.01)
     config, lab = SHORT.replace(env_ranges={"pay": (1, 2)}), Lab(on_close="hang")

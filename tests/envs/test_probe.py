@@ -507,6 +507,7 @@ def test_a_script_may_branch_and_remember_and_must_give_an_action():
 
 @pytest.mark.without_nan_check
 @pytest.mark.parametrize("run", [dj.train, *slow(sweep)])
+@pytest.mark.slow
 def test_physics_that_gives_nothing_valid_stops_as_training_begins(run):
     class Costly(Slider):
         costly_reset = True

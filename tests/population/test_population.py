@@ -66,6 +66,7 @@ def test_a_wave_restored_in_blocks_ends_in_the_same_bits(pause, monkeypatch):
     assert_same_bits(finish(tiled.wave(own, taken)), finish(first))
 
 
+@pytest.mark.slow
 def test_no_evaluation_is_skipped_however_other_waves_resize_the_chunks():
     class Restless(ChunkPlanner):
         evals = property(lambda _: next(counts), lambda *_: None)

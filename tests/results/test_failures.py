@@ -41,6 +41,7 @@ class Dodge(Constant):
 
 
 @pytest.mark.without_nan_check
+@pytest.mark.slow
 def test_no_way_of_breaking_the_hard_episodes_pays():
     runs = sweep(Dodge(), TINY.replace(eval_episodes=32), {WAYS: [4, 3, 2, 1, 0]}, seeds=2)
     members = runs.members

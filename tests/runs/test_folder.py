@@ -274,6 +274,7 @@ def test_a_newer_format_is_refused(folder):
 
 
 @pytest.mark.parametrize("buffer_size", [600, *slow(160, 10**6)])
+@pytest.mark.slow
 def test_kept_state_lets_steps_be_raised_to_the_same_end_as_one_run(buffer_size, tmp_path):
     short = TINY.replace(buffer_size=buffer_size)
     long = short.replace(steps=800)

@@ -84,7 +84,8 @@ def ends(processes, seconds=200):
 @pytest.mark.parametrize(
     ("how", "count", "names"),
     [
-        ("connect", 3, ["grid", "halving", "pbt"]),
+        ("connect", 2, ["pbt"]),
+        pytest.param("connect", 3, ["grid", "halving", "pbt"], marks=pytest.mark.slow),
         pytest.param("connect", 2, [*member_of_job.SWEEPS], marks=pytest.mark.slow),
         pytest.param("jax", 2, ["grid", "pbt"], marks=pytest.mark.slow),
     ],

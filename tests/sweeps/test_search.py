@@ -170,6 +170,7 @@ def test_chances_of_being_best_are_calibrated():
     assert stats.probability_of_best(np.array([[[1, 2, 3, 2, 1]], [[-np.inf] * 5]]))[0] > 0.99
 
 
+@pytest.mark.slow
 def test_importance_finds_the_field_that_matters_and_its_good_values():
     table = sweep(Hill(), BASE, SPACE, search=SOBOL | {"trials": 64}).importance
     assert table.importance[X] > 0.8 > 0.02 > table.importance[IDLE]
@@ -281,6 +282,7 @@ def test_survivors_of_different_waves_are_packed_together(halved, monkeypatch):
 OPTUNA = {"method": "optuna", "trials": 40, "batch": 10, "finalists": 0}
 
 
+@pytest.mark.slow
 def test_optuna_closes_in_with_one_compile_and_resumes_exactly(tmp_path, count_compiles):
     with count_compiles() as compiles:
         runs = sweep(Hill(), BASE, SPACE, search=OPTUNA)

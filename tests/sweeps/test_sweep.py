@@ -125,6 +125,7 @@ def test_a_preset_axis_replaces_the_base_preset_but_not_what_a_dict_names(config
     assert [runs.config(i).steps for i in range(2)] == [9, 9]
 
 
+@pytest.mark.slow
 def test_scores_are_normalised_so_that_no_environments_units_decide():
     def ranked(scale):
         loud = Slider()

@@ -32,7 +32,8 @@ def of(env: object) -> dict[str, str]:
         layers.append(inner)
     classes = [cls for layer in layers for cls in type(layer).__mro__ if _is_user_class(cls)]
     attributes = [item for cls in classes for item in vars(cls).items()]
-    sources, constants = _Sources(), {k: x for k, x in attributes if k[:2] != "__"}
+    sources: _Sources = {}
+    constants = {k: x for k, x in attributes if k[:2] != "__"}
     for attribute in (x for name, x in attributes if name not in ("render", "close")):
         _collect_source(getattr(attribute, "fget", attribute), sources, constants)
     source = hashlib.sha256("\n".join(sorted(sources.values())).encode()).hexdigest()

@@ -162,7 +162,8 @@ class LockstepEngine(Engine):
         clock = SaveClock(self._work.checkpoint_seconds, first.step)
         while not first.is_done:
             votes = self._processes.all_gather((self._listener.stopping, clock.is_due, length))
-            (stopping, is_due, _), length = np.any(votes, 0), min(vote[2] for vote in votes)
+            stops, dues, lengths = zip(*votes, strict=True)
+            stopping, is_due, length = any(stops), any(dues), min(lengths)
             if clock.is_behind(first.step) and (stopping or is_due):
                 with clock.saving(first.step):
                     self._save_all()
