@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Tests and times ddpg_jax on one NVIDIA GPU, in under eight minutes. With Python 3.12, it needs:
+# Tests and times ddpg_jax on one NVIDIA GPU, in under eight minutes. It needs:
 #
-#   pip install ".[bench,cuda,dev]"
+#   uv pip install ".[bench,cuda,dev]"
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # No falling back to the CPU, and room for several processes on the card.

@@ -1,6 +1,6 @@
 """Compiles for an H100 without one, and counts what one update of 1,024 members takes.
 
-    pip install ".[bench,cuda]"  # With Python 3.12.
+    pip install ".[bench,cuda]"
     python scripts/benchmarks/h100_counts.py [--list] [small] [wide]
 
 These are counts from a program that is not autotuned. They are no timings.
