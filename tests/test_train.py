@@ -134,6 +134,7 @@ def test_evaluation_never_disturbs_training(result):
     ("steps", "num_envs", "evals", "expected"),
     [(1100, 1, 3, [367, 734, 1100]), (1100, 8, 3, [368, 736, 1104]), (3, 8, 10, [8])],
 )
+@pytest.mark.slow
 def test_steps_round_up_to_a_vector_step_and_no_further(steps, num_envs, evals, expected):
     config = TINY.replace(steps=steps, num_envs=num_envs, evals=evals, warmup_steps=None)
     run = dj.train(ENV, config, 0)
@@ -158,6 +159,7 @@ def test_updates_follow_warm_up_at_the_stated_rate():
         *slow({"noise_scale_min": 1, "noise_decay_steps": 1, "lr_decay_steps": 1}),
     ],
 )
+@pytest.mark.slow
 def test_changing_a_traced_number_compiles_nothing(parts, count_compiles):
     def varied(kind):
         def draw(name):
@@ -267,6 +269,7 @@ def test_two_hundred_calls_neither_compile_nor_grow(count_compiles):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, *slow(jax.jit)])
+@pytest.mark.slow
 def test_narrower_bounds_drop_the_stored_actions_that_they_do_not_allow(result, wrap):
     def go_on(force):
         config = TINY.replace(steps=404, env_params={"force": force})

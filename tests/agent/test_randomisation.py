@@ -39,6 +39,7 @@ RANGED = TINY.replace(steps=4000, env_ranges={"mass": (2, 4), "legs": (1, 3)})
 
 
 @pytest.mark.parametrize("costly", [False, True])
+@pytest.mark.slow
 def test_each_episode_has_its_own_parameters_and_a_fresh_start(costly):
     result = dj.train(Shown(costly_reset=costly), RANGED, 0)
     kept = stored(result)

@@ -92,6 +92,7 @@ def test_a_bad_transition_is_dropped_and_counted_and_the_env_resets(name, square
     assert not run.diverged
 
 
+@pytest.mark.slow
 def test_a_few_enormous_observations_do_not_spoil_the_rest():
     faults = {"bad_obs": 1e8, "bad_reward": 0, "fault_rate": 1e-3}
     run = dj.train(Slider(), TINY.replace(steps=6000, eval_episodes=256, env_params=faults), 0)
@@ -110,6 +111,7 @@ class Glitch(Constant):
 
 
 @pytest.mark.without_nan_check
+@pytest.mark.slow
 def test_one_bad_observation_changes_no_return_and_a_breakdown_gives_none():
     config = TINY.replace(env_params={"first": 3})
     runs = dj.sweep(Glitch(), config, {"env_params.last": [99, 4, 3, 0]}, quiet=True)

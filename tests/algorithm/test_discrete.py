@@ -106,6 +106,7 @@ def assert_solved(env, config):
         *slow(Guess((2, 2), bool, False, True), Guess((), np.int32, 4, 4)),
     ],
 )
+@pytest.mark.slow
 def test_integer_actions_of_any_shape_and_minimum_are_learned(env):
     assert_solved(env, TINY)
 

@@ -169,6 +169,7 @@ def test_updates_are_numbered_without_gaps_even_past_2_to_the_32(ratio, delay):
     assert (numbers % delay).tolist() == [count % delay for count in done[:-1]]
 
 
+@pytest.mark.slow
 def test_a_run_makes_the_updates_and_the_noise_that_it_is_set_to():
     config = TINY.replace(steps=4040, updates_per_step=0.5, policy_delay=4, actor_lr=0)
     config = config.replace(noise_correlation=None, noise_scale=0.2, noise_scale_min=0.05)

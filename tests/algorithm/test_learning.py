@@ -35,6 +35,7 @@ def test_values_stop_at_termination_and_are_in_reward_units(reward):
     [Bandit(), Bandit(low=(0.0, 3.3, -5.0), high=(1.0, 3.3, 20.0), best=(0.1, 3.3, 15.0))],
     ids=["asymmetric", "one dimension fixed"],
 )
+@pytest.mark.slow
 def test_the_best_action_is_found(env):
     action = dj.train(env, LONG, 0).policy(np.zeros(len(env.low)))
     assert (abs(action - np.float32(env.best)) <= 0.06 * np.subtract(env.high, env.low)).all()

@@ -42,6 +42,7 @@ def run(tmp_path):
     ],
     ids=lambda case: "-".join(map(str, case[:4])),
 )
+@pytest.mark.slow
 def test_every_tile_fits_its_card_and_no_kernel_has_atomics(case, run):
     kernels = run("kernel_resources.py", *case)
     assert {each["kernel"] for each in kernels} >= {"forward", "input_gradient", "weight_gradient"}

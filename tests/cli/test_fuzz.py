@@ -66,7 +66,7 @@ def test_a_mangled_sweep_file_is_read_or_refused_by_name(source, tmp_path):
         try:
             _, plan, method = _parse_arguments(**{"search": None} | given)
             search = method and method.search
-            trials = method.extremes(search) if search and search.ranges else [{}]
+            trials = extremes(search) if search and search.ranges else [{}]
             plan.with_trials(trials).configuration(0)
             outcomes.add("read")
         except dj.InputError:

@@ -58,6 +58,7 @@ def test_env_params_reach_training_evaluation_and_the_action_bounds():
     assert -17 < run(max_steps_in_episode=1).returns[-1] < 0
 
 
+@pytest.mark.slow
 def test_a_wrapper_is_not_bypassed():
     class Bonus(GymnaxWrapper):
         def step(self, *args):

@@ -65,6 +65,7 @@ def test_episodes_start_afresh_by_the_seed_and_evaluation_changes_no_learning():
     assert_same_bits(first.state, dj.train(Walk, TINY.replace(evals=5), 0).state)
 
 
+@pytest.mark.slow
 def test_a_simulator_that_repeats_itself_resumes_to_the_same_bits():
     half = dj.train(Walk, TINY.replace(steps=272), 0)
     assert half.state.agent.episodes.length.max() > 1
@@ -242,6 +243,7 @@ def test_members_of_a_wave_step_in_one_batch_and_do_not_affect_each_other():
     assert_close(wave.history()["return"], np.array(alone), 1e-3)
 
 
+@pytest.mark.slow
 def test_evaluate_plays_every_episode_with_few_simulators(tmp_path):
     runs = sweep(lab := Lab(), TINY, out=tmp_path)
     returns = dj.evaluate(lab, runs.policy(0), episodes=37)
@@ -254,6 +256,7 @@ def test_evaluate_plays_every_episode_with_few_simulators(tmp_path):
         runs.evaluate()
 
 
+@pytest.mark.slow
 def test_parameters_are_drawn_for_each_episode():
     kept = stored(dj.train(Walk, TINY.replace(env_ranges={"pay": (2, 3)}), 0))
     pay = (-kept["reward"] / abs(kept["next_obs"][:, 0])).reshape(-1, 4)

@@ -53,6 +53,7 @@ def test_hopper_terminates_on_its_true_last_observation_and_resumes_exactly():
     assert_same_bits(dj.train("gymnasium:Hopper-v4", LEGS, 0, state=half.state).state, whole.state)
 
 
+@pytest.mark.slow
 def test_a_policy_drives_a_gymnasium_environment_of_discrete_values():
     env, policy = gymnasium.make("FrozenLake-v1"), dj.train("gymnasium:FrozenLake-v1", TINY).policy
     action = policy(env.reset(seed=0)[0])

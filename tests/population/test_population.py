@@ -105,6 +105,7 @@ def test_any_member_count_keeps_every_core_busy_to_the_end(cores, config, monkey
         assert workers <= 2 * cores + 3
 
 
+@pytest.mark.slow
 def test_members_that_exceed_memory_take_turns_and_end_the_same(monkeypatch):
     config, alive, most = TINY.replace(steps=4000), set(), []
     roomy = sweep(Slider(), config, seeds=6)

@@ -68,6 +68,7 @@ def kill_repeatedly(start, out, rng, times):
     assert saved[-1] > 0
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments_and_in_mid_save(start, undisturbed, tmp_path):
     kill_repeatedly(start, tmp_path, random.Random(0), 4)
     assert_same_runs(victim.run(tmp_path, quiet=True), undisturbed)
