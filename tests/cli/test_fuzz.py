@@ -25,6 +25,7 @@ import ddpg_jax as dj
 from ddpg_jax.backends import programs
 from ddpg_jax.cli import sweepfile
 from ddpg_jax.runs.plan import Plan
+from ddpg_jax.sweeps.search.method import extremes
 from ddpg_jax.sweeps.sweep import _parse_arguments
 
 SWEEP_FILES = sorted((TESTS.parent / "examples").glob("*.yaml"))
