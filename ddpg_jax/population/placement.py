@@ -93,9 +93,12 @@ class Placement:
     def wave_shapes(self, tree: PyTree) -> PyTree:
         """Returns the shapes and shardings that one member's arrays have in a wave."""
         size, sharding = self.wave_size, self.sharding
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype, sharding=sharding), tree
-        )
+
+        def shape_of(x: jax.Array) -> jax.ShapeDtypeStruct:
+            dtype = jax.typeof(x).dtype  # A host environment's parameters may have 64 bits.
+            return jax.ShapeDtypeStruct((size, *x.shape), dtype, sharding=sharding)
+
+        return jax.tree.map(shape_of, tree)
 
     def jit(self, function: Callable[..., PyTree], **settings: Any) -> Jitted:
         """`jax.jit`, with this placement's kernels and compiler options."""
