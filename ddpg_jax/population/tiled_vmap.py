@@ -42,8 +42,9 @@ def in_tiles[Input, Output](
         tile: The most members to take at once.
         vmaps: The number of those `vmap`s. A spare batching rule would break `checkify`.
     """
-    run = jax.jit(run)
-    if run.trace(inputs).jaxpr.effects:  # A mean over the members, say, which needs them all.
+    # Traced once, now: a rule runs later, when this call's choice of kernels no longer holds.
+    run, _ = jax.closure_convert(run, inputs)
+    if jax.make_jaxpr(run)(inputs).effects:  # A mean over the members, say, which needs them all.
         return run(inputs)
     tiled = jax.custom_jvp(_with_rules(run, tile, vmaps))
     # A `grad` around the run fails on a rule for `vmap`, even if no gradient goes through it.

@@ -72,6 +72,17 @@ def test_checkify_sees_inside_and_no_tracer_leaks(wrap):
     assert "division by zero" in error.get()
 
 
+def test_every_tile_is_traced_under_the_settings_of_the_call():
+    factor = jax.make_user_context(default_value=1)
+
+    @jax.jit
+    def scaled(x):
+        with factor(3):
+            return in_tiles(lambda y: factor.value * y, x, 4, 1)
+
+    assert jax.vmap(scaled)(jnp.arange(9)).tolist() == [*range(0, 27, 3)]
+
+
 def test_an_export_may_leave_the_number_of_members_open():
     doubled = jax.jit(jax.vmap(lambda x: in_tiles(lambda y: 2 * y, x, 4, 1)))
     members = jax.ShapeDtypeStruct(jax.export.symbolic_shape("members"), np.int32)
