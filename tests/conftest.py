@@ -12,9 +12,9 @@ shape_checks.install("ddpg_jax")
 
 def pytest_configure(config):
     """Most of the suite's time is compiling, so its processes share what they have compiled."""
-    # A fifth quicker. The slow tier, and any run on a card, compile as users do.
+    # Compiles take a third less time. The slow tier, and any run on a card, compile as users do.
     if config.option.markexpr == "not slow" and os.environ.get("JAX_PLATFORMS") != "cuda":
-        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     if os.environ.get("JAX_PLATFORMS") != "cuda":
         os.environ.setdefault("TRITON_INTERPRET", "1")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.

@@ -44,13 +44,16 @@ def _in_a_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", pages_with("```python", MANY_COMPILES))
+@pytest.mark.parametrize("name", pages_with("```python", ["README.md", *MANY_COMPILES]))
 def test_a_pages_examples_run(name):
     exec("\n".join(blocks("python", name)), {"__name__": name})
 
 
 @pytest.mark.parametrize(
-    "name", pages_with(COMMAND, ["accelerators.md", "environments.md", "index.md"])
+    "name",
+    pages_with(
+        COMMAND, ["accelerators.md", "environments.md", "index.md", "policies.md", "sweeps.md"]
+    ),
 )
 def test_a_pages_commands_run(name):
     for words in map(shlex.split, COMMAND.findall(PAGES[name])):

@@ -25,6 +25,7 @@ def assert_goes_on(interrupt, env, config):
     assert_same_bits(dj.train(env, config, 0, state=interrupt.state).state, whole.state)
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_a_chunk_holds_the_state_waits_for_that_chunk(monkeypatch):
     def interval_table(schedule, first, stops, end, table=device_wave.interval_table):
         if first == TINY.warmup_steps // TINY.num_envs:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from host_toys import AgentsWalk, DmWalk, Lab, Unseeded, Walk, changed
-from toys import Constant, Slider, slow
+from toys import Constant, Slider
 
 import ddpg_jax as dj
 from ddpg_jax.cli import main
@@ -22,9 +22,12 @@ def in_jax(step=None, **methods):
     [
         *["CardGame-v0", "Pendulum-v1", Slider(), Walk, DmWalk, AgentsWalk],
         *["gymnasium:Blackjack-v1", "gymnasium:Hopper-v5", "dm_control:pendulum-swingup"],
-        *slow("playground:CartpoleBalance", "brax:inverted_pendulum", "CartPole-v1"),
+        "playground:CartpoleBalance",
+        "brax:inverted_pendulum",
+        "CartPole-v1",
     ],
 )
+@pytest.mark.slow
 def test_a_valid_environment_passes(env):
     report = dj.check(env)
     assert "is ready to train" in report

@@ -22,6 +22,7 @@ def noise(seed=0, **changes):
 
 
 @pytest.mark.parametrize("correlation", [None, 0.85])
+@pytest.mark.slow
 def test_noise_has_its_scale_and_correlation_in_every_dimension(correlation):
     x = noise(noise_correlation=correlation)
     np.testing.assert_allclose(x.mean((0, 1)), 0, atol=0.01)

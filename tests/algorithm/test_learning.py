@@ -12,6 +12,7 @@ LONG = TINY.replace(steps=40_000, hidden=(32, 32), batch_size=32)
 
 
 @pytest.mark.parametrize(("preset", "n_step"), [("default", 3), ("default", 25), ("plain", 1)])
+@pytest.mark.slow
 def test_values_bootstrap_through_a_time_limit(preset, n_step):
     config = dj.Config.preset(
         preset, steps=12_000, num_envs=1, n_step=n_step, hidden=(32, 32), tau=0.1, gamma=0.99

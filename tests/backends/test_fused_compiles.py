@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 import pytest
-from toys import ROOT, slow
+from toys import ROOT
 
 pytest.importorskip("triton")
 
@@ -35,10 +35,10 @@ def run(tmp_path):
 @pytest.mark.parametrize(
     "case",
     [
-        (90, "medium", "default", "default"),
-        *slow(*[(capability, "medium", "default", *WORKLOADS) for capability in SHARED_KB]),
-        *slow(*[(86, "medium", each, "sac", "widest") for each in ("float32", "bfloat16")]),
-        *slow((86, "small", "default", "sac", "widest"), (90, "large", "default", "sac", "widest")),
+        *[(capability, "medium", "default", *WORKLOADS) for capability in SHARED_KB],
+        *[(86, "medium", each, "sac", "widest") for each in ("float32", "bfloat16")],
+        (86, "small", "default", "sac", "widest"),
+        (90, "large", "default", "sac", "widest"),
     ],
     ids=lambda case: "-".join(map(str, case[:4])),
 )

@@ -96,9 +96,8 @@ def test_the_step_is_fused_only_where_one_pass_gives_the_whole_gradient(name):
     assert str(jax.make_jaxpr(learner.update)(*started(changes))).count("operation=step") == steps
 
 
-@pytest.mark.parametrize(
-    "name", ["a penalty", "clipped", *slow(*sorted(OWN.keys() - {"a penalty", "clipped"}))]
-)
+@pytest.mark.parametrize("name", OWN)
+@pytest.mark.slow
 def test_a_users_own_parts_make_the_same_updates_as_on_xla(name):
     def updated(config, state, batch):
         update = jax.jit(learner.update)

@@ -35,6 +35,7 @@ def test_flags_and_preset_give_the_run_that_python_gives(capsys):
 
 
 @pytest.mark.without_nan_check
+@pytest.mark.slow
 def test_divergence_is_reported_and_fails_the_command(capsys):
     assert run(f"{SMALL} --seeds 2 --critic-lr 1e30") == 1
     assert "2 of 2 members failed: 2 diverged" in capsys.readouterr().out

@@ -164,7 +164,8 @@ CHOICES = {
 }
 
 
-@pytest.mark.parametrize("seed", [*range(8), *slow(*range(8, 40))])
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_any_configuration_is_stored_whole_and_traces_strictly_in_any_mode(seed):
     rng, config = random.Random(seed), None
     while config is None:

@@ -3,7 +3,7 @@ import json
 
 import jax
 import pytest
-from toys import ROOT, slow
+from toys import ROOT
 
 import ddpg_jax as dj
 from ddpg_jax.cli import main, sweepfile
@@ -186,9 +186,8 @@ def test_any_sequence_or_mapping_will_do():
 EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
 
 
-@pytest.mark.parametrize(
-    "path", [x if x.stem == "rates" else slow(x)[0] for x in EXAMPLES], ids=lambda path: path.name
-)
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.slow
 def test_an_example_runs(path, tmp_path):
     steps = "10100" if "warmup_steps" in path.read_text() else "200"
     assert main(["sweep", str(path), "--out", str(tmp_path), "--steps", steps, "--seeds", "2"]) == 0

@@ -42,6 +42,7 @@ def test_every_gymnax_box_task_trains_by_name_or_as_an_object(name, count_compil
     assert env.action_space(params).contains(by_name.policy(obs))
 
 
+@pytest.mark.slow
 def test_env_params_reach_training_evaluation_and_the_action_bounds():
     def run(**changes):
         params = {"g": 10, "max_torque": 2, "max_steps_in_episode": 200} | changes

@@ -45,6 +45,7 @@ def assert_no_false_transition(result):
 
 
 @pytest.mark.parametrize("make", [functools.partial(Walk, start=0.5), DmWalk, AgentsWalk])
+@pytest.mark.slow
 def test_each_style_gives_the_run_that_the_same_task_gives_in_jax(make):
     hosted, compiled = dj.train(make, SHORT, 3), dj.train(JaxWalk(), SHORT, 3)
     assert set(stored(hosted)["outcome"]) == {
@@ -90,6 +91,7 @@ def test_an_unsound_step_is_dropped_and_its_episode_restarts():
 
 
 @pytest.mark.parametrize("at", [150, 203], ids=["training", "evaluating"])
+@pytest.mark.slow
 def test_train_can_go_on_from_a_simulators_error(at):
     with pytest.raises(dj.SimulatorError, match="ZeroDivisionError: the solver") as caught:
         dj.train(lab := Lab(raise_at_step=at), TINY, 0)

@@ -132,6 +132,7 @@ def test_instances_that_cannot_run_side_by_side_are_refused(make, count_compiles
 
 
 @pytest.mark.parametrize("make", [OneWorld, Rig])
+@pytest.mark.slow
 def test_one_instance_gives_the_run_that_independent_ones_give(make):
     ours, truth = dj.train(make, ALONE, 0), dj.train(Walk, ALONE, 0)
     assert_same_bits(ours.state, truth.state)

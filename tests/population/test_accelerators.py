@@ -34,6 +34,7 @@ PASSING_ON = {"while", "call", "manual_computation"}
 
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.without_nan_check
+@pytest.mark.slow
 def test_a_sweeps_program_lowers_with_no_callback_and_replay_in_place(preset):
     env, config = envs.resolve(Slider()), dj.Config.preset(preset, steps=7776, precision="bfloat16")
     member, placement = Member(agent.prepare(env, config), keys.root(0)), placed(3)
@@ -82,6 +83,7 @@ def first_update(precision):
     return jax.jit(dj.learner.update)(config.as_arrays(), state, batch)
 
 
+@pytest.mark.slow
 def test_bfloat16_rounds_the_matmuls_and_nothing_that_is_kept():
     (_, exact), (state, rounded) = first_update("float32"), first_update("bfloat16")
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32", "int32"}

@@ -79,6 +79,7 @@ def test_no_evaluation_is_skipped_however_other_waves_resize_the_chunks():
 
 @pytest.mark.parametrize("tile", [1, 3])
 @pytest.mark.without_nan_check
+@pytest.mark.slow
 def test_replay_is_updated_in_place(tile):
     memory = population(TINY.replace(steps=10**6), tile).programs.run.compiled.memory_analysis()
     assert memory.alias_size_in_bytes > tile * 28 * 10**6

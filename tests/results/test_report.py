@@ -78,6 +78,7 @@ def test_no_csv_cell_is_a_formula(folder):
 
 
 @pytest.mark.parametrize("name", MANY)
+@pytest.mark.slow
 def test_the_page_stays_small_at_10_000_members(name):
     page = report.as_html(large(name), name)
     assert len(page.encode()) < 10**6

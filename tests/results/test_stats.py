@@ -27,6 +27,7 @@ def test_a_failure_counts_as_the_worst():
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("envs", "seeds"), [(1, 5), (1, 8), (1, 20), (3, 5), (3, 10)])
+@pytest.mark.slow
 def test_intervals_cover_the_truth_95_times_in_100(shape, envs, seeds):
     rng, offsets = np.random.default_rng(0), 0.7 * np.arange(envs)[:, None]
     truth = scipy.stats.trim_mean(SHAPES[shape](rng, (envs, 10**6)) + offsets, 0.25, None)

@@ -130,7 +130,8 @@ def test_mistyped_seeds_can_be_taken_back_and_nothing_of_them_is_lost(is_added, 
         sweep(ENV, TINY, SPACE, 3, folder)
 
 
-@pytest.mark.parametrize("steps", [(400, 800), *slow((400, 400), (None, 800))])
+@pytest.mark.parametrize("steps", [(400, 800), (400, 400), (None, 800)])
+@pytest.mark.slow
 def test_mistyped_steps_can_be_taken_back_and_then_given_again(steps, tmp_path, monkeypatch):
     def run(steps, out, **options):
         return sweep(ENV, TINY.replace(steps=steps), seeds=2, out=out, keep_state=True, **options)

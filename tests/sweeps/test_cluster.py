@@ -84,12 +84,12 @@ def ends(processes, seconds=200):
 @pytest.mark.parametrize(
     ("how", "count", "names"),
     [
-        ("connect", 2, ["pbt"]),
-        pytest.param("connect", 3, ["grid", "halving", "pbt"], marks=pytest.mark.slow),
-        pytest.param("connect", 2, [*member_of_job.SWEEPS], marks=pytest.mark.slow),
-        pytest.param("jax", 2, ["grid", "pbt"], marks=pytest.mark.slow),
+        ("connect", 3, ["grid", "halving", "pbt"]),
+        ("connect", 2, [*member_of_job.SWEEPS]),
+        ("jax", 2, ["grid", "pbt"]),
     ],
 )
+@pytest.mark.slow
 def test_several_processes_match_one(how, count, names, tmp_path):
     script = member_of_job.__file__
     with job(count, lambda port, rank: [script, how, port, count, rank, tmp_path, *names]) as all_:

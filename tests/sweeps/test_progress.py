@@ -1,6 +1,7 @@
 from unittest import mock
 
 import numpy as np
+import pytest
 from toys import TINY, Slider, sweep
 
 import ddpg_jax as dj
@@ -45,6 +46,7 @@ def test_a_terminal_gets_a_bar_with_rate_time_left_and_leaders(monkeypatch, caps
         assert part in text
 
 
+@pytest.mark.slow
 def test_progress_goes_to_standard_error_unless_quiet(capfd, tmp_path):
     sweep(Slider(), TINY, out=tmp_path, keep_state=True)
     sweep(Slider(), TINY.replace(steps=440), out=tmp_path)

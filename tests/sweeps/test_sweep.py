@@ -9,6 +9,7 @@ ENV = Slider()
 TEN_UPDATES = TINY.replace(steps=80)
 
 
+@pytest.mark.slow
 def test_each_member_is_the_run_that_train_gives():
     space = {"hidden": [[16, 16], [8]], "env_params.force": np.array([0.5, 2])}
     runs = sweep(ENV, TEN_UPDATES, space, seeds=[5, 2**32 - 1, 0])
