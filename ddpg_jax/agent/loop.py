@@ -121,6 +121,10 @@ class _Loop:
 
             def run_step(updates: Updates, index: jax.Array, carry: _Carry) -> _Carry:
                 step, is_taken, draws = loops.entry(index, ahead)
+                if len(cycle) > 1:
+                    # XLA would repeat part of the step before in this one's kernels, and round it
+                    # otherwise than the stored state that a resumed run starts from.
+                    carry = jax.lax.optimization_barrier(carry)
                 context = StepContext(step, carry[1], warming_up, updates, is_taken)
                 return self._step(carry[0], context, draws)
 

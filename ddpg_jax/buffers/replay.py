@@ -122,11 +122,17 @@ class Replay(struct.PyTreeNode):
     @jax.jit
     def drop_outside(self, low: Float[Array, " action"], high: Float[Array, " action"]) -> Self:
         """Drops each row whose action is out of bounds, as clipping it alone would falsify it."""
-        columns, outcome = slice(self.obs_size, -self.obs_size - 2), -self.obs_size - 1
-        clipped = jnp.clip(self.rows[:, columns], low[None], high[None])
-        is_within = (clipped == self.rows[:, columns]).all(1)
-        outcomes = jnp.where(is_within, self.rows[:, outcome], float(Outcome.DROPPED))
-        return self.replace(rows=self.rows.at[:, columns].set(clipped).at[:, outcome].set(outcomes))
+        others = self.obs_size, self.obs_size + 2  # The columns before and after the action.
+        low = jnp.pad(low, others, constant_values=-jnp.inf)[None]
+        high = jnp.pad(high, others, constant_values=jnp.inf)[None]
+        # Found first and apart, so that XLA can then change the rows in place.
+        is_outside = ((self.rows < low) | (self.rows > high)).any(1, keepdims=True)
+        is_outside = jax.lax.optimization_barrier(is_outside)
+        is_outcome = jnp.zeros(low.shape, bool).at[0, -self.obs_size - 1].set(True)
+        clipped = jnp.clip(self.rows, low, high)
+        return self.replace(
+            rows=jnp.where(is_outside & is_outcome, float(Outcome.DROPPED), clipped)
+        )
 
     def log(self, cursor: Cursor) -> Transition:
         """Returns every stored transition: each environment's in turn, oldest first."""
