@@ -203,6 +203,7 @@ def test_a_run_that_blows_up_shows_as_diverged():
 @pytest.mark.slow
 def test_a_short_run_learns_in_the_default_precision():
     config = TINY.replace(steps=800, evals=1, eval_episodes=16, gamma=0.8, kernels="fused")
+    config = config.replace(actor_lr=0.01, critic_lr=0.01)  # So that 190 updates are enough.
     assert dj.train(Slider(), config, 0).returns[-1] > -2  # At best -0.8. Doing nothing costs 10.
 
 
