@@ -233,8 +233,9 @@ def _run(
 
 def _schedule(config: Config, steps_done: int) -> Schedule:
     """A run that was stopped after its last step has only its final evaluation left."""
-    if steps_done and (whole := Schedule.of(config)).last_step == steps_done:
-        return dataclasses.replace(whole, first=whole.last, stops=(whole.last,))
+    if steps_done == -(-config.steps // config.num_envs) * config.num_envs:
+        last_step = Schedule.of(config, steps_done - config.num_envs)
+        return dataclasses.replace(last_step, first=last_step.last)
     return Schedule.of(config, steps_done)
 
 
