@@ -90,7 +90,7 @@ def _train(
     env = envs.resolve(env)
     prepared = agent.prepare(env, config)
     env = custom_parts.keyed(env, prepared)
-    schedule, prefilled = _schedule(config, state.steps if state else 0), 0
+    schedule, prefilled = Schedule.of(config, state.steps if state else 0, allow_finished=True), 0
     if state is not None:
         prefilled = max(state.cursor.filled - state.steps, 0) // config.num_envs
         # Rounded up to a power of two, so that many short continuations compile for few sizes.
@@ -229,14 +229,6 @@ def _run(
     state, evaluations = jax.lax.scan(interval, state, spans)
     evaluations = evaluations._replace(diverged=evaluations.diverged.any())
     return state, evaluations, trained(member.config, state)
-
-
-def _schedule(config: Config, steps_done: int) -> Schedule:
-    """A run that was stopped after its last step has only its final evaluation left."""
-    if steps_done == -(-config.steps // config.num_envs) * config.num_envs:
-        last_step = Schedule.of(config, steps_done - config.num_envs)
-        return dataclasses.replace(last_step, first=last_step.last)
-    return Schedule.of(config, steps_done)
 
 
 def _tiling(env: envs.StaticEnv, member: Member, state: TrainState | None) -> Tiling | None:

@@ -75,11 +75,14 @@ class Schedule:
     first_cursor: Cursor
 
     @classmethod
-    def of(cls, config: Config, steps_done: int = 0) -> Self:
-        """Spaces `config.evals` evaluations evenly from `steps_done` to `config.steps`."""
+    def of(cls, config: Config, steps_done: int = 0, allow_finished: bool = False) -> Self:
+        """Spaces `config.evals` evaluations evenly from `steps_done` to `config.steps`.
+
+        With `allow_finished`, a run that was stopped after its last step gets its final evaluation.
+        """
         num_envs = config.num_envs
         first, last = steps_done // num_envs, -(-config.steps // num_envs)
-        if last <= first:
+        if last < first or (last == first and not allow_finished):
             raise InputError(
                 f"steps counts from the start of the run, and this one has already taken "
                 f"{steps_done}; got steps={config.steps}."
@@ -93,7 +96,7 @@ class Schedule:
         if warmup is None:
             warmup = min(_DEFAULT_WARMUP, config.steps // 2)
         capacity = cls.capacity_for(config, last)
-        evals = min(config.evals, last - first)
+        evals = min(config.evals, max(last - first, 1))
         stops = tuple(first - (first - last) * i // evals for i in range(1, evals + 1))
         return cls(num_envs, first, stops, warmup // num_envs, capacity, Cursor())
 
