@@ -123,19 +123,18 @@ class Sweep(Training):
     """Run the sweep in a YAML file, or go on with it, and write its report."""
 
     file: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="FILE")]
-    """A YAML file with the keys env, preset, config, space, seeds and search."""
+    """A YAML file with the keys env, preset, config, per_env, space, seeds and search."""
     seeds: int | None = None
     """A count of seeds, in place of the file's."""
     steps: int | None = None
-    """Environment steps for each member, in place of the file's."""
+    """Environment steps for each member, in place of all values in the file."""
 
     def __call__(self) -> int:
         arguments = sweepfile.read(self.file)
         if self.seeds is not None:
             arguments["seeds"] = self.seeds
         if self.steps is not None:
-            arguments["config"]["steps"] = self.steps
-            arguments["space"].pop("steps", None)
+            sweepfile.set_steps(arguments, self.steps)
         self.set_up(self.file.stem)
         try:
             runs = self.train(**arguments)

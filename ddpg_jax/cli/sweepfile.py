@@ -15,14 +15,15 @@ import yaml
 from ddpg_jax.cli import flags
 from ddpg_jax.config.config import Config
 from ddpg_jax.errors import InputError, unknown_name
-from ddpg_jax.runs import axes
+from ddpg_jax.runs import axes, variants
 from ddpg_jax.runs.search_spec import KINDS, Range, Search
+from ddpg_jax.runs.variants import PER_ENV, VARIANT
 
 MOST_BYTES = 2**20
 MOST_DEPTH = 16
 MOST_VALUES = 200_000
 
-_KEYS = ("env", "preset", "config", "space", "seeds", "search")
+_KEYS = ("env", "preset", "config", "space", "seeds", "search", PER_ENV)
 _MERGE = "<<"
 type _Entries = dict[str, tuple[yaml.Node, yaml.Node]]
 
@@ -35,7 +36,7 @@ class _LineError(InputError):
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Returns `sweep`'s arguments `env`, `config`, `space`, `seeds` and `search` from a file."""
+    """Returns `sweep`'s arguments `env`, `config`, `space`, `seeds`, `search` and `per_env`."""
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
@@ -101,6 +102,8 @@ def _arguments(root: yaml.Node | None) -> dict[str, Any]:
             raise _LineError(key, f"{name} belongs under `config` or `space`, indented.")
         if name in Search.__dataclass_fields__ and name != "seed":
             raise _LineError(key, f"{name} belongs under `search`, indented.")
+        if name in (VARIANT, "variants"):
+            raise _LineError(key, "Variants belong under `space`, indented, as `variant:`.")
         if name not in _KEYS:
             raise _LineError(key, unknown_name("key", name, _KEYS))
     sections = {name: _settings(top[name][1] if name in top else None, name) for name in _KEYS[2:4]}
@@ -114,12 +117,14 @@ def _arguments(root: yaml.Node | None) -> dict[str, Any]:
     if "env" in sections["space"]:
         _add(top, "env", sections["space"].pop("env"))
 
-    arguments: dict[str, Any] = {"config": {}, "space": {}, "seeds": 1}
+    arguments: dict[str, Any] = {"config": _changes(sections["config"]), "space": {}, "seeds": 1}
+    if PER_ENV in top:
+        arguments[PER_ENV] = _per_env(top[PER_ENV][1])
     ranges = {}
-    for name, (key, node) in sections["config"].items():
-        with _at(key):
-            arguments["config"][name] = axes.setting(name, _value(node, name))
     for name, (key, node) in sections["space"].items():
+        if name == VARIANT:
+            arguments["space"][name] = _variants(key, node)
+            continue
         with _at(key):
             if isinstance(values := _value(node, name), dict):
                 ranges[name] = Range.of(name, values)
@@ -134,6 +139,43 @@ def _arguments(root: yaml.Node | None) -> dict[str, Any]:
     return arguments | {"env": _env_names(*top["env"])}
 
 
+def set_steps(arguments: dict[str, Any], steps: int) -> None:
+    """Puts `steps` in the place of every value that a file's arguments have for it."""
+    for holder in (arguments, *arguments["space"].get(VARIANT, {}).values()):
+        for settings in (holder["config"], *holder.get(PER_ENV, {}).values()):
+            settings.pop("steps", None)
+    arguments["space"].pop("steps", None)
+    arguments["config"]["steps"] = steps
+
+
+def _changes(settings: _Entries) -> dict[str, axes.Setting]:
+    changes = {}
+    for name, (key, node) in settings.items():
+        with _at(key):
+            changes[name] = axes.setting(name, _value(node, name))
+    return changes
+
+
+def _per_env(node: yaml.Node) -> dict[str, dict[str, axes.Setting]]:
+    by_env = _entries(node, PER_ENV)
+    return {env: _changes(_settings(x, f"{PER_ENV}.{env}")) for env, (_, x) in by_env.items()}
+
+
+def _variants(key: yaml.Node, node: yaml.Node) -> dict[str, dict[str, Any]]:
+    """Reads each variant, whose settings may be directly under its name or under `config`."""
+    result = {}
+    for name, (_, body) in _entries(node, VARIANT).items():
+        entries = _entries(body, section := f"Variant {name!r}")
+        per_env = _per_env(entries.pop(PER_ENV)[1]) if PER_ENV in entries else {}
+        settings = _settings(entries.pop("config")[1], section) if "config" in entries else {}
+        for field, entry in _flattened(entries, section).items():
+            _add(settings, field, entry)
+        result[name] = {"config": _changes(settings), PER_ENV: per_env}
+    with _at(key):
+        variants.names(result)
+    return result
+
+
 def _env_names(key: yaml.Node, node: yaml.Node) -> list[str]:
     nodes = node.value if isinstance(node, yaml.SequenceNode) else [node]
     if not nodes or not all(isinstance(item, yaml.ScalarNode) and item.value for item in nodes):
@@ -142,21 +184,25 @@ def _env_names(key: yaml.Node, node: yaml.Node) -> list[str]:
 
 
 def _settings(node: yaml.Node | None, section: str) -> _Entries:
+    return _flattened(_entries(node, section), section)
+
+
+def _flattened(entries: _Entries, section: str) -> _Entries:
     """A section's entries, with those of the fields that are dicts given dotted names."""
     settings: _Entries = {}
 
-    def collect(node: yaml.Node | None, prefix: str) -> None:
-        for name, (key, value) in _entries(node, prefix.rstrip(".") or section).items():
+    def collect(entries: _Entries, prefix: str) -> None:
+        for name, (key, value) in entries.items():
             is_nested = axes.is_entry(prefix + name) and isinstance(value, yaml.MappingNode)
             is_nested = is_nested and not (section == "space" and _is_range(_entries(value, name)))
             if prefix + name in axes.DICTS or is_nested:
-                collect(value, f"{prefix}{name}.")
-            elif name in _KEYS[2:] or (name, section) == ("env", "config"):
+                collect(_entries(value, prefix + name), f"{prefix}{name}.")
+            elif name in _KEYS[2:] or (name == "env" and section != "space"):
                 raise _LineError(key, f"{name} belongs at the top level, not indented.")
             else:
                 _add(settings, prefix + name, (key, value))
 
-    collect(node, "")
+    collect(entries, "")
     return settings
 
 

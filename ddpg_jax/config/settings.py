@@ -11,6 +11,10 @@ from ddpg_jax.config.config import Config
 from ddpg_jax.config.fields import is_sequence
 from ddpg_jax.config.presets import PRESETS
 
+# What a `Config` means in a sweep depends on its nearest preset, so a newer preset must not draw
+# one away from these. It competes only for a `Config` with an architecture that these all lack.
+_FIRST_PRESETS = ("default", "plain", "paper", "td3", "d4pg", "sac", "large")
+
 
 def as_plain(value: Any) -> Any:
     """Converts arrays and containers to numbers, tuples and dicts. A custom part stays as it is.
@@ -58,5 +62,9 @@ def nearest_preset(config: Config) -> tuple[str, dict[str, Any]]:
         settings, base = config.settings(), Config.preset(preset).settings()
         return {name: x for name, x in settings.items() if identity(x) != identity(base[name])}
 
-    preset = min(PRESETS, key=lambda name: len(changes(name)))
+    architectures = {name: Config.preset(name).architecture for name in PRESETS}
+    candidates = list(_FIRST_PRESETS)
+    if config.architecture not in map(architectures.get, _FIRST_PRESETS):
+        candidates += [name for name in PRESETS if architectures[name] == config.architecture]
+    preset = min(candidates, key=lambda name: len(changes(name)))
     return preset, changes(preset)

@@ -49,8 +49,9 @@ def load(folder: str | os.PathLike[str], parts: object = ()) -> "Runs":
 
     Args:
         folder: A folder that `sweep` or `Result.save` wrote.
-        parts: The run's custom actor, losses and so on, in a list or a dict by field. Loading a
-            policy needs the actor, and continuing to train needs them all.
+        parts: The run's custom actor, losses and so on, in a list or a dict by field. A list
+            can hold those of several variants. Loading a policy needs its actor, and continuing to
+            train needs all of its parts.
     """
     manifest, results = run_folder.read(path := run_folder.path_of(folder))
     stored = [(field, shown(part)) for field, part in manifest.plan.parts()]
@@ -64,7 +65,7 @@ def load(folder: str | os.PathLike[str], parts: object = ()) -> "Runs":
         custom = [(field, part) for part in listed for field in fields[part]]
     for field, part in custom:
         if (field, shown(part)) not in stored:
-            raise unknown_name("part", shown(part), [name for _, name in stored])
+            raise unknown_name("part", shown(part), dict.fromkeys(name for _, name in stored))
     return Runs(manifest.with_parts(custom), results, path)
 
 
@@ -176,7 +177,7 @@ class Runs(Tables):
         It has a row per interval: its first `step`, the `configuration` that trained the winner's
         state in it, and that configuration's values.
         """
-        plan, schedule = self.plan, self.plan.legs(self.best)[-1]
+        plan, schedule = self.plan, self.plan.legs(self.winner, self.plan.envs[0])[-1]
         owners = plan.lineage(self.winner)
         points = [plan.point(owner, generation) for generation, owner in enumerate(owners)]
         steps, rows = [0, *schedule.eval_steps[: len(owners) - 1]], np.arange(len(points))
@@ -185,7 +186,7 @@ class Runs(Tables):
 
     @property
     def best(self) -> Config:
-        """The best configuration, which is the first of `summary`."""
+        """The best configuration, which is the first of `summary`, as in the first environment."""
         return self.config(self.winner)
 
     @functools.cached_property
@@ -212,7 +213,7 @@ class Runs(Tables):
         """Returns a member's final policy."""
         row = self._row(member)
         if self.folder is not None:
-            actor = self.config(self.plan.config_index[int(member)]).actor
+            actor = self.plan.configuration(*self.plan.place(int(member))[:2]).actor
             file = self._results.table["policy_file"][row]
             return policies.read(self.folder, file, int(member), actor)
         stack, index = self._policies[int(member)]
@@ -301,8 +302,10 @@ class Runs(Tables):
         plan, stage = self.plan, self.stages.get(STAGES[number])
         if not stage or not plan.search or stage.remaining:
             return None
+        cells = stage.plan.cells
         if (
             (stage.plan.envs, stage.plan.config["steps"]) != (plan.envs, plan.config["steps"])
+            or any(stage.plan.steps_by_leg(*x)[-1] != plan.steps_by_leg(*x)[-1] for x in cells)
             or len(stage.plan.seeds) < (plan.search.final_seeds, plan.search.confirm_seeds)[number]
             or not self._stage_trials(number).keys() >= set(map(self._trial, wanted))
         ):
@@ -336,7 +339,7 @@ class Runs(Tables):
         """A member's environment, configuration and root key."""
         self._row(member)
         index, name, seed = self.plan.place(int(member))
-        return self.environment(name, env), self.plan.configuration(index), keys.root_of(seed)
+        return self.environment(name, env), self.plan.configuration(index, name), keys.root_of(seed)
 
     def environment(self, name: str, env: object = None) -> envs.StaticEnv:
         """Returns one of the sweep's environments, from `env` or else by its stored name."""

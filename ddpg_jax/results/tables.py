@@ -20,6 +20,7 @@ from ddpg_jax.runs.axes import Setting
 from ddpg_jax.runs.plan import Plan, Scores
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Cost, Results
+from ddpg_jax.runs.variants import VARIANT
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +34,8 @@ NONE = "none"
 class Tables:
     """The tables and statistics of one sweep's results, which `Runs` extends.
 
-    The tables have an `env` column if the sweep has several environments.
+    The tables have an `env` column if the sweep has several environments, and a `variant` column if
+    it has variants.
     """
 
     manifest: Manifest
@@ -51,8 +53,9 @@ class Tables:
     @property
     def remaining(self) -> int:
         """How many members have yet to finish."""
-        unfinished = self._results.last_rows(len(self.plan), self.plan.last_leg) < 0
-        return int((unfinished & self.rung[1][self.plan.config_index]).sum())
+        plan = self.plan
+        unfinished = self._results.last_rows(len(plan), plan.leg_reached(plan.last_leg)) < 0
+        return int((unfinished & self.rung[1][plan.config_index]).sum())
 
     @functools.cached_property
     def rung(self) -> tuple[int, Bool[np.ndarray, " configs"]]:
@@ -179,12 +182,20 @@ class Tables:
         }
         return frame(columns).set_index("field")
 
-    def config(self, index: int) -> Config:
-        """Returns the configuration that has this index in `summary`."""
-        index = whole_number("A configuration's index", index, 0, self.plan.configurations - 1)
-        config = self.plan.configuration(index)
-        steps = [*self.plan.earlier_steps, config.steps]
-        return config if self.plan.rungs else config.replace(steps=steps[self._leg])
+    def config(self, index: int, env: str | None = None) -> Config:
+        """Returns the configuration that has this index in `summary`.
+
+        Args:
+            index: The configuration's index.
+            env: Where settings differ by environment, the name of one. By default the first.
+        """
+        plan, env = self.plan, self.plan.envs[0] if env is None else env
+        index = whole_number("A configuration's index", index, 0, plan.configurations - 1)
+        if env not in plan.envs:
+            raise unknown_name("environment", env, plan.envs)
+        config = plan.configuration(index, env)
+        steps = [*plan.steps_by_leg(plan.variant(index), env)[:-1], config.steps]
+        return config if plan.rungs else config.replace(steps=steps[self._leg])
 
     @functools.cached_property
     def _leg(self) -> int:
@@ -210,7 +221,9 @@ class Tables:
 
     @functools.cached_property
     def _scored_rows(self) -> np.ndarray:
-        return self._results.last_rows(len(self.plan), self._legs[self.plan.config_index])
+        plan = self.plan
+        legs = self._legs[plan.config_index] if plan.rungs else plan.leg_reached(self._leg)
+        return self._results.last_rows(len(plan), legs)
 
     def _ranking(self, scores: Scores) -> Int[np.ndarray, " ranked"]:
         """Under halving the last rung leads, but for configurations that failed outright."""
@@ -235,10 +248,12 @@ class Tables:
         return frame(columns).set_axis(ranking)
 
     def _member_columns(self, member: np.ndarray) -> dict[str, Any]:
-        _, env, seed = self.plan.places
+        configuration, env, seed = self.plan.places
         columns = {"member": member, "seed": np.array(self.plan.seeds)[seed[member]]}
         if len(self.plan.envs) > 1:
             columns["env"] = as_column(self.plan.envs, env[member])
+        if VARIANT in self.plan.swept:
+            columns[VARIANT] = as_column(*self.plan.column(VARIANT, configuration[member]))
         return columns
 
     def _setting_columns(self, configurations: np.ndarray) -> dict[str, Any]:

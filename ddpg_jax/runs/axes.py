@@ -1,7 +1,7 @@
 """Checking the settings, axes and seeds that a sweep is given."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +26,8 @@ def setting(name: str, value: object) -> Setting:
     """Checks a value for a field, a preset or `env_params.NAME`, and returns it in plain form."""
     if name == "preset":
         preset_settings(value)
+    elif name == "per_env":
+        raise InputError("per_env goes beside config and space, or in a variant.")
     elif not is_entry(name):
         value = as_plain(checked(name, value))
         is_number = name in TRACED_FIELDS and name not in DICTS
@@ -62,10 +64,15 @@ def check_apart(config: object, space: Mapping[str, Any]) -> None:
     """Refuses a change that an axis would override. A `Config` has every field, so it may stay."""
     for name, value in config.items() if isinstance(config, Mapping) else ():
         entries = value if name in DICTS and isinstance(value, Mapping) else ()
-        field = name.partition(".")[0] if is_entry(name) else name
-        for overlapping in (name, field, *(f"{name}.{key}" for key in entries)):
-            if overlapping in space:
+        for each in (name, *(f"{name}.{key}" for key in entries)):
+            if overlapping := axis_of(each, space):
                 raise InputError(f"{overlapping} is in both config and space. Keep one.")
+
+
+def axis_of(name: str, swept: Collection[str]) -> str | None:
+    """Returns the axis that overrides a setting, if any: its own, or that of its whole dict."""
+    field = name.partition(".")[0] if is_entry(name) else name
+    return next((axis for axis in (name, field) if axis in swept), None)
 
 
 def merged(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,8 +85,8 @@ def merged(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
 
 
 def dotted(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns all of a configuration's fields, with each dict's entries under dotted names."""
-    entries = {f"{field}.{k}": x for field in DICTS for k, x in fields[field].items()}
+    """Returns these fields, with each dict's entries under dotted names."""
+    entries = {f"{field}.{k}": x for field in DICTS for k, x in fields.get(field, {}).items()}
     return entries | {name: x for name, x in fields.items() if name not in DICTS}
 
 

@@ -1,8 +1,7 @@
 """Extending a stored sweep: checking that a new plan adds to it, and merging the two."""
 
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from jaxtyping import Bool, Int
 from ddpg_jax.config.settings import identity, shown
 from ddpg_jax.runs.axes import dotted
 from ddpg_jax.runs.plan import Plan
+from ddpg_jax.runs.variants import UNNAMED, VARIANT, ByCell, Settings
 
 
 def differences(
@@ -30,7 +30,9 @@ def differences(
     if competed and any(_without(new, old) for _, old, new in _axes(stored, asked)):
         yield "its members competed, so none can be added"
     for name in stored.space.keys() ^ asked.space.keys():
-        yield f"{name} was {'swept and now is not' if name in stored.space else 'not swept'}"
+        is_unmatched = name == VARIANT and name in asked.space and not stored.search
+        hint = ", and no variant has the stored settings" if is_unmatched else ""
+        yield f"{name} was {'swept and now is not' if name in stored.space else 'not swept' + hint}"
 
     first_shape = (*stored.earlier_shapes, stored.shape)[0]
     needed = dict(zip([*stored.space, "env", "seeds"], first_shape, strict=True))
@@ -41,18 +43,54 @@ def differences(
             values = ", ".join(map(shown, lost[:5])) + (", ..." if len(lost) > 5 else "")
             yield f"{name} had {values}, which this sweep lacks"
 
+    def changes(names: Iterable[str], before: Settings, after: Settings) -> Iterator[str]:
+        # Which kernels run is a matter of the machine, and a sweep may go on with another.
+        for name in (x for x in names if x not in {*stored.space, *asked.space, "kernels"}):
+            old, new = before.get(name, "not set"), after.get(name, "not set")
+            is_longer = name == "steps" and new > old and not competed
+            if identity(old) != identity(new) and not (is_longer and kept_state):
+                hint = " (longer training needs a sweep that kept its state)" if is_longer else ""
+                yield f"{name} was {shown(old)} and is now {shown(new)}{hint}"
+
     before, after = dotted(stored.config), dotted(asked.config)
-    # Which kernels run is a matter of the machine, and a sweep may go on with another.
-    exempt = {*stored.space, *asked.space, "kernels"}
-    for name in (name for name in before | after if name not in exempt):
-        old, new = before.get(name, "not set"), after.get(name, "not set")
-        is_longer = name == "steps" and new > old and not competed
-        if identity(old) != identity(new) and not (is_longer and kept_state):
-            hint = " (longer training needs a sweep that kept its state)" if is_longer else ""
-            yield f"{name} was {shown(old)} and is now {shown(new)}{hint}"
+    yield from changes(before | after, before, after)
+    envs_by_change: dict[tuple[str, str], list[str]] = {}
+    for variant, env in shared_cells(stored, asked):
+        names = stored.overrides_in(variant, env) | asked.overrides_in(variant, env)
+        before, after = stored.settings_in(variant, env), asked.settings_in(variant, env)
+        for change in changes(names, before, after):
+            envs_by_change.setdefault((variant, change), []).append(env)
+    for (variant, change), envs in envs_by_change.items():
+        where = f"in variant {variant!r} " if variant else ""
+        if not variant or len(envs) < len(stored.envs):
+            where += f"on {', '.join(envs)} "
+        yield f"{where.rstrip()}, {change}"
     for name in stored.presets.keys() & asked.presets.keys():
         if identity(stored.presets[name]) != identity(asked.presets[name]):
             yield f"preset {name} sets other values than it did"
+
+
+def as_variant(stored: Plan, asked: Plan) -> Plan:
+    """Returns a grid without variants as the variant of `asked` that has its settings, if any."""
+    if VARIANT in stored.space or VARIANT not in asked.space or stored.search:
+        return stored
+
+    def key(plan: Plan, variant: str) -> object:
+        return identity([plan.settings_in(variant, env) | {"kernels": None} for env in stored.envs])
+
+    for name in asked.space[VARIANT]:
+        if key(asked, name) == key(stored, UNNAMED):
+            return dataclasses.replace(
+                stored,
+                config=asked.config,
+                space=stored.space | {VARIANT: (name,)},
+                earlier_shapes=tuple((*x[:-2], 1, *x[-2:]) for x in stored.earlier_shapes),
+                overrides={name: {env: asked.overrides_in(name, env) for env in stored.envs}},
+                earlier_cell_steps={
+                    name: {env: stored.steps_by_leg(UNNAMED, env)[:-1] for env in stored.envs}
+                },
+            )
+    return stored
 
 
 def grown(stored: Plan, asked: Plan) -> Plan:
@@ -67,64 +105,42 @@ def grown(stored: Plan, asked: Plan) -> Plan:
         seeds=seeds,
         search=asked.search or stored.search,
         asked=asked.asked or stored.asked,
+        overrides={k: x for k, x in stored.overrides.items() if k != UNNAMED} | asked.overrides,
     )
     if plan.shape != stored.shape:
         plan = dataclasses.replace(plan, earlier_shapes=(*stored.earlier_shapes, stored.shape))
-    if "steps" not in stored.space and (steps := stored.config["steps"]) < asked.config["steps"]:
-        longer, earlier = {"steps": asked.config["steps"]}, (*stored.earlier_steps, steps)
-        plan = dataclasses.replace(plan, config=plan.config | longer, earlier_steps=earlier)
-    return plan
+    return plan if "steps" in stored.space else _with_steps_raised(plan, stored, asked)
 
 
-def taken_back(
-    stored: Plan, asked: Plan, legs: Int[np.ndarray, " members"]
-) -> tuple[Plan, int, int] | None:
-    """Undoes a `steps` or `seeds` that `asked` lowers while it is unfinished, as after a typo.
-
-    Args:
-        stored: The plan in the folder.
-        asked: The plan of this call.
-        legs: For each stored member, the last leg that it has finished, or -1.
-
-    Returns:
-        The plan as it was before that change, or `asked` if the change was the sweep's start; and
-        the number of members and of legs whose results still belong to it. None if there is
-        nothing to take back, or if `asked` is another sweep in any case.
-    """
-    shapes = [*stored.earlier_shapes, stored.shape]
-    steps = [*stored.earlier_steps, stored.config["steps"]]
-    if stored.rungs and (legs == stored.last_leg).any():  # Halving has ended.
-        return None
-
-    while "steps" not in stored.space and steps and steps[-1] > asked.config["steps"]:
-        if not stored.rungs and (legs[: math.prod(shapes[0])] >= len(steps) - 1).all():
-            return None
-        steps.pop()
-    is_dropped = ~np.isin(np.array(stored.seeds, np.uint64), np.array(asked.seeds, np.uint64))
-    is_abandoned = is_dropped[stored.places[2]] & (legs < len(stored.rungs))
-    while shapes and is_abandoned[: math.prod(shapes[-1])].any():
-        shapes.pop()
-    if (len(steps), len(shapes)) == (len(stored.earlier_steps) + 1, len(stored.earlier_shapes) + 1):
-        return None
-
-    if not steps or not shapes:
-        config = stored.config | {"steps": asked.config["steps"]}
-        plan = dataclasses.replace(
-            stored, config=config, seeds=asked.seeds, earlier_shapes=(), earlier_steps=()
-        )
-        is_other = any(differences(plan, asked, False, np.zeros(0, int)))
-        return None if is_other else (asked, 0, 0)
-    *lengths, envs, seeds = shapes[-1]
-    plan = dataclasses.replace(
-        stored,
-        config=stored.config | {"steps": steps[-1]},
-        space={name: x[:n] for (name, x), n in zip(stored.space.items(), lengths, strict=True)},
-        envs=stored.envs[:envs],
-        seeds=stored.seeds[:seeds],
-        earlier_shapes=tuple(shapes[:-1]),
-        earlier_steps=tuple(steps[:-1]),
+def _with_steps_raised(plan: Plan, stored: Plan, asked: Plan) -> Plan:
+    """Gives `plan` a further leg if `asked` has more steps than `stored` anywhere."""
+    steps, cells = stored.config["steps"], shared_cells(stored, asked)
+    is_raised = steps < asked.config["steps"] or any(
+        stored.steps_by_leg(*cell)[-1] < asked.steps_by_leg(*cell)[-1] for cell in cells
     )
-    return plan, len(plan), plan.last_leg + 1
+    earlier = (*stored.earlier_steps, steps) if is_raised else stored.earlier_steps
+    by_cell = {cell: stored.steps_by_leg(*cell)[: len(earlier)] for cell in stored.cells}
+    has_cells = plan.overrides or stored.overrides or stored.earlier_cell_steps
+    return dataclasses.replace(
+        plan,
+        config=plan.config | {"steps": max(steps, asked.config["steps"])},
+        earlier_steps=earlier,
+        earlier_cell_steps=nested(by_cell) if earlier and has_cells else {},
+    )
+
+
+def shared_cells(stored: Plan, asked: Plan) -> list[tuple[str, str]]:
+    """Returns the variants and environments that both plans have."""
+    known = set(asked.cells)
+    return [cell for cell in stored.cells if cell in known]
+
+
+def nested[T](by_cell: Mapping[tuple[str, str], T]) -> ByCell[T]:
+    """Turns a dict by variant and environment into a dict by variant of dicts by environment."""
+    result: ByCell[T] = {}
+    for (variant, env), value in by_cell.items():
+        result.setdefault(variant, {})[env] = value
+    return result
 
 
 def covered(stored: Plan, asked: Plan) -> Bool[np.ndarray, " members"]:

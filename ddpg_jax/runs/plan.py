@@ -3,8 +3,9 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,8 +18,19 @@ from ddpg_jax.config.config import Config, or_default
 from ddpg_jax.config.presets import preset_settings
 from ddpg_jax.config.settings import as_plain, identity, nearest_preset, shown
 from ddpg_jax.errors import counted
-from ddpg_jax.runs.axes import MOST_MEMBERS, Setting, axis, check_size, merged, seed_list, setting
+from ddpg_jax.runs import variants
+from ddpg_jax.runs.axes import (
+    MOST_MEMBERS,
+    Setting,
+    axis,
+    check_size,
+    dotted,
+    merged,
+    seed_list,
+    setting,
+)
 from ddpg_jax.runs.search_spec import Search
+from ddpg_jax.runs.variants import UNNAMED, VARIANT, ByCell, Settings
 
 _PART = "own part"
 # An axis whose values are dicts, each of several settings.
@@ -49,13 +61,15 @@ class Copy(NamedTuple):
 class Plan:
     """A grid of configurations times environments times seeds, in plain values.
 
-    A member is one cell of the grid, which is one training run. The plan only says which members
+    A member is one point of the grid, which is one training run. The plan only says which members
     exist. `ddpg_jax.sweeps` sorts them into `Group`s that share a compiled program and cuts each
     group into `Job`s. A job trains as a `Wave`, whose events the `Recorder` turns into rows of
     results. The `Manifest` stores the plan, and `Runs` reads it together with those rows.
 
     Training is divided into legs, each of which ends at a value that `steps` has had or at a rung
     of successive halving. Most sweeps have one leg.
+
+    A variant in an environment is called a cell. It may have settings of its own, `steps` included.
 
     Attributes:
         envs: The environments' names.
@@ -70,6 +84,9 @@ class Plan:
             continue.
         asked: The trials that an optimiser proposed, in order, as indices on the axis `TRIAL`.
         copies: What population-based training did, once it has finished.
+        overrides: For each cell, the settings that replace those in `config`. It is empty if the
+            sweep has neither variants nor settings by environment.
+        earlier_cell_steps: In a sweep with `overrides`, each cell's own `earlier_steps`.
     """
 
     envs: Sequence[str]
@@ -83,14 +100,27 @@ class Plan:
     rungs: Sequence[Sequence[int]] = ()
     asked: Sequence[int] = ()
     copies: Sequence[Copy] = ()
+    overrides: ByCell[Settings] = dataclasses.field(default_factory=dict)
+    earlier_cell_steps: ByCell[Sequence[int]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
-        cls, envs: Sequence[str], config: object, space: Mapping[str, Any], seeds: object
+        cls,
+        envs: Sequence[str],
+        config: object,
+        space: Mapping[str, Any],
+        seeds: object,
+        per_env: object = None,
+        ranges: Collection[str] = (),
     ) -> Self:
-        """Checks `sweep`'s arguments. It refuses too many members before reading any value."""
-        check_size(envs, space, seeds)
-        axes, seeds = {name: axis(name, values) for name, values in space.items()}, seed_list(seeds)
+        """Checks `sweep`'s arguments. It refuses too many members before reading any value.
+
+        `space` has only the grid's axes, and `ranges` the names of what a search will add to them.
+        """
+        listed = {k: variants.names(x) if k == VARIANT else x for k, x in space.items()}
+        check_size(envs, listed, seeds)
+        axes = {name: x if name == VARIANT else axis(name, x) for name, x in listed.items()}
+        seeds = seed_list(seeds)
 
         if isinstance(config, Mapping):
             changes = merged({}, {name: setting(name, x) for name, x in config.items()})
@@ -104,7 +134,12 @@ class Plan:
             for preset in axes.get("preset", ())
         }
         fields = Config().settings() | ({} if presets else base) | changes
-        return cls(tuple(envs), as_plain(fields), as_plain(presets), axes, seeds)
+        plan = cls(tuple(envs), as_plain(fields), as_plain(presets), axes, seeds)
+        if own := variants.overrides(config, space.get(VARIANT), per_env, envs, [*axes, *ranges]):
+            plan = dataclasses.replace(plan, overrides=own)
+            variants.check_part_names(plan.parts())
+            variants.check_distinct({x: [plan.settings_in(x, env) for env in envs] for x in own})
+        return plan
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -125,6 +160,9 @@ class Plan:
         if not 0 < len(plan) <= MOST_MEMBERS:
             raise ValueError(f"it lists {len(plan):,} members")
         plan.configuration(0)
+        for cell in plan.cells:
+            if len(plan.steps_by_leg(*cell)) != len(plan.earlier_steps) + 1:
+                raise ValueError("its earlier steps do not add up")
         return plan
 
     def as_json(self) -> dict[str, Any]:
@@ -215,6 +253,57 @@ class Plan:
     def last_leg(self) -> int:
         return len(self.earlier_steps) + len(self.rungs)
 
+    @property
+    def cells(self) -> list[tuple[str, str]]:
+        """The names of the variant and the environment of each cell."""
+        named = [(variant, env) for variant, by_env in self.overrides.items() for env in by_env]
+        return named or [(UNNAMED, env) for env in self.envs]
+
+    def variant(self, index: int) -> str:
+        """Returns the name of a configuration's variant."""
+        return self.point(index).get(VARIANT, UNNAMED) if self.overrides else UNNAMED
+
+    def overrides_in(self, variant: str, env: str) -> Settings:
+        """Returns the settings that a cell has in place of those in `config`."""
+        return self.overrides.get(variant, {}).get(env, {})
+
+    def settings_in(self, variant: str, env: str) -> Settings:
+        """Returns the settings that all of a cell's members share."""
+        varying = {*self.space, *(name for preset in self.presets.values() for name in preset)}
+        base = {name: x for name, x in dotted(self.config).items() if name not in varying}
+        return base | self.overrides_in(variant, env)
+
+    def steps_by_leg(self, variant: str, env: str) -> list[int]:
+        """Returns each value that a cell's `steps` has had, unless `steps` is an axis.
+
+        A value repeats where `steps` was raised only in other cells.
+        """
+        own = self.overrides_in(variant, env)
+        steps = own.get("steps", self.config["steps"])
+        if_added_later = [steps if "steps" in own else min(x, steps) for x in self.earlier_steps]
+        return [*self.earlier_cell_steps.get(variant, {}).get(env, if_added_later), steps]
+
+    def by_cell(self, function: Callable[[str, str], float]) -> Shaped[np.ndarray, " members"]:
+        """Returns `function(variant, env)` for each member."""
+        names, rows = [UNNAMED], np.zeros(len(self), int)
+        if VARIANT in self.swept:
+            values, rows = self.column(VARIANT, self.config_index)
+            names = list(values)
+        table = np.array([[function(name, env) for env in self.envs] for name in names])
+        return table[rows, self.places[1]]
+
+    def leg_reached(self, leg: int) -> int | Int[np.ndarray, " members"]:
+        """Returns the leg of each member's last results, once the sweep has finished `leg`.
+
+        That is an earlier one for a member whose `steps` was not raised for `leg`.
+        """
+
+        def first_as_long(variant: str, env: str) -> int:
+            steps = self.steps_by_leg(variant, env)
+            return steps.index(steps[leg])
+
+        return self.by_cell(first_as_long) if self.earlier_steps else leg
+
     def column(self, name: str, configurations: np.ndarray) -> tuple[Sequence[Any], np.ndarray]:
         """Returns a swept setting's values, and each configuration's index among them."""
         if name in self.space:
@@ -265,23 +354,31 @@ class Plan:
         words = [f"{name}={shown(value)}" for name, value in self.point(index).items()]
         return " ".join([env, *words] if env and len(self.envs) > 1 else words)
 
-    def configuration(self, index: int, changes: Mapping[str, Any] | None = None) -> Config:
-        """Builds the `Config` with this index, with any `changes` applied."""
+    def configuration(
+        self, index: int, env: str | None = None, changes: Mapping[str, Any] | None = None
+    ) -> Config:
+        """Builds a configuration for an environment, by default the first, with any `changes`."""
         point = self.point(index) | dict(changes or {})
         preset = self.presets[point.pop("preset")] if self.presets else {}
-        return Config(**merged(self.config | preset, point))
+        own = self.overrides_in(point.pop(VARIANT, UNNAMED), env or self.envs[0])
+        return Config(**merged(self.config | preset, own | point))
 
     @property
     def schedules(self) -> list[Schedule]:
-        """The schedule of each configuration."""
-        return [Schedule.of(self.configuration(index)) for index in range(self.configurations)]
+        """The schedule of each configuration, in each environment where that can differ."""
+        envs, indices = self.envs if self.overrides else self.envs[:1], range(self.configurations)
+        return [Schedule.of(self.configuration(index, env)) for env in envs for index in indices]
 
-    def legs(self, config: Config) -> list[Schedule]:
-        """Returns the schedule up to the end of each leg. The last is the whole schedule."""
-        first, *rest = [*(config.replace(steps=steps) for steps in self.earlier_steps), config]
-        schedules = [whole := Schedule.of(first)]
-        for longer in rest:
-            schedules.append(schedules[-1].lengthened(longer))
+    def legs(self, index: int, env: str) -> list[Schedule]:
+        """Returns a configuration's schedule up to the end of each leg. The last is the whole."""
+        config = self.configuration(index, env)
+        steps = [*self.steps_by_leg(self.variant(index), env)[:-1], config.steps]
+        schedules = [whole := Schedule.of(config.replace(steps=steps[0]))]
+        for before, after in itertools.pairwise(steps):
+            last = schedules[-1]
+            schedules.append(
+                last.lengthened(config.replace(steps=after)) if after > before else last
+            )
         to_rungs = [dataclasses.replace(whole, stops=whole.stops[:end]) for end, _ in self.rungs]
         return to_rungs + schedules
 
@@ -300,7 +397,7 @@ class Plan:
         return {name: self.space[name][self.value_indices(name, index)] for name in self.space}
 
     def _mapped(self, function: Callable[[str, Setting], Setting]) -> Self:
-        """Applies `function(name, value)` to every setting in `config` and `space`."""
+        """Applies `function(name, value)` to every setting in `config`, `space` and `overrides`."""
 
         def mapped(name: str, value: Setting) -> Setting:
             if name == TRIAL:
@@ -310,7 +407,12 @@ class Plan:
         space: dict[str, Sequence[Setting]] = {
             name: tuple(mapped(name, x) for x in values) for name, values in self.space.items()
         }
-        return dataclasses.replace(self, config=mapped(TRIAL, self.config), space=space)
+        overrides = {
+            variant: {env: mapped(TRIAL, settings) for env, settings in by_env.items()}
+            for variant, by_env in self.overrides.items()
+        }
+        config = mapped(TRIAL, self.config)
+        return dataclasses.replace(self, config=config, space=space, overrides=overrides)
 
     def _along[N: (int, np.ndarray)](self, axis: int, cells: N) -> N:
         """Returns the coordinate on one axis of these flat indices into the grid."""

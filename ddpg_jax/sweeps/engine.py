@@ -3,14 +3,13 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent import futures
 
 import jax
 
 from ddpg_jax.agent.schedule import updates_between
 from ddpg_jax.backends import signals
-from ddpg_jax.backends.devices import release_memory
 from ddpg_jax.backends.programs import MOST_PROGRAMS
 from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.errors import PeerError, SimulatorError, counted
@@ -19,7 +18,7 @@ from ddpg_jax.population.snapshot import Snapshot
 from ddpg_jax.population.wave import Population, Wave
 from ddpg_jax.runs.storage import checkpoints
 from ddpg_jax.runs.storage.files import DamagedError
-from ddpg_jax.sweeps import events
+from ddpg_jax.sweeps import compiling, events
 from ddpg_jax.sweeps.work import Job, Work
 
 # The time between saves is at least this many times as long as a save takes.
@@ -52,7 +51,8 @@ class SaveClock:
 class Engine:
     """Trains this process's share of some `Work`, and reports to a `Listener` in events.
 
-    The calling thread compiles each group while worker threads train the one before.
+    The calling thread has the groups compiled, several at a time, while worker threads train those
+    that are ready.
     """
 
     def __init__(self, work: Work, listener: events.Listener) -> None:
@@ -92,31 +92,34 @@ class Engine:
                 for done in futures.wait(submitted, WAKE_SECONDS, futures.FIRST_COMPLETED).done:
                     del submitted[done]
 
-        for jobs in work.by_population.values():
-            if listener.stopping:
-                break
-            population = self._compile(jobs)
-            for job in jobs:
-                # A few wait in the pool's queue, so that no worker waits for this thread.
-                wait_until(2 * workers - 1, work.budget - job.wave_bytes)
-                if listener.stopping:
-                    break
-                submitted[pool.submit(self._run_job, population, job)] = job, population
+        with contextlib.closing(self._compiled(lambda: listener.stopping)) as compiled:
+            for population, jobs in compiled:
+                for job in jobs:
+                    # A few wait in the pool's queue, so that no worker waits for this thread.
+                    wait_until(2 * workers - 1, work.budget - job.wave_bytes)
+                    if listener.stopping:
+                        break
+                    submitted[pool.submit(self._run_job, population, job)] = job, population
         wait_until(0, 0)
 
-    def _compile(self, jobs: Sequence[Job]) -> Population:
-        """Compiles the population that these jobs share, and says where it will train."""
-        (group, placed, *_), work, start = jobs[0], self._work, time.perf_counter()
-        population = group.population(placed)
-        release_memory()
+    def _compiled(
+        self, is_stopping: Callable[[], bool] = lambda: False
+    ) -> Generator[tuple[Population, Sequence[Job]], None, None]:
+        """Yields each population with the jobs that share it, and says where they will train."""
+        by_population = self._work.by_population
+        with contextlib.closing(compiling.populations([*by_population], is_stopping)) as compiled:
+            for (population, seconds), jobs in zip(compiled, by_population.values(), strict=False):
+                self._listener.compiled(seconds, self._describe(jobs))
+                yield population, jobs
+
+    def _describe(self, jobs: Sequence[Job]) -> str:
+        (group, placed, *_), work = jobs[0], self._work
         members = sum(len(job.members) for job in self._all_work.by_population[group, placed])
         at_once = max(min(work.workers, len(jobs), work.budget / jobs[0].wave_bytes), 1)
         where = placed.describe(int(at_once))
         if self._all_work.processes > 1:
             where += f" in each of {self._all_work.processes} processes"
-        text = f"Training {counted(members, 'member')} on {where}."
-        self._listener.compiled(time.perf_counter() - start, text)
-        return population
+        return f"Training {counted(members, 'member')} on {where}."
 
     def _run_job(self, population: Population, job: Job) -> None:
         if self._listener.stopping:

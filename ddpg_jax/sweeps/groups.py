@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,6 +28,7 @@ from ddpg_jax.population.machines import Footprint, Machines
 from ddpg_jax.population.placement import Layout, Placement, placed_as, should_tune
 from ddpg_jax.population.wave import Member, Population
 from ddpg_jax.runs.plan import Plan
+from ddpg_jax.runs.variants import VARIANT
 
 # The rest is left for the allocator's fragments, and for what the estimate misses.
 SHARE_OF_MEMORY = 0.7
@@ -59,10 +60,10 @@ class Group:
             number: One of `members`.
             changes: Other traced hyperparameters, none of which is the environment's.
         """
-        index, _, seed = self.plan.place(number)
+        index, env, seed = self.plan.place(number)
         config = self.prepared(index)
         if changes is not None:
-            changed = self.plan.configuration(index, changes)
+            changed = self.plan.configuration(index, env, changes)
             config = agent.with_variation(changed, Variation.of(config))
         return Member(config, keys.root_of(seed))
 
@@ -78,8 +79,10 @@ class Group:
         That is before `steps` was raised, or a search changed its hyperparameters.
         """
         plan, first = self.plan, self.members[0]
-        steps = {"steps": plan.earlier_steps[0]} if plan.earlier_steps else {}
-        return self.member(first, plan.point(plan.place(first)[0], 0) | steps).config
+        index, env, _ = plan.place(first)
+        earlier = plan.steps_by_leg(plan.variant(index), env)[:-1]
+        steps = {"steps": earlier[0]} if earlier else {}
+        return self.member(first, plan.point(index, 0) | steps).config
 
     @property
     def env_name(self) -> str:
@@ -167,17 +170,18 @@ def grouped(plan: Plan, envs: Mapping[str, StaticEnv]) -> list[Group]:
 
     @functools.lru_cache(maxsize=256)
     def prepare_at(env: str, index: int) -> Config:
-        return prepare(env, plan.configuration(index))
+        return prepare(env, plan.configuration(index, env))
 
     numbers, group_of = dict[Hashable, int](), np.empty((plan.configurations, len(plan.envs)), int)
     for index, env in np.ndindex(group_of.shape):
         try:
-            config = plan.configuration(index)
+            config = plan.configuration(index, plan.envs[env])
             prepared = prepare(plan.envs[env], config)
         except InputError as error:
             where = plan.label(index, plan.envs[env])
             raise InputError(f"With {where}: {error}" if where else error) from None
-        timing = config.steps, config.warmup_steps, config.evals, config.buffer_size
+        earlier = plan.steps_by_leg(plan.variant(index), plan.envs[env])[:-1]
+        timing = *earlier, config.steps, config.warmup_steps, config.evals, config.buffer_size
         key = env, timing, programs.structure(prepared)
         group_of[index, env] = numbers.setdefault(key, len(numbers))
 
@@ -186,7 +190,7 @@ def grouped(plan: Plan, envs: Mapping[str, StaticEnv]) -> list[Group]:
     for members in np.split(order, np.cumsum(np.bincount(of_member))[:-1]):
         index, name, _ = plan.place(members[0])
         static = custom_parts.keyed(envs[name], prepare_at(name, index))
-        legs = plan.legs(plan.configuration(index))
+        legs = plan.legs(index, name)
         groups.append(Group(plan, static, legs, members, functools.partial(prepare_at, name)))
         groups[-1].check_metrics()
     return sorted(groups, key=lambda group: group.members[0])
@@ -197,12 +201,28 @@ def check_axes_are_read(plan: Plan, groups: Sequence[Group], is_new: bool) -> No
     first_sizes = dict(zip(plan.space, (*plan.earlier_shapes, plan.shape)[0], strict=False))
     names = {k for k, x in plan.space.items() if len(x) > 1 and (is_new or first_sizes[k] == 1)}
     names |= plan.search.ranges.keys() if plan.search and is_new else set()
+    for name, need in _unread(plan, groups, names):
+        raise InputError(f"Sweeping {name} would repeat one run: it needs {need}.")
+
+
+def repeats_in_variants(plan: Plan, groups: Sequence[Group]) -> Iterator[str]:
+    """Yields a sentence for each axis that has no effect in one of the variants."""
+    names = {name for name, values in plan.space.items() if len(values) > 1}
+    names |= plan.search.ranges.keys() if plan.search else set()
+    for number, variant in enumerate(plan.space.get(VARIANT, ())):
+        is_member = plan.value_indices(VARIANT, plan.config_index) == number
+        for name, _ in _unread(plan, [x for x in groups if is_member[x.members].any()], names):
+            yield f"Variant {variant!r} does not read {name}, so each value repeats the same runs."
+
+
+def _unread(plan: Plan, groups: Sequence[Group], names: set[str]) -> Iterator[tuple[str, str]]:
+    """Yields the swept `names` that none of these groups reads, each with what it would need."""
     # What a configuration ignores depends only on its structure, which a group shares.
     ignored = [group.example.config.ignored() for group in groups]
     for name in sorted(names.intersection(*ignored)):
         values = plan.column(name, np.arange(plan.configurations))[0]
         if not any(custom_parts.depend_on(x.env, x.example.config, name, values) for x in groups):
-            raise InputError(f"Sweeping {name} would repeat one run: it needs {ignored[0][name]}.")
+            yield name, ignored[0][name]
 
 
 _evaluate = jax.jit(evaluate, static_argnums=0)

@@ -26,6 +26,7 @@ from ddpg_jax.runs.search_spec import Range, Search
 from ddpg_jax.runs.storage import folder as run_folder
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Results
+from ddpg_jax.runs.variants import VARIANT
 from ddpg_jax.sweeps import multiprocess, tracking
 from ddpg_jax.sweeps.cluster.connection import process_group
 from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS, Options
@@ -41,6 +42,7 @@ def sweep(
     seeds: int | Sequence[int] = 1,
     out: str | os.PathLike[str] | None = None,
     *,
+    per_env: Mapping[str, Mapping[str, Any]] | None = None,
     search: Mapping[str, Any] | None = None,
     callback: Callback | None = None,
     tensorboard: str | os.PathLike[str] | None = None,
@@ -63,9 +65,11 @@ def sweep(
         config: The other settings: a `Config`, or a dict of changes that `space` does not name.
         space: Values to try, by field name, or for `preset`, `env`, `env_params.NAME`,
             `env_ranges.NAME` or `extra.NAME`. A list is a grid axis, and `{"log_uniform": [a, b]}`
-            or the like a range to search.
+            or the like a range to search. The axis `variant` is a dict that names whole sets of
+            settings, each a `Config` or a dict of changes, such as `{"sac": {"preset": "sac"}}`.
         seeds: A count, for seeds 0 to n - 1, or a list.
         out: A run folder. If it holds this sweep or part of it, only the rest is trained.
+        per_env: Changes to `config` by environment, such as `{"Pendulum-v1": {"steps": 10_000}}`.
         search: How to search, such as `{"method": "sobol", "trials": 64}`. The best few are then
             trained again on fresh seeds.
         callback: Gets each evaluation of each member as a dict. If it returns true, the sweep
@@ -88,7 +92,7 @@ def sweep(
             raise InputError("keep_state needs `out`, a folder to keep the state in.")
         _check_positive("checkpoint_seconds", checkpoint_seconds)
         _check_positive("memory_gb", memory_gb := math.inf if memory_gb is None else memory_gb)
-        env_sources, plan, method = _parse_arguments(env, config, space, seeds, search)
+        env_sources, plan, method = _parse_arguments(env, config, space, seeds, search, per_env)
         folder = None if out is None else run_folder.path_of(out)
         options = Options(
             env_sources=env_sources,
@@ -136,7 +140,12 @@ def replay(
 
 
 def _parse_arguments(
-    env: object, config: object, space: Mapping[str, Any] | None, seeds: object, search: Any
+    env: object,
+    config: object,
+    space: Mapping[str, Any] | None,
+    seeds: object,
+    search: Any,
+    per_env: object = None,
 ) -> tuple[dict[str, Any], Plan, Method | None]:
     """Returns the environments by name, the grid, and the method that searches its ranges."""
     space = {} if space is None else space
@@ -146,12 +155,14 @@ def _parse_arguments(
     env_sources = envs.by_name(list(env) if is_sequence(env) else env)
     space = {name: x for name, x in space.items() if name != "env"}
     axes.check_apart(config, space)
-    ranges = {name: Range.of(name, x) for name, x in space.items() if isinstance(x, Mapping)}
+    ranges = {
+        k: Range.of(k, x) for k, x in space.items() if isinstance(x, Mapping) and k != VARIANT
+    }
     grid = {name: x for name, x in space.items() if name not in ranges}
     method = None
     if ranges or search is not None:
         method = stages.method_for(Search.of(search, ranges), search.get("method"))
-    return env_sources, Plan.of(list(env_sources), config, grid, seeds), method
+    return env_sources, Plan.of(list(env_sources), config, grid, seeds, per_env, ranges), method
 
 
 def _run(options: Options, folder: Path | None, plan: Plan, method: Method | None) -> Runs:

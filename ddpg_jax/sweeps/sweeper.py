@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
 from ddpg_jax.agent.evaluation import Callback
 from ddpg_jax.algorithm.policy import Policy
@@ -28,7 +28,7 @@ from ddpg_jax.runs.storage.writer import Writer
 from ddpg_jax.sweeps import multiprocess, profiling
 from ddpg_jax.sweeps.engine import Engine
 from ddpg_jax.sweeps.events import Listener
-from ddpg_jax.sweeps.groups import Group, check_axes_are_read, grouped
+from ddpg_jax.sweeps.groups import Group, check_axes_are_read, grouped, repeats_in_variants
 from ddpg_jax.sweeps.options import Options
 from ddpg_jax.sweeps.progress import Messages, Progress
 from ddpg_jax.sweeps.recorder import Recorder
@@ -74,7 +74,7 @@ class Sweeper:
     def set_plan(self, plan: Plan) -> None:
         """Checks a plan, against the folder too, and makes it the one to train.
 
-        The folder changes only if the plan lowers `steps` or `seeds` before that work has finished.
+        The folder changes only if the plan takes back steps, seeds or variants that are unfinished.
         """
         options, manifest = self.options, Manifest(plan, keep_state=self.options.keep_state)
         withdrawal = self.stored and Withdrawal.of(self.stored, self._results, plan)
@@ -105,7 +105,7 @@ class Sweeper:
         """
         manifest, plan, machines = self.runs.manifest, self.runs.plan, self.options.machines()
         leg = plan.last_leg if leg is None else leg
-        unfinished = np.isnan(self._results.scores(len(plan), leg)) & self._covered & wanted
+        unfinished = np.isnan(self._scores(plan, leg)) & self._covered & wanted
         work = Work(
             plan=plan,
             leg=leg,
@@ -118,12 +118,15 @@ class Sweeper:
         stored = self._stored_states()
         work = work.with_jobs(manifest, self._groups, unfinished, stored, machines, self._tiling)
         work.check_room()
+        if not self._has_trained:
+            for sentence in repeats_in_variants(plan, self._groups):
+                Messages(self.options.quiet).say(sentence)
         return work
 
     def train(self, work: Work, engine: Callable[[Work, Listener], Engine] = Engine) -> bool:
         """Does the work. Returns whether all of it was done, which a callback can prevent."""
         plan, options = work.plan, self.options
-        progress = Progress(work, self._results.scores(len(plan), work.leg), options.quiet)
+        progress = Progress(work, self._scores(plan, work.leg), options.quiet)
         writer = self._begin(work, progress)
         manifest = self.runs.manifest
         curves = Curves(options.feeds, manifest, self.stage or "member")
@@ -141,7 +144,7 @@ class Sweeper:
             self._has_trained, self._results = True, writer.results
             self._policies |= writer.policies
             self.runs = dataclasses.replace(self.runs, _results=self._results)
-        return not np.isnan(self._results.scores(len(plan), work.leg)[work.members]).any()
+        return not np.isnan(self._scores(plan, work.leg)[work.members]).any()
 
     def record(self, **changes: Any) -> None:
         """Changes fields of the manifest, and writes it to the folder."""
@@ -155,15 +158,22 @@ class Sweeper:
         if checkpoints := self._stored_states():
             checkpoints.discard(np.flatnonzero(members).tolist())
 
+    def _scores(self, plan: Plan, leg: int) -> Float[np.ndarray, " members"]:
+        """Returns each member's score at the end of `leg`, or NaN if it has not got there."""
+        return self._results.scores_at(self._results.last_rows(len(plan), plan.leg_reached(leg)))
+
     def _withdraw(self, withdrawal: Withdrawal, folder: Path) -> None:
         say = Messages(quiet=False).say  # Even a quiet sweep must say where work has moved to.
         if self.options.dry_run:
-            say("This would take back unfinished steps or seeds, and move their work aside.")
+            say("This would take back unfinished steps, seeds or variants, and move them aside.")
             empty = self._stack.enter_context(tempfile.TemporaryDirectory())
             self._checkpoints = Checkpoints(Path(empty))
         else:
             aside = withdrawal.carry_out(folder)
-            say(f"Took back unfinished steps or seeds. The sweep as it stood can go on in {aside}.")
+            say(
+                f"Took back unfinished steps, seeds or variants. "
+                f"The sweep as it stood can go on in {aside}."
+            )
             self._checkpoints = None
 
     def _tiling(self, group: Group, placed: Placement) -> Tiling | None:

@@ -1,16 +1,19 @@
 """A sweep's report: one HTML page that needs no network, and its ranking as CSV."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ddpg_jax.config.settings import shown
+from ddpg_jax.config.settings import identity, shown
 from ddpg_jax.results import stats
 from ddpg_jax.results.report.findings import edges, good_values, importance, rerun, verdict
 from ddpg_jax.results.runs import Runs
+from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage import files
+from ddpg_jax.runs.variants import Settings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,6 +53,7 @@ def as_html(runs: Runs, title: str) -> str:
         runs=runs,
         plan=plan,
         fixed={k: v for k, v in plan.config.items() if k not in plan.swept and v is not None},
+        overrides=list(_overrides(plan)),
         verdict=verdict(runs),
         rerun=rerun(runs),
         ranking=[{**row, "point": plan.point(index)} for index, row in _records(ranked)],
@@ -77,6 +81,22 @@ def as_csv(table: "pd.DataFrame") -> str:
     # Not "-inf", which a spreadsheet reads as a formula too.
     table = table.astype(object).replace(-np.inf, "failed").map(as_text).rename(columns=as_text)
     return table.to_csv(index_label="configuration")
+
+
+def _overrides(plan: Plan) -> Iterator[tuple[str, Settings]]:
+    """Yields a title and the settings of each variant, then those that differ by environment."""
+    for variant, by_env in plan.overrides.items():
+        first, *others = by_env.values()
+        common = {
+            name: value
+            for name, value in first.items()
+            if variant and all(name in x and identity(x[name]) == identity(value) for x in others)
+        }
+        if variant:
+            yield f"Variant {variant}", common
+        for env, settings in by_env.items():
+            if own := {name: x for name, x in settings.items() if name not in common}:
+                yield f"Variant {variant} on {env}" if variant else f"On {env}", own
 
 
 def _records(table: "pd.DataFrame") -> list[tuple[Any, dict[Any, Any]]]:

@@ -22,8 +22,10 @@ from ddpg_jax.results import stats
 from ddpg_jax.results.importance import Effect
 from ddpg_jax.results.runs import NoWinnerError, Runs
 from ddpg_jax.runs.plan import TRIAL
+from ddpg_jax.runs.variants import VARIANT
 
 _MOST_CURVES = 5
+_MOST_VARIANTS = 10
 _MOST_CURVE_POINTS = 40
 _MOST_ENVS = 12
 _MOST_BINS = 16
@@ -82,9 +84,11 @@ def draw(runs: Runs) -> dict[str, Any]:
 
 
 def _curves(runs: Runs, env: str, curves: pd.DataFrame) -> Markup:
-    figure = _figure(9, 3.4)
+    ranks = _ranks_to_draw(runs)
+    figure = _figure(9, max(3.4, 0.5 * len(ranks)))
     plot, configurations = figure.subplots(), runs.plan.config_index[curves.member]
-    for rank, index in enumerate(runs.summary.index[:_MOST_CURVES]):
+    for line, rank in enumerate(ranks):
+        index, colour = runs.summary.index[rank], _COLOURS[line % len(_COLOURS)]
         rows = curves[configurations == index]
         steps = np.unique(rows.step)
         steps = steps[_evenly(len(steps), _MOST_CURVE_POINTS)]
@@ -92,18 +96,28 @@ def _curves(runs: Runs, env: str, curves: pd.DataFrame) -> Markup:
         seeds = [returns.to_numpy(float) for _, returns in by_step]
         if np.isfinite(rows["return"]).any():
             label = textwrap.fill(f"{rank + 1}. {runs.plan.label(index)}", 34, max_lines=4)
+            style = ".-" if line < len(_COLOURS) else ".--"
             means = _finite(np.array([stats.interquartile_mean(returns) for returns in seeds]))
-            plot.plot(steps, means, ".-", color=_COLOURS[rank], label=label, zorder=9 - rank)
+            plot.plot(steps, means, style, color=colour, label=label, zorder=20 - line)
             low, high = np.transpose([_band(returns) for returns in seeds])
             # A band that failures leave open below reaches the lowest return of all.
             low = np.maximum(low, np.nanmin(_finite(curves["return"].to_numpy())))
-            plot.fill_between(steps, low, _finite(high), color=_COLOURS[rank], alpha=0.15, lw=0)
+            plot.fill_between(steps, low, _finite(high), color=colour, alpha=0.15, lw=0)
     plot.set(title=_short(env, 60), xlabel="environment steps", ylabel="return")
     plot.xaxis.set_major_formatter(EngFormatter(sep=""))
     plot.grid(alpha=0.25)
     if runs.plan.space and plot.lines:
         figure.legend(loc="outside right upper", fontsize=8)
     return _svg(figure)
+
+
+def _ranks_to_draw(runs: Runs) -> list[int]:
+    """Returns rows of `summary`: the best of each variant, then the leaders if there is room."""
+    summary, ranks = runs.summary, list[int]()
+    if VARIANT in summary:
+        ranks = np.flatnonzero(~summary[VARIANT].duplicated())[:_MOST_VARIANTS].tolist()
+    leaders = [rank for rank in range(min(len(summary), _MOST_CURVES)) if rank not in ranks]
+    return sorted(ranks + leaders[: max(_MOST_CURVES - len(ranks), 0)])
 
 
 def _band(returns: Float[np.ndarray, " seeds"]) -> tuple[float, float]:
@@ -187,7 +201,11 @@ def _lineage(runs: Runs, curves: pd.DataFrame) -> list[Markup]:
     plot.plot(ends, winner, ".-", color=_COLOURS[1])
     moves = np.flatnonzero(np.diff(owners))
     plot.plot(np.take(ends, moves), winner[moves], "o", color=_COLOURS[1], fillstyle="none", ms=9)
-    plot.set(title=_short(plan.envs[0], 60), ylabel="return")
+    variant = plan.variant(runs.winner)
+    plot.set(
+        title=_short(f"{variant} on {plan.envs[0]}" if variant else plan.envs[0], 60),
+        ylabel="return",
+    )
     for name in plan.search.ranges:
         figures.append(figure := _figure(4.4, 2.4))
         plot, values = figure.subplots(), lineage[name].to_numpy(float)
@@ -211,13 +229,25 @@ def _diagnostics(env: str, curves: pd.DataFrame) -> Markup:
     last, figure = curves.drop_duplicates("member", keep="last"), _figure(9, 3)
     figure.suptitle(_short(env, 60), fontsize=10)
     values, saturation = figure.subplots(1, 2)
-    pairs = last[["discounted_return", "predicted_return"]].to_numpy(float)
-    pairs = pairs[np.isfinite(pairs).all(1)]
-    if len(pairs):
-        values.plot(*pairs[_evenly(len(pairs), _MOST_DOTS)].T, ".", color=_COLOURS[0], alpha=0.6)
-        values.axline((pairs[0, 0],) * 2, slope=1, color="grey", linewidth=1)
+    by_variant = {"": last}
+    if VARIANT in last and 0 < last[VARIANT].nunique() <= _MOST_VARIANTS:
+        by_variant = {f"{VARIANT}={name}": x for name, x in last.groupby(VARIANT, sort=False)}
+    for number, (label, rows) in enumerate(by_variant.items()):
+        colour, is_first_use = _COLOURS[number % len(_COLOURS)], number < len(_COLOURS)
+        pairs = rows[["discounted_return", "predicted_return"]].to_numpy(float)
+        pairs = pairs[np.isfinite(pairs).all(1)]
+        dots = pairs[_evenly(len(pairs), _MOST_DOTS // len(by_variant))].T
+        values.plot(
+            *dots, "." if is_first_use else "x", color=colour, alpha=0.6, label=_short(label, 34)
+        )
+        if len(pairs) and not number:
+            values.axline((pairs[0, 0],) * 2, slope=1, color="grey", linewidth=1)
+    if "" not in by_variant:
+        figure.legend(loc="outside right upper", fontsize=8)
     values.set(xlabel="discounted return obtained", ylabel="Q predicted")
-    saturation.hist(last.saturation.dropna(), np.linspace(0, 1, 21).tolist(), color=_COLOURS[0])
+    shares = [rows.saturation.dropna() for rows in by_variant.values()]
+    colours = [_COLOURS[number % len(_COLOURS)] for number in range(len(shares))]
+    saturation.hist(shares, np.linspace(0, 1, 21).tolist(), color=colours, stacked=True)
     saturation.set(xlabel="action saturation: share of actions at a bound", ylabel="members")
     saturation.locator_params("y", integer=True)
     return _svg(figure)
@@ -238,6 +268,8 @@ def _axis(runs: Runs, name: str) -> _Axis:
 
 
 def _tick(value: object) -> str:
+    if isinstance(value, str):  # Variants' names may differ only at their ends.
+        return "\n".join(textwrap.wrap(_short(value, 72), 18))
     return f"{value:.4g}" if isinstance(value, float) else _short(shown(value), 18)
 
 

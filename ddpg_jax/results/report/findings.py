@@ -4,14 +4,16 @@ import itertools
 import math
 import re
 import shlex
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Bool
 
 from ddpg_jax.agent.schedule import Schedule
+from ddpg_jax.config.config import Config
 from ddpg_jax.config.parts import is_part
-from ddpg_jax.config.settings import as_plain, nearest_preset, shown
+from ddpg_jax.config.settings import as_plain, identity, nearest_preset, shown
 from ddpg_jax.errors import counted
 from ddpg_jax.results import stats
 from ddpg_jax.results.importance import Effect
@@ -166,29 +168,51 @@ def estimate(row: "pd.Series") -> str:
 def rerun(runs: Runs) -> str | None:
     """Returns shell commands, or else Python, that train the winner's quoted members again."""
     try:
-        config = runs.best
+        winner = runs.winner
     except NoWinnerError:
         return None
     plan, seeds = runs.plan, list(runs.evidence[0].plan.seeds)
-    if plan.copies or plan.is_scheduled(runs.winner):
+    if plan.copies or plan.is_scheduled(winner):
         return f"dj.replay(dj.load(folder), seeds={seeds})"
     if runs.manifest.sealed or max(seeds) >= 2**32:
         return None
-    first_leg = plan.legs(plan.configuration(runs.winner))[0]
-    if first_leg.warmup != Schedule.of(config).warmup:  # A very short run has a shorter one.
-        config = config.replace(warmup_steps=first_leg.warmup * first_leg.num_envs)
-    preset, changes = nearest_preset(config)
-    changes, counts_up = as_plain(changes), seeds == list(range(len(seeds)))
-    names = [runs.manifest.environments[name]["registered_as"] for name in plan.envs]
+    configs = [_as_trained(runs, env) for env in plan.envs]
+    names = [runs.manifest.environments[env]["registered_as"] for env in plan.envs]
+    if len({identity(config.settings()) for config in configs}) == 1:
+        return _commands(configs[0], names, seeds, "env", _fits_flags(configs[0], names))
+    in_shell = all(_fits_flags(config, names) for config in configs)
+    return "\n".join(
+        _commands(config, [name], seeds, f"envs[{env!r}]", in_shell)
+        for config, name, env in zip(configs, names, plan.envs, strict=True)
+    )
+
+
+def _as_trained(runs: Runs, env: str) -> Config:
+    """Returns the winner's configuration, with the warm-up that it had if `steps` was raised."""
+    config, first_leg = runs.config(runs.winner, env), runs.plan.legs(runs.winner, env)[0]
+    if first_leg.warmup == Schedule.of(config).warmup:  # A very short run has a shorter one.
+        return config
+    return config.replace(warmup_steps=first_leg.warmup * first_leg.num_envs)
+
+
+def _fits_flags(config: Config, names: Sequence[str | None]) -> bool:
     entries = [*config.env_params.items(), *config.extra.items()]
-    fits_flags = all(
+    return not (None in names or config.env_ranges or config.own_parts()) and all(
         re.fullmatch(r"\w[^=]*", name) and isinstance(x, int | float) for name, x in entries
     )
-    if None in names or not fits_flags or config.env_ranges or config.own_parts():
+
+
+def _commands(
+    config: Config, names: Sequence[str], seeds: list[int], variable: str, in_shell: bool
+) -> str:
+    """Returns what trains `config` in these environments, or in `variable` if one has no name."""
+    preset, changes = nearest_preset(config)
+    changes, counts_up = as_plain(changes), seeds == list(range(len(seeds)))
+    if not in_shell:
         arguments = (f"{k}={shown(x) if is_part(x) else repr(x)}" for k, x in changes.items())
         settings = ", ".join([repr(preset), *arguments])
         count = len(seeds) if counts_up else seeds
-        env = "env" if None in names else repr(names if names[1:] else names[0])
+        env = variable if None in names else repr(names if names[1:] else names[0])
         return f"dj.sweep({env}, dj.Config.preset({settings}), seeds={count})"
     words = [] if preset == "default" else ["--preset", preset]
     words += [word for name, value in changes.items() for word in _flag(name, value)]

@@ -102,7 +102,7 @@ class Manifest:
         if self.sealed:
             raise FolderError(f"{folder} holds a saved result of `train`. Choose another folder.")
         self.check_search(folder, plan.search)
-        stored = self.plan.with_parts(plan.parts())
+        stored = growth.as_variant(self.plan.with_parts(plan.parts()), plan)
         _refuse(folder, list(growth.differences(stored, plan, self.keep_state, finished)))
         if keep_state and not self.keep_state and len(finished):
             _refuse(folder, ["it began without keep_state, and members have dropped their state"])

@@ -1,4 +1,4 @@
-"""Taking back a mistyped `steps` or `seeds`. What was trained for it moves to another folder."""
+"""Taking back mistyped `steps`, `seeds` or variants. Their work moves to another folder."""
 
 import dataclasses
 import itertools
@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ddpg_jax.runs import growth
+from ddpg_jax.runs import undoing
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage import checkpoints, files, policies
 from ddpg_jax.runs.storage.manifest import MANIFEST_NAME, Manifest
@@ -31,7 +31,7 @@ class Withdrawal(NamedTuple):
         """Returns what `asked` takes back, or None if it takes nothing back."""
         rows, reached = results.table, np.full(len(stored.plan), -1)
         np.maximum.at(reached, rows["member"], rows["leg"])
-        earlier = growth.taken_back(stored.plan.with_parts(asked.parts()), asked, reached)
+        earlier = undoing.taken_back(stored.plan.with_parts(asked.parts()), asked, reached)
         if stored.sealed or earlier is None:
             return None
         plan, members, legs = earlier
@@ -39,7 +39,14 @@ class Withdrawal(NamedTuple):
             return cls(Manifest(plan, keep_state=stored.keep_state), Results(), 0)
         is_kept = (rows["member"] < members) & (rows["leg"] < legs)
         kept = Results({name: column[is_kept] for name, column in rows.items()}, results.cost)
-        return cls(dataclasses.replace(stored, plan=plan, layouts={}), kept, members)
+        manifest = dataclasses.replace(
+            stored,
+            plan=plan,
+            layouts={},
+            environments={k: x for k, x in stored.environments.items() if k in plan.envs},
+            parts={first: x for first, x in stored.parts.items() if int(first) < members},
+        )
+        return cls(manifest, kept, members)
 
     def carry_out(self, folder: Path) -> Path:
         """Moves the withdrawn work to a new run folder, and returns its path.
@@ -73,6 +80,5 @@ class Withdrawal(NamedTuple):
             return False
         if max(checkpoint.members) >= self.members:
             return False
-        plan = self.manifest.plan
-        config = plan.configuration(plan.place(checkpoint.members[0])[0])
-        return checkpoint.steps <= plan.legs(config)[-1].last_step
+        index, env, _ = self.manifest.plan.place(checkpoint.members[0])
+        return checkpoint.steps <= self.manifest.plan.legs(index, env)[-1].last_step

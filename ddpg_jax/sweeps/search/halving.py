@@ -47,6 +47,11 @@ def rungs(plan: Plan) -> list[tuple[int, int]]:
     schedules = plan.schedules
     if len({len(schedule.stops) for schedule in schedules}) > 1:
         raise InputError("Under halving, every configuration needs the same number of evals.")
+    for env in plan.envs:
+        if len({plan.steps_by_leg(variant, env)[-1] for variant in plan.overrides}) > 1:
+            raise InputError(
+                f"halving compares variants after equal training, but their steps differ on {env}."
+            )
     if plan.configurations <= fewest:
         raise InputError(f"halving needs more than the {fewest} configurations that it would keep.")
 

@@ -43,8 +43,8 @@ class PopulationBased(Method):
         schedules = plan.schedules
         if len({(x.num_envs, x.stops, x.warmup) for x in schedules}) > 1:
             raise InputError(
-                "Under population-based training all members move in step, so no axis or preset "
-                "may change steps, num_envs, evals or warmup_steps."
+                "Under population-based training all members move in step, so no axis, preset, "
+                "variant or per_env may change steps, num_envs, evals or warmup_steps."
             )
         if not any(stop > schedules[0].warmup for stop in schedules[0].stops[:-1]):
             raise InputError(
@@ -135,7 +135,7 @@ class LockstepEngine(Engine):
         self._pool = pool
         with contextlib.ExitStack() as stack:
             self._processes = stack.enter_context(self._listener.processes.next_topic())
-            compiled = [(self._compile(jobs), jobs) for jobs in self._work.by_population.values()]
+            compiled = list(self._compiled())
             stack.enter_context(self._busy())
             self._live = self._start_all([(x, job) for x, jobs in compiled for job in jobs])
             stack.callback(self._for_each_wave, lambda live: live.wave.close())

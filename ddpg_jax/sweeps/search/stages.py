@@ -69,7 +69,7 @@ def _with_stage(root: Sweeper, runs: Runs, number: int, chosen: list[int], seeds
     plan = plan_for(runs, chosen, fresh_seeds(runs.plan, number, seeds))
     with Sweeper(root.options, folder, name) as sweeper:
         if sweeper.stored:
-            plan = growth.grown(sweeper.stored.plan.with_parts(plan.parts()), plan)
+            plan = growth.grown(sweeper.stored.plan.with_parts(runs.plan.parts()), plan)
         sweeper.set_plan(plan)
         sweeper.train(sweeper.work())
         return dataclasses.replace(runs, _stages=runs.stages | {name: sweeper.runs})
@@ -79,7 +79,12 @@ def plan_for(runs: Runs, configurations: Sequence[int], seeds: Sequence[int]) ->
     """Returns a plan that trains these configurations again, each by its schedule if it had one."""
     plan, trials = runs.plan, tuple(distinct(map(runs.plan.as_trial, configurations)))
     grid = Plan(plan.envs, plan.config, plan.presets, {TRIAL: trials}, tuple(seeds))
-    return dataclasses.replace(grid, earlier_steps=plan.earlier_steps)
+    return dataclasses.replace(
+        grid,
+        earlier_steps=plan.earlier_steps,
+        overrides=plan.overrides,
+        earlier_cell_steps=plan.earlier_cell_steps,
+    )
 
 
 def fresh_seeds(plan: Plan, stage: int, count: int) -> list[int]:
@@ -96,8 +101,9 @@ def _outline(plan: Plan, method: Method) -> str:
         lines.append(f"Then {search.finalists} finalists get {seeds}.")
     if search.finalists:
         lines.append(f"The winner is scored on {counted(search.confirm_seeds, 'further seed')}.")
-    ends = [leg.last_step for leg in plan.legs(plan.configuration(0))][-1 - len(plan.rungs) :]
+    by_env = [[leg.last_step for leg in plan.legs(0, env)] for env in plan.envs]
+    ends = np.sum(by_env, 0)[-1 - len(plan.rungs) :]
     per_leg = np.array([plan.configurations, *(kept for _, kept in plan.rungs)]) * len(plan.seeds)
     fresh = search.fresh_runs(min(search.finalists, plan.configurations))
-    steps = len(plan.envs) * int(per_leg @ np.diff(ends, prepend=0) + fresh * ends[-1])
+    steps = int(per_leg @ np.diff(ends, prepend=0) + fresh * ends[-1])
     return " ".join([*lines, f"From start to end, the search takes about {steps:,} steps."])

@@ -141,10 +141,10 @@ class Curves:
     def _settings(self, member: int) -> dict[str, Any]:
         """Returns the hyperparameters that a member starts with, as scalars."""
         index, env, seed = self.manifest.plan.place(member)
-        return self._of_configuration(index) | {"env": env, "seed": seed, "member": member}
+        return self._of_configuration(index, env) | {"env": env, "seed": seed, "member": member}
 
-    def _scalars(self, index: int) -> dict[str, Any]:
+    def _scalars(self, index: int, env: str) -> dict[str, Any]:
         point = self.manifest.plan.point(index, 0)
-        settings = dotted(self.manifest.plan.configuration(index, point).settings())
+        settings = dotted(self.manifest.plan.configuration(index, env, point).settings())
         settings = as_plain(settings | point)
         return {k: x if isinstance(x, int | float) else shown(x) for k, x in settings.items()}
