@@ -17,12 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ddpg_jax import envs
-from ddpg_jax.agent import agent, custom_parts, loop
+from ddpg_jax.agent import agent, custom_parts, logged_data, loop
 from ddpg_jax.agent.agent import AgentState, TrainState
 from ddpg_jax.agent.evaluation import Callback, Evaluation, evaluate
+from ddpg_jax.agent.prior import Prior, unused_data_error
 from ddpg_jax.agent.schedule import Schedule, Span
 from ddpg_jax.algorithm import learner
-from ddpg_jax.algorithm.policy import Policy, QFunction
+from ddpg_jax.algorithm.policy import Trained
+from ddpg_jax.algorithm.structure import first_misfit, leaves_by_path
 from ddpg_jax.backends import keys, programs
 from ddpg_jax.backends.devices import available_devices, free_bytes
 from ddpg_jax.backends.kernels import perceptron
@@ -33,15 +35,16 @@ from ddpg_jax.config.config import TRACED_FIELDS, Config, or_default
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.population import kernel_choice, snapshot, tiled_vmap
-from ddpg_jax.population.device_wave import SingleAgent, trained
+from ddpg_jax.population.device_wave import SingleAgent
 from ddpg_jax.population.host_wave import HostPopulation
 from ddpg_jax.population.machines import Footprint
 from ddpg_jax.population.placement import Placement, should_tune, tile_under_vmap, working_bytes
 from ddpg_jax.population.wave import Member, history_rows
+from ddpg_jax.results.starting_point import pretrained_of
 from ddpg_jax.results.train_result import Origin, Result
 from ddpg_jax.spaces.bijectors import AffineBijector
 
-type _Outcome = tuple[AgentState, Evaluation, tuple[Policy, QFunction]]
+type _Outcome = tuple[AgentState, Evaluation, Trained]
 # An interval's span to train through, and the empty one at which to evaluate.
 type _Spans = tuple[Span, Span]
 # Asking the system for its free memory would be a noticeable part of a smaller run.
@@ -54,6 +57,8 @@ def train(
     seed: int | PRNGKey | None = None,
     *,
     state: TrainState | None = None,
+    init: object = None,
+    data: object = None,
     callback: Callback | None = None,
 ) -> Result:
     """Trains one agent. On a JAX environment it is pure, so it works under `jit` and `vmap`.
@@ -64,6 +69,10 @@ def train(
         seed: An integer or a PRNG key. By default 0, but it is required with `state`.
         state: An earlier result's state, to continue from there to `config.steps` in all. With the
             same seed, the run ends as an uninterrupted one would.
+        init: A policy, a learner's state, a result or a run folder, whose networks a new run
+            starts from, with an empty replay buffer.
+        data: Logged transitions, for `config.data_share` of each batch: a `Transition`, a Minari
+            data set, "minari:ID" or an .npz file. A continued run needs them again.
         callback: Receives each evaluation as a dict, and stops the run by returning true. It runs
             on the host, so it cannot be used under `jit` or `vmap`.
 
@@ -75,43 +84,63 @@ def train(
             `evaluations`. They are None, None and empty if training had not begun.
     """
     try:
-        return _train(env, or_default(config), seed, state, callback)
+        return _train(env, or_default(config), seed, state, init, data, callback)
     except KeyboardInterrupt as interrupt:
         vars(interrupt).update({"state": None, "policy": None, "evaluations": []} | vars(interrupt))
         raise
 
 
 def _train(
-    env: object, config: Config, seed: object, state: TrainState | None, callback: Callback | None
+    env: object,
+    config: Config,
+    seed: object,
+    state: TrainState | None,
+    init: object,
+    data: object,
+    callback: Callback | None,
 ) -> Result:
     if state is not None:
-        _check_can_continue(config, seed, state)
+        _check_can_continue(config, seed, state, init)
     root, name = keys.root(0 if seed is None else seed), env if isinstance(env, str) else None
     env = envs.resolve(env)
     prepared = agent.prepare(env, config)
     env = custom_parts.keyed(env, prepared)
+    prior = _prior(Task.of(env, prepared), config, state, init, data)
     schedule, prefilled = Schedule.of(config, state.steps if state else 0, allow_finished=True), 0
     if state is not None:
-        prefilled = max(state.cursor.filled - state.steps, 0) // config.num_envs
+        prefilled = max(state.cursor.filled - state.steps, 0) // config.vector_size
         # Rounded up to a power of two, so that many short continuations compile for few sizes.
         capacity = Schedule.capacity_for(config, 1 << (prefilled + schedule.last - 1).bit_length())
         state = _within_bounds(_resized(state, capacity), Task.of(env, prepared).bounds)
         schedule = dataclasses.replace(schedule, capacity=capacity, first_cursor=state.cursor)
     member = Member(prepared, root)
-    _check_memory(env, schedule, member)
-    run = _Run(env, schedule, member, _tiling(env, member, state), state, callback)
+    _check_memory(env, schedule, member, prior)
+    run = _Run(env, schedule, member, prior, _tiling(env, member, state, prior), state, callback)
     with config.naming_missing_extras():
-        final, evaluations, (policy, q) = run.train()
+        final, evaluations, trained = run.train()
 
     returns, metrics, diverged = evaluations
     steps, last = schedule.eval_steps[: len(returns)], schedule.stops[len(returns) - 1]
     static = tuple(item for item in config.settings().items() if item[0] not in TRACED_FIELDS)
     numbers = {field: getattr(prepared, field) for field in TRACED_FIELDS}
-    is_partial = state is not None or last != schedule.last
+    is_partial = any(x is not None for x in (state, init, data)) or last != schedule.last
     origin = Origin(name or env, static, steps, is_partial, run.tiling)
-    state = TrainState(final, steps[-1], schedule.cursor(last))
+    state = TrainState(final.without_records(), steps[-1], schedule.cursor(last))
     state = _resized(state, Schedule.capacity_for(config, prefilled + last))
-    return Result(returns, metrics, diverged, policy, q, state, root, numbers, origin)
+    policy, best_policy, _, q = trained
+    assert q is not None
+    return Result(returns, metrics, diverged, policy, best_policy, q, state, root, numbers, origin)
+
+
+def _prior(
+    task: Task, config: Config, state: TrainState | None, init: object, data: object
+) -> Prior:
+    if data is not None and not config.uses_data:
+        raise unused_data_error()
+    replay = None if data is None else logged_data.as_replay(data, task)
+    if state is not None:
+        return Prior(None, replay, state.agent.warms_up_with_policy).for_config(config)
+    return Prior.of(pretrained_of(init), replay).for_config(config)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +150,7 @@ class _Run:
     env: envs.StaticEnv
     schedule: Schedule
     member: Member
+    prior: Prior
     tiling: Tiling | None
     state: TrainState | None
     callback: Callback | None
@@ -128,7 +158,8 @@ class _Run:
     def train(self) -> _Outcome:
         """Trains it by the route that suits it."""
         env, schedule, member, state = self.env, self.schedule, self.member, self.state
-        if programs.is_traced(member, state) or env.has_tracers or programs.is_under_jit():
+        is_traced = programs.is_traced(member, state, self.prior) or env.has_tracers
+        if is_traced or programs.is_under_jit():
             _check_can_trace(env, self.callback)
             return self._as_one_program()
         if schedule.first == schedule.last and not envs.is_hosted(env):  # It only evaluates.
@@ -136,9 +167,13 @@ class _Run:
         device = available_devices()[0]
         tuned = should_tune(member.config, 1, device.platform)
         placement = Placement((device,), 1, tuned, self.tiling)
+        start = None
         if state is not None:
-            _check_fits(state.agent, agent.init.eval_shape(env, schedule.capacity, *member))
-        return self._on_host(placement) if envs.is_hosted(env) else self._on_device(placement)
+            shapes = agent.init.eval_shape(env, schedule.capacity, *member, self.prior)
+            start = _continued(state.agent, shapes)
+        if envs.is_hosted(env):
+            return self._on_host(placement)
+        return self._on_device(placement, start)
 
     def _as_one_program(self) -> _Outcome:
         env, schedule, member, state = self.env, self.schedule, self.member, self.state
@@ -147,17 +182,17 @@ class _Run:
         intervals = jax.tree.map(lambda *leaves: np.stack(leaves), *spans)
         tuned = should_tune(member.config, 1, programs.platform())
         # Tiles of a given state would be written beside it, at twice the memory.
-        can_tile = state is None and programs.is_traced(member) and not env.has_tracers
-        vmaps = len(tiled_vmap.vmaps_over(member)) if can_tile else 0
+        inputs = member, self.prior
+        can_tile = state is None and programs.is_traced(inputs) and not env.has_tracers
+        vmaps = len(tiled_vmap.vmaps_over(inputs)) if can_tile else 0
         tile = tile_under_vmap(programs.platform()) if vmaps else None
         cache_key = env, schedule.capacity, programs.structure(member.config), len(spans)
         for_gpu = programs.platform() == "gpu" and not programs.is_under_jit()
         program = _program(tuned, for_gpu, self.tiling, tile, vmaps, *cache_key)
-        return program(env, schedule.capacity, member, state and state.agent, intervals)
+        return program(env, schedule.capacity, *inputs, state and state.agent, intervals)
 
-    def _on_device(self, placement: Placement) -> _Outcome:
-        start = None if self.state is None else _empty_reset_cache(self.state.agent)
-        run = SingleAgent(self.env, self.schedule, self.member, placement, start)
+    def _on_device(self, placement: Placement, start: AgentState | None) -> _Outcome:
+        run = SingleAgent(self.env, self.schedule, self.member, placement, self.prior, start)
         try:
             for stop in self.schedule.stops if self.callback else [self.schedule.last]:
                 while run.step < stop:
@@ -173,7 +208,8 @@ class _Run:
         """Trains the agent as a wave with one member."""
         member = self.member
         start = None if self.state is None else snapshot.take_one(self.state, {})
-        wave = HostPopulation(self.env, self.schedule, member, placement).wave([member], start)
+        population = HostPopulation(self.env, self.schedule, member, placement, self.prior)
+        wave = population.wave([member], start)
         try:
             with wave:  # Closing it stops the simulators' thread, at a whole step.
                 while not wave.is_done:
@@ -184,12 +220,12 @@ class _Run:
             self._attach(error, wave.step, _unbatched(wave.state), wave.history())
             raise
         final = _unbatched(wave.state)
-        return final, _evaluations(wave.history()), trained(member.config, final)
+        return final, _evaluations(wave.history()), agent.trained(member.config, final)
 
     def _attach(self, error: Any, step: int, state: AgentState, history: snapshot.History) -> None:
         """Puts the run so far on the exception that ends it."""
         steps = step * self.schedule.num_envs
-        error.state = TrainState(state, steps, self.schedule.cursor(step))
+        error.state = TrainState(state.without_records(), steps, self.schedule.cursor(step))
         error.policy = learner.policy(self.member.config, state.learner)
         error.evaluations = history_rows(history)
         error.add_note(f"This error's `state` and `policy` are those at step {steps:,}.")
@@ -212,31 +248,36 @@ def _program(
 
 
 def _run(
-    env: envs.StaticEnv, capacity: int, member: Member, state: AgentState | None, spans: _Spans
+    env: envs.StaticEnv,
+    capacity: int,
+    member: Member,
+    prior: Prior,
+    state: AgentState | None,
+    spans: _Spans,
 ) -> _Outcome:
     """A whole run as a pure function: it trains through each interval, and evaluates after it."""
-    init = functools.partial(agent.init, env, capacity, *member)
-    if state is None:
-        state = init()
-    else:
-        _check_fits(state, jax.eval_shape(init))
-        state = _empty_reset_cache(state)
+    init = functools.partial(agent.init, env, capacity, *member, prior)
+    state = init() if state is None else _continued(state, jax.eval_shape(init))
 
     def interval(state: AgentState, pair: _Spans) -> tuple[AgentState, Evaluation]:
-        state = loop.advance(env, *member, state, pair[0])
-        return state, evaluate(env, *member, state, pair[1])
+        state = loop.advance(env, *member, state, pair[0], prior.data)
+        evaluation = evaluate(env, *member, state, pair[1], prior.data)
+        averages, best = state.evaluated(evaluation.mean_return)
+        return state.replace(averages=averages, best=best), evaluation
 
     state, evaluations = jax.lax.scan(interval, state, spans)
     evaluations = evaluations._replace(diverged=evaluations.diverged.any())
-    return state, evaluations, trained(member.config, state)
+    return state, evaluations, agent.trained(member.config, state)
 
 
-def _tiling(env: envs.StaticEnv, member: Member, state: TrainState | None) -> Tiling | None:
+def _tiling(
+    env: envs.StaticEnv, member: Member, state: TrainState | None, prior: Prior
+) -> Tiling | None:
     """Chooses the fused kernels' tiling, or None for XLA, for the agents of the user's `vmap`s."""
     device = available_devices()[0]
     if choice := kernel_choice.without_trial(env, member.config, device):
         return choice.tiling
-    sizes = tiled_vmap.vmaps_over((member, state))
+    sizes = tiled_vmap.vmaps_over((member, state, prior))
     # XLA cannot split a kernel of ours between devices, as it can its own. `shard_map` does that.
     is_wrapped = bool(sizes) or programs.is_under_jit()
     may_be_split = is_wrapped and jax.device_count() > 1 and not programs.is_under_shard_map()
@@ -264,16 +305,20 @@ def _evaluations(history: snapshot.History) -> Evaluation:
     return jax.device_put(Evaluation(returns, columns, diverged.any()))
 
 
-def _empty_reset_cache(state: AgentState) -> AgentState:
-    """A continuation may have other environment parameters than the cached episodes had."""
-    return state.replace(stock=state.stock and state.stock.emptied())
+def _continued(state: AgentState, new: AgentState) -> AgentState:
+    """Checks a user's state against the shapes of a new one, and readies it for training."""
+    _check_fits(state, new.without_records())
+    # A continuation may have other environment parameters than the cached episodes had.
+    return state.replace(stock=state.stock and state.stock.emptied()).with_new_records(new)
 
 
 def _unbatched(batch: AgentState) -> AgentState:
     return jax.tree.map(lambda x: jnp.asarray(x[0]), batch)
 
 
-def _check_can_continue(config: Config, seed: object, state: TrainState) -> None:
+def _check_can_continue(config: Config, seed: object, state: TrainState, init: object) -> None:
+    if init is not None:
+        raise InputError("Give `state` to continue a run or `init` to start a new one, not both.")
     if not isinstance(state, TrainState):
         raise InputError(f"state must be an earlier `result.state`, got a {type(state).__name__}.")
     if seed is None:
@@ -281,19 +326,20 @@ def _check_can_continue(config: Config, seed: object, state: TrainState) -> None
     replay = state.agent.replay
     if replay.rows.ndim != 2:
         raise InputError("state holds a batch of agents. Continue them under `jax.vmap`.")
-    if replay.num_envs != config.num_envs:
+    if (before := 0 if state.agent.is_offline else replay.num_envs) != config.num_envs:
         raise InputError(
-            f"num_envs cannot change in a run: it was {replay.num_envs}, got {config.num_envs}."
+            f"num_envs cannot change in a run: it was {before}, got {config.num_envs}. "
+            f"To start a new run from this one, pass it as `init`."
         )
 
 
-def _check_memory(env: envs.StaticEnv, schedule: Schedule, member: Member) -> None:
+def _check_memory(env: envs.StaticEnv, schedule: Schedule, member: Member, prior: Prior) -> None:
     config = member.config
     rows = max(schedule.capacity, config.eval_episodes, config.batch_size * config.n_step)
     rows = max(rows, config.batch_size * math.ceil(config.updates_per_step))
     is_large = rows >= _ROWS_WORTH_CHECKING or working_bytes(config) >= _BYTES_WORTH_CHECKING
     if is_large or config.actor or config.critic:
-        shapes = agent.init.eval_shape(env, schedule.capacity, *member)
+        shapes = agent.init.eval_shape(env, schedule.capacity, *member, prior)
         footprint = Footprint.of(config, schedule, shapes)
         footprint.check_fits(free_bytes(available_devices()[:1]))
 
@@ -322,17 +368,11 @@ def _within_bounds(state: TrainState, bounds: AffineBijector) -> TrainState:
 
 def _check_fits(state: AgentState, expected: AgentState) -> None:
     """Raises `InputError` unless a state to continue from has the structure of a new one."""
-    has, needs = (
-        {jax.tree_util.keystr(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(tree)}
-        for tree in (state, expected)
-    )
-    for path in {**needs, **has}:
-        if has.get(path) != needs.get(path):
-            raise InputError(
-                f"state does not fit this run: state.agent{path} is {has.get(path, 'absent')} "
-                f"and should be {needs.get(path, 'absent')}. The environment's shapes, the "
-                f"networks, noise and the other parts that hold state cannot change in a run."
-            )
+    if misfit := first_misfit(leaves_by_path(state), leaves_by_path(expected)):
+        raise InputError(
+            f"state does not fit this run: state.agent{misfit}. The environment's shapes, the "
+            f"networks, noise and the other parts that hold state cannot change in a run."
+        )
     structures: list[Any] = [jax.tree.structure(tree.learner) for tree in (state, expected)]
     if structures[0] != structures[1]:
         raise InputError("The architecture, the optimiser and the specs cannot change in a run.")

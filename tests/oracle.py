@@ -46,8 +46,8 @@ def project(values, chances, support):
 class Adam:
     """Over a list of dicts of arrays."""
 
-    def __init__(self, weights, targets):
-        self.weights, self.targets, self.steps = weights, targets, 0
+    def __init__(self, weights, targets, beta1=0.9):
+        self.weights, self.targets, self.steps, self.beta1 = weights, targets, 0, beta1
         self.mean, self.square = ([dict.fromkeys(own, 0) for own in weights] for _ in range(2))
 
     def gradient(self, loss, array):
@@ -60,16 +60,16 @@ class Adam:
         return gradient
 
     def descend(self, loss, rate, clip=None, decay=None):
-        self.steps += 1
+        self.steps, beta1 = self.steps + 1, self.beta1
         gradients = [{k: self.gradient(loss, x) for k, x in own.items()} for own in self.weights]
         norm = np.sqrt(sum(np.sum(x**2) for own in gradients for x in own.values()))
         for i, own in enumerate(gradients):
             for name, gradient in own.items():
                 gradient = gradient * min(1, (clip or np.inf) / norm)
-                mean = self.mean[i][name] = 0.9 * self.mean[i][name] + 0.1 * gradient
+                mean = self.mean[i][name] = beta1 * self.mean[i][name] + (1 - beta1) * gradient
                 square = self.square[i][name] = 0.999 * self.square[i][name] + 0.001 * gradient**2
                 size = np.sqrt(square / (1 - 0.999**self.steps)) + 1e-8
-                step = mean / (1 - 0.9**self.steps) / size + (decay or 0) * self.weights[i][name]
+                step = mean / (1 - beta1**self.steps) / size + (decay or 0) * self.weights[i][name]
                 self.weights[i][name] -= rate * step
 
     def follow(self, tau):
@@ -121,7 +121,7 @@ class Learner:
                 c.target_noise * batch.noise[0], -c.target_noise_clip, c.target_noise_clip
             )
             a2 = FREE * np.clip(a2 + noise, -1, 1)
-        outputs = self.outputs(self.critics.targets, s2, a2)
+        outputs = self.outputs(self.critics.targets or self.critics.weights, s2, a2)
         r = batch.reward / self.unit - batch.discount * self.alpha * log_density
         if not c.atoms:
             return r + batch.discount * reduce(self.values(outputs), c.target_reduction)

@@ -4,41 +4,59 @@ A vector step is one step of each of the agent's `num_envs` environments. In it,
 
 1. `act`, which adds exploration noise to the actor's actions.
 2. `rollout.collect`, which steps the environments and returns a `Transition`.
-3. `learn`, which adds that to the replay buffer. Then, for each update, `sampling.sample` draws a
-   `Batch` and `learner.masked_update` takes a gradient step on it.
+3. `store`, which adds that to the replay buffer.
+4. `update`. For each update, `sampling.sample` draws a `Batch` and `learner.masked_update` takes a
+   gradient step on it. An offline run takes only this last part.
 
 `root` is the agent's seed as two uint32 words, from which every random number is derived.
 """
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, UInt32
 
-from ddpg_jax.agent import rollout
-from ddpg_jax.agent.schedule import Updates, updates_at
-from ddpg_jax.algorithm import learner, noise, sampling
+from ddpg_jax.agent import custom_parts, rollout
+from ddpg_jax.agent.best import Best
+from ddpg_jax.agent.prior import Prior, observe_data
+from ddpg_jax.agent.schedule import Updates, first_update_number, updates_at
+from ddpg_jax.algorithm import averages, learner, noise, sampling
+from ddpg_jax.algorithm.averages import Averages
 from ddpg_jax.algorithm.models import LearnerState
+from ddpg_jax.algorithm.parameter_noise import Perturbation
+from ddpg_jax.algorithm.policy import Trained
 from ddpg_jax.backends import keys, loops
 from ddpg_jax.backends.counter import Counter
 from ddpg_jax.backends.programs import computed_once
 from ddpg_jax.backends.types import Predicate, PRNGKey, PyTree
 from ddpg_jax.buffers.priorities import Priorities
 from ddpg_jax.buffers.replay import Cursor, Replay
-from ddpg_jax.buffers.transitions import Outcome, Transition
+from ddpg_jax.buffers.transitions import Batch, Outcome, Transition
 from ddpg_jax.config.config import Config
+from ddpg_jax.config.extra import Extra
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.envs.task import Episode, Task, diagnose_first_steps
 from ddpg_jax.errors import InputError
 
 type Root = UInt32[Array, " 2"]
-# What the updates of one vector step change. The rows of the replay buffer are only read.
-type _Carry = tuple[LearnerState, Priorities | None]
+# Folded into keys that custom parts also get, so that it differs from any split of those.
+_PARAMETER_NOISE_STREAM = np.uint32(2**31 + 2)
+
+
+class _Carry(NamedTuple):
+    """What the updates of one vector step change. The rows of the replay buffer are only read."""
+
+    learner: LearnerState
+    priorities: Priorities | None
+    averages: Averages | None
+    noise_scale: Float[Array, ""] | None
 
 
 class AgentState(struct.PyTreeNode):
@@ -51,6 +69,11 @@ class AgentState(struct.PyTreeNode):
         noise: The state of the exploration noise.
         dropped: How many transitions have been dropped for an invalid number.
         stock: Start states computed ahead, if resets are costly. Checkpoints store this name.
+        perturbation: The state of parameter noise, if there is any.
+        averages: The means of the custom losses' scalars since the last evaluation.
+        best: The best policy so far.
+        warms_up_with_policy: Whether the warm-up explores with the actor, and not at random.
+        is_offline: Whether it collects nothing, so that its replay buffer is only a placeholder.
     """
 
     learner: LearnerState
@@ -59,6 +82,24 @@ class AgentState(struct.PyTreeNode):
     noise: PyTree
     dropped: Counter
     stock: rollout.ResetCache | None
+    perturbation: Perturbation | None
+    averages: Averages | None
+    best: Best | None
+    warms_up_with_policy: bool = struct.field(pytree_node=False)
+    is_offline: bool = struct.field(pytree_node=False)
+
+    def without_records(self) -> Self:
+        """Leaves out what depends on when it was evaluated, as a `TrainState` for a user does."""
+        return self.replace(averages=None, best=None)
+
+    def with_new_records(self, shapes: "AgentState") -> Self:
+        """Starts the records afresh, given the shapes of a new agent."""
+        return self.replace(averages=averages.emptied(shapes.averages), best=Best.of(self.learner))
+
+    def evaluated(self, mean_return: Float[Array, ""]) -> tuple[Averages | None, Best]:
+        """Returns `averages` and `best` as they are after an evaluation."""
+        assert self.best is not None
+        return averages.emptied(self.averages), self.best.updated(self.learner, mean_return)
 
 
 class TrainState(struct.PyTreeNode):
@@ -98,7 +139,7 @@ class Draws(NamedTuple):
 
     Attributes:
         noise: The white noise from which exploration noise is made.
-        noise_key: A key for a custom noise process.
+        noise_key: A key for a custom noise process, and for parameter noise.
         env_keys: A key for each environment's step.
         resets: A new episode for each environment, in case its own ends. None if resets are costly.
         updates: The draws of each update, stacked.
@@ -117,12 +158,20 @@ def prepare(env: StaticEnv, config: Config) -> Config:
     In that form, numbers are float32 arrays. The fields that only `Schedule` reads have fixed
     values, so that runs of different lengths share a compiled program.
     """
-    return with_variation(config, Task.checked(env, Variation.of(config)).variation)
+    checked = Task.checked(env, Variation.of(config)).variation
+    with_static = functools.partial(with_variation, config, checked)
+    return with_static(custom_parts.static_extras(env, config, with_static))
 
 
-def with_variation(config: Config, checked: Variation) -> Config:
-    """The cheap half of `prepare`, given environment parameters that are already checked."""
-    changes = checked._asdict()
+def with_variation(config: Config, checked: Variation, static: Iterable[str] = ()) -> Config:
+    """The cheap half of `prepare`.
+
+    Args:
+        config: The configuration.
+        checked: Its environment parameters, already checked.
+        static: The whole numbers in `extra` that its custom parts need to be static.
+    """
+    changes = checked._asdict() | {"extra": Extra(config.extra, static)}
     if not config.own_parts():  # Custom code may read these fields.
         changes |= {"steps": 1, "warmup_steps": None, "evals": 1, "buffer_size": 1}
     return config.replace(**changes).as_arrays()
@@ -130,36 +179,56 @@ def with_variation(config: Config, checked: Variation) -> Config:
 
 def check_dropped(env: StaticEnv, config: Config, dropped: int, vector_steps: int) -> None:
     """Raises `InputError` if every step so far was dropped, and the environment gives no others."""
-    has_dropped_all = dropped == vector_steps * config.num_envs
+    has_dropped_all = dropped == vector_steps * config.vector_size
     if has_dropped_all and (fault := diagnose_first_steps(env, Task.of(env, config))):
         raise InputError(fault)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 @retrace_if_changed
-def init(env: StaticEnv, capacity: int, config: Config, root: Root) -> AgentState:
+def init(
+    env: StaticEnv, capacity: int, config: Config, root: Root, prior: Prior | None = None
+) -> AgentState:
     """Returns a new agent, with an empty replay buffer of `capacity` rows."""
-    task = Task.of(env, config)
+    task, prior = Task.of(env, config), prior or Prior()
     key = keys.derive(root, keys.Purpose.INIT, Counter.at(0))
     learner_key, draw_key = jax.random.split(key)
     draws = _draw(task, config, capacity, draw_key, with_resets=True)
     assert draws.resets is not None
-    sizes = config.num_envs, task.observations.size, task.actions.size
+    specs = task.observation_spec, task.action_spec
+    learned = learner.init(config, learner_key, *specs, prior.pretrained)
+    if prior.data is not None:
+        learned = observe_data(config, learned, prior.data)
+    sizes = config.vector_size, task.observations.size, task.actions.size
+    has_parameter_noise = config.parameter_noise is not None
     return AgentState(
-        learner=learner.init(config, learner_key, task.observation_spec, task.action_spec),
+        learner=learned,
         replay=Replay.empty(capacity, *sizes, prioritized=config.priority_exponent is not None),
         episodes=draws.resets,
         noise=noise.init(config, draws.noise, draws.noise_key),
         dropped=Counter.at(0),
         stock=rollout.ResetCache.empty(draws.resets) if task.env.costly_reset else None,
+        perturbation=Perturbation.init(config, learned) if has_parameter_noise else None,
+        averages=custom_parts.empty_averages(config, learned),
+        best=Best.of(learned),
+        warms_up_with_policy=prior.warms_up_with_policy,
+        is_offline=config.is_offline,
     )
 
 
 def step(
-    task: Task, config: Config, root: Root, state: AgentState, context: StepContext, draws: Draws
+    task: Task,
+    config: Config,
+    root: Root,
+    state: AgentState,
+    context: StepContext,
+    draws: Draws,
+    data: Replay | None,
 ) -> tuple[AgentState, Cursor]:
     """Takes one vector step: acts, steps the environments, restarts ended episodes and learns."""
-    noise_state, action = act(task, config, state, context, draws)
+    if config.is_offline:
+        return update(config, state, context, draws, data), context.cursor
+    acted, action = act(task, config, state, context, draws)
     action = computed_once(action)
     episodes, transition = rollout.collect(task, draws.env_keys, state.episodes, action)
     transition = computed_once(transition)
@@ -168,61 +237,102 @@ def step(
         episodes = rollout.where(done, draws.resets, episodes)
     else:
         episodes, reset_cache = reset_cache.restart(task, root, done, episodes)
-    stepped = state.replace(episodes=episodes, noise=noise_state, stock=reset_cache)
+    stepped = acted.replace(episodes=episodes, stock=reset_cache)
     state = loops.kept_if(context.is_taken, stepped, state)
-    return learn(config, state, context, draws, transition)
+    state, cursor = store(config, state, context, transition)
+    return update(config, state, context._replace(cursor=cursor), draws, data), cursor
 
 
 @jax.named_scope("acting")
 def act(
     task: Task, config: Config, state: AgentState, context: StepContext, draws: Draws
-) -> tuple[PyTree, Float[Array, "envs action"]]:
-    """Returns the noise's next state, and exploratory actions within the environment's bounds."""
-    config = config.at(context.step.as_float() * config.num_envs)
+) -> tuple[AgentState, Float[Array, "envs action"]]:
+    """Returns the state with its noise advanced, and exploratory actions within the bounds."""
+    config, obs = config.at(context.step.as_float() * config.vector_size), state.episodes.obs
     noise_state, epsilon = noise.step(config, state.noise, draws.noise, draws.noise_key)
-    action = learner.behaviour_action(
-        config, state.learner, state.episodes.obs, epsilon, noise.scale(config)
-    )
-    random_action = noise.warmup_actions(config, epsilon, draws.noise)
-    return noise_state, task.to_env_action(jnp.where(context.warming_up, random_action, action))
+    if (perturbation := state.perturbation) is None:
+        action = learner.behaviour_action(config, state.learner, obs, epsilon, noise.scale(config))
+    else:
+        assert draws.noise_key is not None
+        key = jax.random.fold_in(draws.noise_key, _PARAMETER_NOISE_STREAM)
+        perturbation = perturbation.redrawn(key, state.episodes.length == 0)
+        action = perturbation.act(config, state.learner, obs)
+    if not state.warms_up_with_policy:
+        random_action = noise.warmup_actions(config, epsilon, draws.noise)
+        action = jnp.where(context.warming_up, random_action, action)
+    return state.replace(noise=noise_state, perturbation=perturbation), task.to_env_action(action)
 
 
-def learn(
-    config: Config, state: AgentState, context: StepContext, draws: Draws, transition: Transition
+def store(
+    config: Config, state: AgentState, context: StepContext, transition: Transition
 ) -> tuple[AgentState, Cursor]:
-    """Stores one vector step's transitions, and makes that step's updates."""
-    steps = context.step.as_float() * config.num_envs
-    config, cursor, is_taken = config.at(steps), context.cursor, context.is_taken
+    """Adds one vector step's transitions to the replay buffer and to the statistics."""
+    cursor, is_taken = context.cursor, context.is_taken
     replay = state.replay.add(cursor, transition, is_taken)
     cursor = loops.kept_if(is_taken, cursor.advance(config.num_envs, replay.capacity), cursor)
     observed = learner.observe(config, state.learner, transition)
-    carry = loops.kept_if(is_taken, observed, state.learner), replay.priorities
+    observed = loops.kept_if(is_taken, observed, state.learner)
+    dropped = state.dropped.plus(((transition.outcome == int(Outcome.DROPPED)) & is_taken).sum())
+    return state.replace(learner=observed, replay=replay, dropped=dropped), cursor
 
-    def update(updates_actor: Predicate, index: Array, carry: _Carry) -> _Carry:
-        learner_state, buffer = carry[0], replay.replace(priorities=carry[1])
+
+def update(
+    config: Config, state: AgentState, context: StepContext, draws: Draws, data: Replay | None
+) -> AgentState:
+    """Makes one vector step's updates, once its transitions are stored."""
+    steps = context.step.as_float() * config.vector_size
+    config, is_taken, perturbation = config.at(steps), context.is_taken, state.perturbation
+    first_number = first_update_number(config, context.step)
+
+    def adapted_scale(carry: _Carry, batch: Batch) -> Float[Array, ""] | None:
+        if perturbation is None:
+            return None
+        assert batch.key is not None
+        key = jax.random.fold_in(batch.key, _PARAMETER_NOISE_STREAM)
+        current = perturbation.replace(scale=carry.noise_scale)
+        scale = current.adapted_scale(config, carry.learner, batch.obs, key)
+        return loops.kept_if(is_taken, scale, current.scale)
+
+    def one_update(updates_actor: Predicate, index: Array, carry: _Carry) -> _Carry:
+        buffer = state.replay.replace(priorities=carry.priorities)
         update_draws = loops.entry(index, draws.updates)
-        batch = sampling.sample(config, buffer, cursor, update_draws, learner_state)
-        batch = batch._replace(steps=steps)
-        learner_state, info = learner.masked_update(
-            config, learner_state, batch, updates_actor, is_taken
-        )
+        batch = sampling.sample(config, buffer, context.cursor, update_draws, carry.learner, data)
+        batch = batch._replace(steps=steps, update_number=first_number + index.astype(jnp.int32))
+        learned, info = learner.masked_update(config, carry.learner, batch, updates_actor, is_taken)
         buffer = sampling.reprioritize(config, buffer, batch, info, is_taken)
-        return learner_state, buffer.priorities
+        means = carry.averages and averages.merged(
+            carry.averages, averages.of_update(config, info), is_taken
+        )
+        return _Carry(learned, buffer.priorities, means, adapted_scale(carry, batch))
 
+    scale = perturbation and perturbation.scale
+    carry = _Carry(state.learner, state.replay.priorities, state.averages, scale)
     if context.updates is None:
         first, count = updates_at(config, context.step)
         count = jnp.where(context.warming_up, 0, count)
-        learner_state, priorities = jax.lax.fori_loop(
+        carry = jax.lax.fori_loop(
             0,
             count,
-            lambda i, carry: update(learner.updates_actor_at(config, first + i), i, carry),
+            lambda i, carry: one_update(learner.updates_actor_at(config, first + i), i, carry),
             carry,
         )
     else:
-        learner_state, priorities = loops.over_pattern(context.updates, update, carry)
-    dropped = state.dropped.plus(((transition.outcome == int(Outcome.DROPPED)) & is_taken).sum())
-    replay = replay.replace(priorities=priorities)
-    return state.replace(learner=learner_state, replay=replay, dropped=dropped), cursor
+        carry = loops.over_pattern(context.updates, one_update, carry)
+    return state.replace(
+        learner=carry.learner,
+        replay=state.replay.replace(priorities=carry.priorities),
+        averages=carry.averages,
+        perturbation=perturbation and perturbation.replace(scale=carry.noise_scale),
+    )
+
+
+def trained(config: Config, state: AgentState, with_critic: bool = True) -> Trained:
+    """Returns an agent's last policy and its best, and perhaps its critics."""
+    assert state.best is not None
+    last = learner.policy(config, state.learner)
+    best = last.replace(weights=state.best.weights, units=state.best.units)
+    q = learner.q_function(config, state.learner) if with_critic else None
+    return Trained(last, best, state.best.score, q)
 
 
 def draws_at(task: Task, config: Config, capacity: int, root: Root, step: Counter) -> Draws:
@@ -232,15 +342,15 @@ def draws_at(task: Task, config: Config, capacity: int, root: Root, step: Counte
 
 
 def _draw(task: Task, config: Config, capacity: int, key: PRNGKey, with_resets: bool) -> Draws:
-    envs, most_updates = config.num_envs, math.ceil(config.updates_per_step)
-    has_custom_noise = not isinstance(config.noise, str)
+    envs, most_updates = config.vector_size, math.ceil(config.updates_per_step)
+    needs_noise_key = not isinstance(config.noise, str) or config.parameter_noise is not None
     acting = noise.white_shape(config, task.actions.size), (envs, 2), (envs, 2)  # A key is 2 words.
     learning = [(most_updates, *shape) for shape in sampling.shapes(config, task.actions)]
-    words = keys.words(key, *acting, (2 if has_custom_noise else 0,), *learning)
+    words = keys.words(key, *acting, (2 if needs_noise_key else 0,), *learning)
     noise_bits, env_keys, reset_keys, noise_key, *update_bits = words
     return Draws(
         noise=noise.standard_normal(noise_bits),
-        noise_key=keys.wrap(noise_key) if has_custom_noise else None,
+        noise_key=keys.wrap(noise_key) if needs_noise_key else None,
         env_keys=keys.wrap(env_keys),
         resets=jax.vmap(task.reset)(keys.wrap(reset_keys)) if with_resets else None,
         updates=jax.vmap(functools.partial(sampling.draws, config, capacity))(*update_bits),

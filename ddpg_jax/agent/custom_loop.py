@@ -5,24 +5,23 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 
 from ddpg_jax import envs
 from ddpg_jax.agent import agent, custom_parts
+from ddpg_jax.agent.logged_data import check_actions
 from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm import learner, sampling
 from ddpg_jax.algorithm.losses import Info
 from ddpg_jax.algorithm.models import LearnerState
-from ddpg_jax.backends import keys, programs
+from ddpg_jax.backends import keys
 from ddpg_jax.backends.types import PRNGKey, PyTree
 from ddpg_jax.buffers.replay import Cursor, Replay
-from ddpg_jax.buffers.transitions import Batch, Outcome, Transition
+from ddpg_jax.buffers.transitions import Batch, Transition
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError
-from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import BoundedArraySpec
 
@@ -41,8 +40,8 @@ class Buffer(struct.PyTreeNode):
     @classmethod
     def empty(cls, config: Config, state: LearnerState) -> Self:
         """Returns a buffer for `config.buffer_size` transitions of the shapes in `state`."""
-        sizes = config.num_envs, state.observations.size, state.actions.size
-        capacity = Schedule.capacity_for(config, config.buffer_size)
+        sizes = config.vector_size, state.observations.size, state.actions.size
+        capacity = Schedule.capacity_for(config.replace(num_envs=sizes[0]), config.buffer_size)
         replay = Replay.empty(capacity, *sizes, config.priority_exponent is not None)
         return cls.around(replay, state.actions)
 
@@ -103,27 +102,13 @@ def prefill(env: object, config: Config, seed: int | PRNGKey, log: Transition) -
         seed: The seed of the new agent.
         log: Transitions with one leading axis, whose actions are within the environment's bounds.
     """
+    if config.is_offline:
+        raise InputError("With num_envs=0 there is no replay buffer. Pass the log as `data`.")
     env, steps = envs.resolve(env), log.as_steps(config.num_envs)
     prepared = agent.prepare(env, config)
     capacity = Schedule.capacity_for(config, len(steps.reward))
     state = agent.init(custom_parts.keyed(env, prepared), capacity, prepared, keys.root(seed))
     replay = Buffer.around(state.replay, state.learner.actions).add(steps).replay
-    _check_actions(log, Task.of(env, prepared).bounds)
+    check_actions(log, Task.of(env, prepared).bounds)
     state = state.replace(learner=learner.observe(prepared, state.learner, steps), replay=replay)
-    return agent.TrainState(state, 0, Cursor().advance(capacity, capacity))
-
-
-def _check_actions(log: Transition, bounds: AffineBijector) -> None:
-    if programs.is_traced(log, bounds):
-        return
-    action, low, high = (np.asarray(x) for x in (log.action, bounds.low, bounds.high))
-    rounding = 1e-5 * np.maximum(abs(low), abs(high))
-    is_outside = (action < low - rounding) | (action > high + rounding)
-    is_outside[np.asarray(log.outcome) == Outcome.DROPPED] = False
-    if is_outside.any():
-        row, column = np.argwhere(is_outside)[0]
-        raise InputError(
-            f"Row {row} of the log has the action {action[row, column]:g}, outside the bounds "
-            f"[{low[column]:g}, {high[column]:g}]. Clip the actions if the environment did, or "
-            f"leave such rows out."
-        )
+    return agent.TrainState(state.without_records(), 0, Cursor().advance(capacity, capacity))

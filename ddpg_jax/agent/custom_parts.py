@@ -1,21 +1,34 @@
 """Running a configuration's custom parts on a fixed input, apart from the rest of a run.
 
-Custom parts are the user's networks, losses, optimiser, noise and metrics. Their trace is the cache
-key of compiled programs, and shows which hyperparameters they read. Their outputs are stored in a
-run folder, to tell on resuming whether the code still computes the same.
+Custom parts are the user's networks, losses, hooks, optimiser, schedules, noise and metrics. Their
+trace is the cache key of compiled programs, and shows which hyperparameters they read. Their
+outputs are stored in a run folder, to tell on resuming whether the code still computes the same.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Float
 
-from ddpg_jax.algorithm import learner, models, noise, optimization, sampling
+from ddpg_jax.algorithm import (
+    averages,
+    hooks,
+    learner,
+    models,
+    modules,
+    noise,
+    optimization,
+    sampling,
+)
+from ddpg_jax.algorithm.averages import Averages
+from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.backends import digests, keys, programs
 from ddpg_jax.backends.digests import Record, as_behaviour
@@ -24,6 +37,7 @@ from ddpg_jax.backends.jax_internals import without_dead_code
 from ddpg_jax.backends.types import Params, PyTree
 from ddpg_jax.buffers.transitions import Batch
 from ddpg_jax.config.config import Config
+from ddpg_jax.config.extra import Extra
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.envs.task import Task, with_variation
@@ -42,6 +56,50 @@ def keyed(env: StaticEnv, config: Config) -> StaticEnv:
         return env
     trace = functools.partial(_traced, Task.of(env, config), config)
     return env.with_fingerprint(Fingerprint.of(trace))
+
+
+def static_extras(
+    env: StaticEnv, config: Config, prepare: Callable[[Iterable[str]], Config]
+) -> frozenset[str]:
+    """Finds the whole numbers in `extra` that the custom parts cannot take as tracers.
+
+    Such a number is a shape, an index or the condition of an `if`. Any other stays traced, so that
+    a sweep over it compiles once.
+
+    Args:
+        env: The environment.
+        config: The configuration, as it was given.
+        prepare: Returns it prepared, with the entries that are named static.
+    """
+
+    def can_trace(static: Iterable[str]) -> bool:
+        prepared = prepare(static)
+        try:
+            keyed(env, prepared)
+        except Exception:  # If the cause is another, it is raised when the parts are traced again.
+            return False
+        return True
+
+    static = frozenset(cast(Extra, config.extra).whole_numbers if config.own_parts() else ())
+    if not static or can_trace(()):
+        return frozenset()
+    for name in sorted(static):
+        if len(static) > 1 and can_trace(static - {name}):
+            static -= {name}
+    return static
+
+
+def empty_averages(config: Config, state: LearnerState) -> Averages | None:
+    """Returns a mean of no numbers for each scalar that a custom loss or update returns."""
+    if not (config.actor_loss or config.critic_loss or config.update):
+        return None
+
+    def scalars() -> Averages:
+        info = learner.masked_update(config, state, _batch(config, state), True)[1]
+        return averages.of_update(config, info)
+
+    shapes = jax.eval_shape(scalars)
+    return averages.emptied(shapes) if jax.tree.leaves(shapes) else None
 
 
 def depend_on(env: StaticEnv, config: Config, name: str, values: Iterable[object]) -> bool:
@@ -103,20 +161,27 @@ def _outputs(task: Task, config: Config) -> dict[str, PyTree]:
     state = new.replace(actor=_fixed_weights(new.actor, 1), critic=_fixed_weights(new.critic, 2))
     batch, outputs = _batch(config, state), dict[str, PyTree]()
     actor, critic = state.actor.weights, state.critic.weights
-    noise_shape = config.num_envs, task.actions.size
+    noise_shape = config.vector_size, task.actions.size
     if config.actor is not None:
-        obs = 2 * _fixed((config.num_envs, task.observations.size))
-        outputs["actor: initial weights"] = new.actor.weights
+        obs = 2 * _fixed((config.vector_size, task.observations.size))
+        outputs["actor: initial weights"] = modules.trainable(new.actor.weights)
         outputs["actor: outputs"] = models.choose(config, state, actor, obs, _fixed(noise_shape))
     if config.critic is not None:
-        outputs["critic: initial weights"] = new.critic.weights
+        outputs["critic: initial weights"] = modules.trainable(new.critic.weights)
         outputs["critic: outputs"] = models.outputs(config, critic, batch.obs, batch.action)
     for name, weights in [("actor_loss", actor), ("critic_loss", critic)]:
         if getattr(config, name) is not None:
-            grad_fn = jax.value_and_grad(getattr(learner, name), has_aux=True)
-            (value, info), gradient = grad_fn(weights, config, state, batch)
-            outputs |= {f"{name}: value": value, f"{name}: gradient": gradient}
+            grad_fn = jax.value_and_grad(getattr(learner, name), has_aux=True, allow_int=True)
+            (value, info), gradient = grad_fn(modules.in_training(weights), config, state, batch)
+            outputs |= {f"{name}: value": value, f"{name}: gradient": modules.trainable(gradient)}
             outputs |= {f"{name}: {key}": info[key] for key in ("error", "log_prob") if key in info}
+            outputs |= {f"{name}: scalar {k}": x.value for k, x in averages.scalars(info).items()}
+    outputs |= _outputs_of_hooks(config, state, batch)
+    for name in ("actor_lr", "critic_lr", "temperature_lr"):
+        if callable(schedule := getattr(config, name)):
+            counts = jnp.int32([0, *10 ** np.arange(8)])
+            rates = jax.vmap(functools.partial(optimization.rate_at, schedule))(counts)
+            outputs[f"{name}: logarithms"] = jnp.log(abs(rates) + 1e-12)
     if config.optimizer is not None:
         outputs["optimizer: actor"] = _optimizer_steps(config, actor, config.actor_lr)
         outputs["optimizer: critic"] = _optimizer_steps(config, critic, config.critic_lr)
@@ -132,8 +197,24 @@ def _outputs(task: Task, config: Config) -> dict[str, PyTree]:
     return outputs
 
 
+def _outputs_of_hooks(config: Config, state: LearnerState, batch: Batch) -> dict[str, PyTree]:
+    outputs = {"init_state: extra": state.extra} if config.init_state else {}
+    states = {}
+    if config.update is not None:
+        states["update"], info = hooks.update(config, state, batch)
+        outputs["update: scalars"] = averages.of_update(config, info)
+    if config.after_update is not None:
+        states["after_update"] = hooks.after_update(config, state, batch)
+    for hook, new in states.items():
+        for field in ("actor", "critic", "temperature", "extra", "units", "returns"):
+            outputs[f"{hook}: {field}"] = getattr(new, field)
+    return outputs
+
+
 def _optimizer_steps(config: Config, weights: Params, lr: float) -> Params:
     """The weights after each of three steps. Gradients grow, so momentum and clipping show."""
+
+    weights = modules.trainable(weights)
 
     def step(network: Network, size: Float[Array, ""]) -> tuple[Network, Params]:
         gradient = jax.tree.map(lambda x: size.astype(x.dtype) * x, weights)
@@ -145,7 +226,7 @@ def _optimizer_steps(config: Config, weights: Params, lr: float) -> Params:
     return jax.lax.scan(step, start, jnp.float32([0.01, -1, 30]))[1]
 
 
-def _batch(config: Config, state: models.LearnerState) -> Batch:
+def _batch(config: Config, state: LearnerState) -> Batch:
     size = config.batch_size
     obs, next_obs = 2 * _fixed((2, size, state.observations.size), 3)
     reward, ends, importance = _fixed((3, size), 4)
@@ -162,6 +243,8 @@ def _batch(config: Config, state: models.LearnerState) -> Batch:
         noise=normal if normal.size else None,
         key=keys.key_of(0),
         steps=jnp.float32(1000),
+        update_number=jnp.int32(0),
+        is_logged=jnp.arange(size) < size // 2 if config.uses_data else None,
     )
 
 
@@ -172,13 +255,16 @@ def _fixed_weights(network: Network, salt: int) -> Network:
         fan_in = math.prod(leaf.shape[:-1])
         return (_fixed(leaf.shape, salt + leaf.size % 997) / math.sqrt(fan_in)).astype(leaf.dtype)
 
-    weights = jax.tree.map(like, network.weights)
-    target = network.target and jax.tree.map(lambda x: 0.9 * x, weights)
-    return network.replace(weights=weights, target=target)
+    params = jax.tree.map(like, modules.trainable(network.weights))
+    target = network.target and modules.with_trainable(
+        network.target, jax.tree.map(lambda x: 0.9 * x, params)
+    )
+    return network.replace(weights=modules.with_trainable(network.weights, params), target=target)
 
 
 def _summary(tree: PyTree) -> Float[Array, " 2"]:
     """The root mean square, and a projection that is offset by it so as not to be near zero."""
-    flat = jnp.concatenate([jnp.float32(x).ravel() for x in jax.tree.leaves(tree)])
+    arrays = [jnp.asarray(x) for x in jax.tree.leaves(tree) or [0]]
+    flat = jnp.concatenate([jnp.float32(keys.as_data(x)).ravel() for x in arrays])
     rms = jnp.sqrt(jnp.mean(flat**2))
     return jnp.stack([rms, 2 * rms + flat @ _fixed(flat.shape, 7) / math.sqrt(len(flat))])

@@ -11,10 +11,12 @@ from jaxtyping import Array, Bool, Float
 
 from ddpg_jax.agent import rollout
 from ddpg_jax.agent.agent import AgentState, Root
-from ddpg_jax.agent.schedule import Span
-from ddpg_jax.algorithm import learner, models, sampling
+from ddpg_jax.agent.schedule import Span, first_update_number
+from ddpg_jax.algorithm import averages, learner, models, modules, sampling
+from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys
-from ddpg_jax.buffers.transitions import Action, Obs
+from ddpg_jax.buffers.replay import Replay
+from ddpg_jax.buffers.transitions import Action, Batch, Obs
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.envs.task import Task
@@ -60,6 +62,7 @@ def evaluate(
     root: Root,
     state: AgentState,
     span: Span,
+    data: Replay | None = None,
     scores: rollout.Scores | None = None,
 ) -> Evaluation:
     """Evaluates the agent at step `span.start`, without exploration noise.
@@ -69,7 +72,7 @@ def evaluate(
     """
     task, learner_state, units = Task.of(env, config), state.learner, state.learner.units
     actor, critic = learner_state.actor.weights, learner_state.critic.weights
-    steps = span.start.as_float() * config.num_envs
+    steps = span.start.as_float() * config.vector_size
     config = config.at(steps)
     key = keys.derive(root, keys.Purpose.EVALUATE, span.start)
     play_key, *words = keys.words(key, (2,), *sampling.shapes(config, task.actions))
@@ -86,17 +89,17 @@ def evaluate(
 
     # The batch is uniform even with prioritised replay, so every importance weight is 1.
     draws = sampling.draws(config, state.replay.capacity, *words)._replace(uniforms=None)
-    batch = sampling.sample(config, state.replay, span.cursor, draws, learner_state)
+    batch = sampling.sample(config, state.replay, span.cursor, draws, learner_state, data)
     importance = None if config.priority_exponent is None else jnp.ones_like(batch.weight)
-    batch = batch._replace(importance=importance, steps=steps)
-    batch, valid = learner.in_network_units(config, units, batch), batch.weight > 0
+    number = first_update_number(config, span.start)
+    batch = batch._replace(importance=importance, steps=steps, update_number=number)
+    batch, valid = learner.normalize(config, learner_state, batch), batch.weight > 0
     choice = models.choose(config, learner_state, actor, batch.obs)
     extremity = abs(choice.action)
     if choices := task.actions.choices:
         extremity = choices.per_element(_highest_prob, choice.pre_tanh)
     metrics = {
-        "critic_loss": learner.critic_loss(critic, config, learner_state, batch)[0],
-        "actor_loss": learner.actor_loss(actor, config, learner_state, batch)[0],
+        **_losses(config, learner_state, batch),
         "q": jnp.mean(q_in_reward_units(batch.obs, batch.action), where=valid),
         # The critic looks past a time limit, so what it expects from there on is subtracted.
         "predicted_return": scores.mean(first_q - scores.tail * last_q),
@@ -107,11 +110,25 @@ def evaluate(
     }
     if config.temperature is not None:
         metrics["temperature"] = models.temperature(config, learner_state)
+    if state.perturbation is not None:
+        metrics["parameter_noise_scale"] = state.perturbation.scale
     if config.metrics is not None:
         metrics |= _checked(config.metrics(config, learner_state, batch), {*metrics, *_COLUMNS})
+    metrics |= averages.as_metrics(state.averages or {}, {*metrics, *_COLUMNS, "variant"})
     diverged = learner.has_diverged(learner_state)
     diverged |= ~(config.in_range() & (task.bounds.scale >= 0).all())
     return Evaluation(scores.mean_return(), metrics, diverged)
+
+
+def _losses(config: Config, state: LearnerState, batch: Batch) -> dict[str, Array]:
+    """Measures both losses as an update would, with their networks in training mode."""
+    actor, critic = modules.in_training((state.actor.weights, state.critic.weights))
+    losses = {"actor_loss": learner.actor_loss(actor, config, state, batch)[0]}
+    # A custom update may train a critic on which the built-in loss means nothing.
+    critics = models.Critics.of(config)
+    if config.critic_loss or critics.has_standard_shape(critic, batch.obs, batch.action):
+        return {"critic_loss": learner.critic_loss(critic, config, state, batch)[0], **losses}
+    return {"critic_loss": jnp.float32(jnp.nan), **losses}
 
 
 def _highest_prob(logits: Float[Array, "*batch choices"]) -> Float[Array, "*batch 1"]:

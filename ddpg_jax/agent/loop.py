@@ -17,7 +17,7 @@ from ddpg_jax.agent.agent import AgentState, Draws, StepContext
 from ddpg_jax.agent.schedule import Span, Updates, update_cycle
 from ddpg_jax.algorithm import sampling
 from ddpg_jax.backends import loops, programs
-from ddpg_jax.buffers.replay import Cursor
+from ddpg_jax.buffers.replay import Cursor, Replay
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs.static_env import StaticEnv, retrace_if_changed
 from ddpg_jax.envs.task import Task
@@ -32,20 +32,28 @@ type _Carry = tuple[AgentState, Cursor]
 
 @retrace_if_changed
 def advance(
-    env: StaticEnv, config: Config, root: jax.Array, state: AgentState, span: Span
+    env: StaticEnv,
+    config: Config,
+    root: jax.Array,
+    state: AgentState,
+    span: Span,
+    data: Replay | None = None,
 ) -> AgentState:
     """Trains through `span`. Splitting a span across two calls gives the same state."""
     task = Task.of(env, config)
     # The bounds may follow a parameter that has changed since the run was last continued.
     units = state.learner.units.replace(bounds=task.bounds)
-    state = state.replace(learner=state.learner.replace(units=units))
-    loop, carry = _Loop(task, config, root, span, state.replay.capacity), (state, span.cursor)
+    # The loop carries only what it can change.
+    carry = state.replace(learner=state.learner.replace(units=units), best=None), span.cursor
+    loop = _Loop(task, config, root, span, state.replay.capacity, data)
 
     if (cycle := _fixed_cycle(env, config)) is None:
-        return loop.in_traced_blocks(carry)[0]
-    warmup = jnp.minimum(span.warmup, span.length)
-    carry = loop.in_fixed_blocks(carry, jnp.int32(0), warmup, [()], warming_up=True)
-    return loop.in_fixed_blocks(carry, warmup, span.length, cycle, warming_up=False)[0]
+        carry = loop.in_traced_blocks(carry)
+    else:
+        warmup = jnp.minimum(span.warmup, span.length)
+        carry = loop.in_fixed_blocks(carry, jnp.int32(0), warmup, [()], warming_up=True)
+        carry = loop.in_fixed_blocks(carry, warmup, span.length, cycle, warming_up=False)
+    return carry[0].replace(best=state.best)
 
 
 def gpu_block_length(env: StaticEnv, config: Config) -> int:
@@ -79,6 +87,7 @@ class _Loop:
     root: jax.Array
     span: Span
     capacity: int
+    data: Replay | None
 
     def in_traced_blocks(self, carry: _Carry) -> _Carry:
         """The whole span. The last block is shorter, and warm-up is a loop of no updates."""
@@ -95,7 +104,8 @@ class _Loop:
                 return self._step(carry[0], context, loops.entry(index, draws))
 
             state, learned = carry[0], carry[0].learner
-            in_place = learned.actor, learned.critic, learned.temperature, state.replay, state.stock
+            networks = learned.actor, learned.critic, learned.temperature, learned.extra
+            in_place = networks, state.replay, state.stock, state.perturbation
             steps = jnp.minimum(size, span.length - first)
             return loops.packed_loop(steps, run_step, carry, leave_alone=in_place)
 
@@ -147,4 +157,4 @@ class _Loop:
         return jax.vmap(of_one)(numbers)
 
     def _step(self, state: AgentState, context: StepContext, draws: Draws) -> _Carry:
-        return agent.step(self.task, self.config, self.root, state, context, draws)
+        return agent.step(self.task, self.config, self.root, state, context, draws, self.data)

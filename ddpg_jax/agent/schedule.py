@@ -80,7 +80,7 @@ class Schedule:
 
         With `allow_finished`, a run that was stopped after its last step gets its final evaluation.
         """
-        num_envs = config.num_envs
+        num_envs = config.vector_size
         first, last = steps_done // num_envs, -(-config.steps // num_envs)
         if last < first or (last == first and not allow_finished):
             raise InputError(
@@ -92,7 +92,7 @@ class Schedule:
                 f"Evaluations must be at most {LONGEST_SPAN:,} vector steps apart; "
                 f"got steps={config.steps} and evals={config.evals}."
             )
-        warmup = config.warmup_steps
+        warmup = 0 if config.is_offline else config.warmup_steps
         if warmup is None:
             warmup = min(_DEFAULT_WARMUP, config.steps // 2)
         capacity = cls.capacity_for(config, last)
@@ -108,6 +108,8 @@ class Schedule:
     @staticmethod
     def capacity_for(config: Config, steps: int) -> int:
         """Returns how many rows of the replay buffer `steps` vector steps can fill."""
+        if config.is_offline:
+            return 1
         return min(-(-config.buffer_size // config.num_envs), steps) * config.num_envs
 
     @property
@@ -153,6 +155,15 @@ def updates_at(config: Config, step: Counter) -> tuple[int | Array, int | Array]
     phase = step.modulo(delay * denominator)
     before, after = phase * rest // denominator, (phase + 1) * rest // denominator
     return phase * (whole % delay) + before, whole + after - before
+
+
+def first_update_number(config: Config, step: Counter) -> Int[Array, ""]:
+    """Counts the updates before a vector step, ignoring warm-up, modulo 2**31."""
+    numerator, denominator = (np.uint32(x % 2**32) for x in _ratio(config).as_integer_ratio())
+    whole, rest = step.low // denominator, step.low % denominator
+    return ((whole * numerator + rest * numerator // denominator) % np.uint32(2**31)).astype(
+        np.int32
+    )
 
 
 def update_cycle(config: Config) -> list[Updates] | None:

@@ -1,11 +1,14 @@
-"""The learner of DDPG, TD3, D4PG and SAC, as pure functions of a `Config` and a `LearnerState`.
+"""The learner of DDPG and its family, as pure functions of a `Config` and a `LearnerState`.
 
 `init` makes the state, `act` chooses actions, `observe` updates the normalisation statistics, and
 `update` takes one gradient step. These take and return values in the environment's units. The
 losses are in `losses.py`, and work in the networks' units, which `normalize.py` describes.
+
+A custom update is built from `normalize`, `minimize`, `optimizer_step` and `polyak_update`.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +17,15 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool
 
-from ddpg_jax.algorithm import losses, models, optimization
+from ddpg_jax.algorithm import averages, hooks, losses, models, modules, optimization
 from ddpg_jax.algorithm.categorical import ReturnRange
 from ddpg_jax.algorithm.losses import Info, LossAndInfo
 from ddpg_jax.algorithm.models import Critics, LearnerState
 from ddpg_jax.algorithm.normalize import Extremes, RunningStatistics, Units
-from ddpg_jax.algorithm.optimization import Network
+from ddpg_jax.algorithm.optimization import Network, checked_loss, minimize, polyak_update
+from ddpg_jax.algorithm.optimization import step as optimizer_step
 from ddpg_jax.algorithm.policy import Policy, QFunction
+from ddpg_jax.algorithm.pretrained import Pretrained
 from ddpg_jax.backends import keys, loops
 from ddpg_jax.backends.devices import default_device
 from ddpg_jax.backends.kernels import availability, perceptron
@@ -32,6 +37,24 @@ from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import BoundedArraySpec, flat_bounds
+
+__all__ = [
+    "Network",
+    "act",
+    "init",
+    "minimize",
+    "normalize",
+    "observe",
+    "optimizer_step",
+    "policy",
+    "polyak_update",
+    "q_function",
+    "reset",
+    "update",
+]
+
+# The actor, the temperature, and the scalars in the dict of the actor's loss.
+type _ActorCarry = tuple[Network, Network | None, dict[str, averages.Mean]]
 
 # Adam moves a weight by about the learning rate per update, so stable training stays far below.
 _LARGEST_WEIGHT = 1e4
@@ -48,6 +71,7 @@ def update(
     4. The target networks take a Polyak step, `target = tau * weights + (1 - tau) * target`.
 
     Steps 2 to 4 happen once in `config.policy_delay` updates, as in TD3 (Fujimoto et al. 2018).
+    `config.update` replaces all four, and `config.after_update` follows them.
 
     Args:
         config: The configuration, with its schedules already applied by `Config.at`.
@@ -59,8 +83,10 @@ def update(
         The new state, and the critic loss's dict, which has each transition's `error`.
     """
     updates_actor = updates_actor_at(config, step)
+    if step is not None:
+        batch = batch._replace(update_number=jnp.asarray(step).astype(jnp.int32))
     # Nothing has timed the kernels for a custom loop, so "auto" does not choose the fused ones.
-    if config.kernels != "fused":
+    if config.kernels != "fused" or perceptron.using.value:
         return masked_update(config, state, batch, updates_actor)
     if obstacle := availability.obstacle(default_device()):
         raise availability.refusal(obstacle)
@@ -86,51 +112,75 @@ def masked_update(
         updates_actor: Whether the actor, the temperature and the target networks are updated too.
         is_taken: If false, the update is masked out and the state does not change.
     """
-    batch = in_network_units(config, state.units, batch)
+    if config.update is None:
+        state, info = _builtin_update(config, state, batch, updates_actor, is_taken)
+    else:
+        new, info = hooks.update(config, state, batch)
+        state = loops.kept_if(is_taken, new, state)
+    if config.priority_exponent is not None:
+        part = "critic_loss" if config.update is None else "update"
+        _check_info(part, info, "error", batch, needed_by="priority_exponent")
+    if config.after_update is not None:
+        new = hooks.after_update(config, state, normalize(config, state, batch))
+        state = loops.kept_if(is_taken, new, state)
+    return state, info
+
+
+def _builtin_update(
+    config: Config, state: LearnerState, batch: Batch, updates_actor: Predicate, is_taken: Predicate
+) -> tuple[LearnerState, Info]:
+    batch = normalize(config, state, batch)
 
     # The critics' targets move in the critics' own step, but only if the actor is updated too.
-    if isinstance(updates_actor, bool):
-        tau: Scalar | None = config.tau if updates_actor else None
+    if isinstance(updates_actor, bool) or config.tau is None:
+        tau: Scalar | None = None if updates_actor is False else config.tau
     else:
         tau = jnp.where(updates_actor, config.tau, 0)
     with jax.named_scope("critic"):
         loss = functools.partial(critic_loss, config=config, state=state, batch=batch)
-        critic, info = optimization.minimize(
-            config, loss, state.critic, config.critic_lr, tau, is_taken
-        )
+        critic, info = minimize(config, loss, state.critic, config.critic_lr, tau, is_taken)
     state = state.replace(critic=critic)
 
     @jax.named_scope("actor")
-    def update_actor(carry: tuple[Network, Network | None]) -> tuple[Network, Network | None]:
-        actor, temperature = carry
+    def update_actor(carry: _ActorCarry) -> _ActorCarry:
+        actor, temperature, _ = carry
         current = state.replace(actor=actor, temperature=temperature)
         loss = functools.partial(actor_loss, config=config, state=current, batch=batch)
-        actor, info = optimization.minimize(
-            config, loss, actor, config.actor_lr, config.tau, is_taken
-        )
+        actor, info = minimize(config, loss, actor, config.actor_lr, config.tau, is_taken)
         if temperature is not None:
             grad_fn = jax.grad(losses.temperature_loss)
             gradient = grad_fn(temperature.weights, config, current, batch, info["log_prob"])
             updated = optimization.adam_step(temperature, gradient, config.temperature_lr)
             temperature = loops.kept_if(is_taken, updated, temperature)
-        return actor, temperature
+        return actor, temperature, averages.scalars(info)
 
-    actor, temperature = loops.only_if(
-        updates_actor, update_actor, (state.actor, state.temperature)
+    means: dict[str, averages.Mean] = {}
+    if config.actor_loss is not None and not isinstance(updates_actor, bool):
+        # A loop's carry needs the structure of the scalars, even if the actor is not updated.
+        shapes = jax.eval_shape(lambda: actor_loss(state.actor.weights, config, state, batch)[1])
+        means = averages.emptied(jax.eval_shape(averages.scalars, shapes))
+    actor, temperature, means = loops.only_if(
+        updates_actor, update_actor, (state.actor, state.temperature, means)
     )
+    info = info | {averages.ACTOR: means} if means else info
     return state.replace(actor=actor, temperature=temperature), info
 
 
 def init(
-    config: Config, seed: int | PRNGKey, observation_spec: PyTree, action_spec: BoundedArraySpec
+    config: Config,
+    seed: int | PRNGKey,
+    observation_spec: PyTree,
+    action_spec: BoundedArraySpec,
+    pretrained: Pretrained | None = None,
 ) -> LearnerState:
-    """Initialises the networks, their optimisers and the normalisation statistics.
+    """Initialises the networks, their optimisers, the normalisation statistics and `extra`.
 
     Args:
         config: The configuration.
         seed: An integer or a PRNG key.
         observation_spec: A spec or a pytree of specs. `specs_of(env)` returns it and the next.
         action_spec: The action's shape and bounds.
+        pretrained: What `train` makes of its argument `init`.
     """
     actions, observations = Packing.of_action(action_spec), Packing.of_observation(observation_spec)
     config.as_arrays()  # Raises if a hyperparameter is invalid.
@@ -141,30 +191,57 @@ def init(
         rewards=RunningStatistics.empty(()) if scales_rewards else None,
         extremes=Extremes.empty(observations.size) if scales_obs or scales_rewards else None,
     )
-    actor_key, critic_key = jax.random.split(keys.key_of(seed))
-    obs, action = (jnp.zeros((1, space.size), jnp.float32) for space in (observations, actions))
-    actor_observations = observations.for_actor(config.actor_observation)
-    actor_obs = observations.select(obs, actor_observations)
-    actor = models.actor_module(config, actions).init(actor_key, actor_obs)
-    critic = Critics.of(config).init(critic_key, obs, action)
-    first_critic = critic[0] if config.critics > 1 else critic
-    for name, weights in [("actor", actor), ("critic", first_critic)]:
-        if set(weights) != {"params"}:
-            raise InputError(f"The {name}'s variables must be 'params' alone, got {list(weights)}.")
-
-    is_stochastic, zero = config.temperature is not None, jnp.float32(0)
+    key, actor_observations = keys.key_of(seed), observations.for_actor(config.actor_observation)
     tracks_returns = config.atoms and config.value_min is None
-    return LearnerState(
-        actor=optimization.init(config, actor, config.actor_lr, has_target=not is_stochastic),
-        critic=optimization.init(config, critic, config.critic_lr),
+    state = LearnerState(
+        **_new_networks(config, key, observations, actor_observations, actions),
         units=units,
-        temperature=Network(zero, None, optax.adam(0.0).init(zero)) if is_stochastic else None,
-        returns=ReturnRange.empty(config.num_envs) if tracks_returns else None,
+        returns=ReturnRange.empty(config.vector_size) if tracks_returns else None,
         observations=observations,
         actor_observations=actor_observations,
         actions=actions,
         architecture=config.architecture,
     )
+    if config.init_state is None:
+        return state if pretrained is None else pretrained.loaded_into(state)
+    if pretrained is None:
+        return hooks.init_state(config, state, key)
+    # The hook sees the pretrained networks, and then a pretrained `extra` replaces its result.
+    return pretrained.loaded_into(hooks.init_state(config, pretrained.loaded_into(state), key))
+
+
+def reset(config: Config, state: LearnerState, key: int | PRNGKey) -> LearnerState:
+    """Returns the state with a new actor, critics and temperature, and new optimisers for them.
+
+    The normalisation statistics and `extra` stay. To reset only the critics, take `.critic` of it.
+    """
+    packings = state.observations, state.actor_observations, state.actions
+    return state.replace(**_new_networks(config, keys.key_of(key), *packings))
+
+
+def _new_networks(
+    config: Config, key: PRNGKey, observations: Packing, seen_by_actor: Packing, actions: Packing
+) -> dict[str, Any]:
+    actor_key, critic_key = jax.random.split(key)
+    obs, action = (jnp.zeros((1, space.size), jnp.float32) for space in (observations, actions))
+    actor_obs = observations.select(obs, seen_by_actor)
+    actor = modules.init(models.actor_module(config, actions), actor_key, actor_obs)
+    critic = Critics.of(config).init(critic_key, obs, action)
+    for name, weights in [("actor", actor), ("critic", critic[0])]:
+        if "params" not in weights:
+            raise InputError(f"The {name} has no 'params' to train, only {list(weights)}.")
+
+    has_targets, temperature = config.tau is not None, None
+    if is_stochastic := config.temperature is not None:
+        zero, count = jnp.float32(0), jnp.int32(0) if callable(config.temperature_lr) else None
+        temperature = Network(zero, None, optax.adam(0.0).init(zero), count)
+    return {
+        "actor": optimization.init(
+            config, actor, config.actor_lr, has_target=has_targets and not is_stochastic
+        ),
+        "critic": optimization.init(config, critic, config.critic_lr, has_targets),
+        "temperature": temperature,
+    }
 
 
 @jax.named_scope("storing")
@@ -183,7 +260,7 @@ def observe(config: Config, state: LearnerState, transitions: Transition) -> Lea
         reward = units.clip_reward(step.reward)
         return (units, returns and returns.update(reward, terminated, config.gamma)), None
 
-    transitions.check(config.num_envs, state.observations.size, state.actions.size)
+    transitions.check(config.vector_size, state.observations.size, state.actions.size)
     add_all = add if transitions.reward.ndim == 1 else functools.partial(jax.lax.scan, add)
     (units, returns), _ = add_all((state.units, state.returns), transitions)
     return state.replace(units=units, returns=returns)
@@ -224,18 +301,24 @@ def behaviour_action(
 def policy(config: Config, state: LearnerState) -> Policy:
     """Returns the current actor as a function from raw observations to actions, without noise."""
     network = models.actor_module(config, state.actions)
+    policy = Policy(network, state.actor_observations, state.actions, *policy_arrays(state))
+    return policy if config.actor is None else policy.versioned()
+
+
+def policy_arrays(state: LearnerState) -> tuple[Params, Units]:
+    """Returns the actor's weights, and the units of what it sees."""
     units = state.units.replace(extremes=None)
     if stats := units.observations:
         select = functools.partial(state.observations.select, subset=state.actor_observations)
         stats = stats.replace(mean=select(stats.mean), variance=select(stats.variance))
         units = units.replace(observations=stats)
-    policy = Policy(network, state.actor_observations, state.actions, state.actor.weights, units)
-    return policy if config.actor is None else policy.versioned()
+    return modules.at_rest(state.actor.weights), units
 
 
 def q_function(config: Config, state: LearnerState) -> QFunction:
     """Returns the mean of the current critics as a function Q(obs, action), in reward units."""
-    fields = state.observations, state.actions, state.critic.weights, state.units
+    weights = tuple(map(modules.at_rest, state.critic.weights))
+    fields = state.observations, state.actions, weights, state.units
     unit = state.units.value_unit(config.reward_scale)
     q = QFunction(Critics.of(config), *fields, unit, models.support(config, state))
     return q if config.critic is None else q.versioned()
@@ -244,10 +327,7 @@ def q_function(config: Config, state: LearnerState) -> QFunction:
 def critic_loss(weights: Params, config: Config, state: LearnerState, batch: Batch) -> LossAndInfo:
     """Evaluates `config.critic_loss`, or else `losses.critic_loss`, and checks its result."""
     loss_fn = config.critic_loss or losses.critic_loss
-    loss, info = _checked_loss("critic_loss", loss_fn(weights, config, state, batch))
-    if config.priority_exponent is not None:
-        _check_info("critic_loss", info, "error", batch, needed_by="priority_exponent")
-    return loss, info
+    return checked_loss("critic_loss", loss_fn(weights, config, state, batch))
 
 
 def actor_loss(weights: Params, config: Config, state: LearnerState, batch: Batch) -> LossAndInfo:
@@ -255,15 +335,19 @@ def actor_loss(weights: Params, config: Config, state: LearnerState, batch: Batc
     if batch.key is not None:  # It must differ from the critic's key, and from any split of that.
         batch = batch._replace(key=jax.random.fold_in(batch.key, np.uint32(2**31)))
     loss_fn = config.actor_loss or losses.actor_loss
-    loss, info = _checked_loss("actor_loss", loss_fn(weights, config, state, batch))
+    loss, info = checked_loss("actor_loss", loss_fn(weights, config, state, batch))
     if config.temperature is not None:
         _check_info("actor_loss", info, "log_prob", batch, needed_by="temperature")
     return loss, info
 
 
 @jax.named_scope("sampling")
-def in_network_units(config: Config, units: Units, batch: Batch) -> Batch:
-    """Normalises a batch's observations, maps its actions to [-1, 1] and scales its rewards."""
+def normalize(config: Config, state: LearnerState, batch: Batch) -> Batch:
+    """Returns a batch in the networks' units, as the losses take it.
+
+    That normalises its observations, maps its actions to [-1, 1] and scales its rewards.
+    """
+    units = state.units
     obs, action = units.normalize_obs(batch.obs), units.bounds.inverse(batch.action)
     reward = units.clip_reward(batch.reward, config.n_step) / units.value_unit(config.reward_scale)
     next_obs = units.normalize_obs(batch.next_obs)
@@ -273,7 +357,7 @@ def in_network_units(config: Config, units: Units, batch: Batch) -> Batch:
 def has_diverged(state: LearnerState) -> Bool[Array, ""]:
     """Whether a weight has blown up, or a statistic or one of Adam's moments is not finite."""
     nets = [net for net in (state.actor, state.critic, state.temperature) if net is not None]
-    weights, _ = ravel_pytree([net.weights for net in nets])
+    weights, _ = ravel_pytree(modules.trainable([net.weights for net in nets]))
     # An optimiser whose squared gradients overflow stops for good, with finite weights.
     squares = [nu for net in nets for _, nu in optax.tree.get_all_with_path(net.optimizer, "nu")]
     others, _ = ravel_pytree((squares, state.units))
@@ -287,17 +371,6 @@ def updates_actor_at(config: Config, step: int | Array | None) -> Predicate:
     if step is None:
         raise InputError("With a policy_delay, `update` needs `step`, the update's number.")
     return jnp.asarray(step) % config.policy_delay == 0
-
-
-def _checked_loss(name: str, result: PyTree) -> LossAndInfo:
-    """A custom loss may leave out the dict."""
-    loss, info = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    if getattr(loss, "shape", None) != () or not isinstance(info, dict):
-        raise InputError(
-            f"{name} must return one number, or that and a dict; "
-            f"got shapes {jax.tree.map(jnp.shape, result)}."
-        )
-    return loss, info
 
 
 def _check_info(name: str, info: Info, key: str, batch: Batch, needed_by: str) -> None:

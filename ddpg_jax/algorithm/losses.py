@@ -9,6 +9,7 @@ the discounted sum of n rewards, and the discount d is gamma^n, or 0 after termi
 """
 
 import functools
+from typing import Any
 
 import chex
 import jax
@@ -17,6 +18,7 @@ from jaxtyping import Array, Float
 
 from ddpg_jax.algorithm import categorical, models
 from ddpg_jax.algorithm.models import LearnerState, Value, choose, outputs, temperature, value
+from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.backends.types import Params
 from ddpg_jax.buffers.transitions import Action, Batch, Obs
 from ddpg_jax.config.config import Config
@@ -27,13 +29,14 @@ __all__ = [
     "choose",
     "critic_loss",
     "critic_target",
+    "next_action",
     "outputs",
     "temperature",
     "value",
 ]
 
 # What a loss reports beside its value, such as each transition's error.
-type Info = dict[str, Array]
+type Info = dict[str, Any]
 type LossAndInfo = tuple[Float[Array, ""], Info]
 
 # Each neighbour of a discrete action costs a pass through the critic.
@@ -49,13 +52,18 @@ def critic_loss(weights: Params, config: Config, state: LearnerState, batch: Bat
         categorical critics:  sum_i cross_entropy(y, Q_i(s, a))    (Barth-Maron et al. 2018)
 
     Each transition is weighted by `batch.weight`, and with prioritised replay by its importance.
+    Without target networks, the critics see (s, a) and (s', a') in one batch, so that batch
+    normalisation treats both alike (Bhatt et al. 2024).
 
     Returns:
         The loss, and a dict whose `error` `[batch]` sets the priorities of prioritised replay. It
         is the absolute TD error or the cross-entropy, averaged over the critics.
     """
-    target = critic_target(config, state, batch)
-    predictions = outputs(config, weights, batch.obs, batch.action)
+    if config.tau is None:
+        predictions, target = _joint_pass(weights, config, state, batch)
+    else:
+        target = critic_target(config, state, batch)
+        predictions = outputs(config, weights, batch.obs, batch.action)
     chex.assert_equal_shape([target, *predictions])
     if config.atoms:
         losses = errors = [-(target * jax.nn.log_softmax(logits)).sum(-1) for logits in predictions]
@@ -70,7 +78,8 @@ def critic_loss(weights: Params, config: Config, state: LearnerState, batch: Bat
 def critic_target(config: Config, state: LearnerState, batch: Batch) -> Float[Array, "batch ..."]:
     """The n-step TD target, y = r + d min_i Q'_i(s', a').
 
-    `config.target_reduction` can replace the minimum. The next action a' is:
+    `config.target_reduction` can replace the minimum. With `tau=None`, the online networks stand
+    in for the target networks. The next action a' is:
 
         DDPG:  pi'(s')                                                  (Lillicrap et al. 2016)
         TD3:   pi'(s') + clipped Gaussian noise                         (Fujimoto et al. 2018)
@@ -80,14 +89,41 @@ def critic_target(config: Config, state: LearnerState, batch: Batch) -> Float[Ar
         The targets, `[batch]`. For categorical critics, the distribution of r + d Z'(s', a')
         projected onto the atoms, `[batch, atoms]`, as in D4PG (Barth-Maron et al. 2018).
     """
+    action, log_prob = next_action(config, state, batch)
+    next_outputs = outputs(config, _target_or_online(state.critic), batch.next_obs, action)
+    return _bootstrapped(config, state, batch, next_outputs, log_prob)
+
+
+def _joint_pass(
+    weights: Params, config: Config, state: LearnerState, batch: Batch
+) -> tuple[list[Array], Float[Array, "batch ..."]]:
+    """Returns each critic's predictions, and the TD target from the same pass."""
+    action, log_prob = next_action(config, state, batch)
+    obs, size = jnp.concatenate([batch.obs, batch.next_obs]), len(batch.obs)
+    both = outputs(config, weights, obs, jnp.concatenate([batch.action, action]))
+    next_outputs = jax.lax.stop_gradient([x[size:] for x in both])
+    return [x[:size] for x in both], _bootstrapped(config, state, batch, next_outputs, log_prob)
+
+
+def _bootstrapped(
+    config: Config,
+    state: LearnerState,
+    batch: Batch,
+    next_outputs: list[Array],
+    log_prob: Value | None,
+) -> Float[Array, "batch ..."]:
+    """The TD target, from the critics' outputs at (s', a')."""
     chex.assert_equal_shape([batch.reward, batch.discount, batch.weight])
-    next_action, log_prob = _next_action(config, state, batch)
     reward, reduction = batch.reward, config.target_reduction
     if log_prob is not None:
         reward = reward + batch.discount * (-temperature(config, state) * log_prob)
-    next_outputs = outputs(config, state.critic.target, batch.next_obs, next_action)
     support = models.support(config, state)
     if support is None:
+        if (shapes := jax.tree.map(jnp.shape, next_outputs[0])) != reward.shape:
+            raise InputError(
+                f"The built-in TD target needs one value for each transition, and this critic "
+                f"gives shape {shapes}. Build yours on `dj.losses.next_action`."
+            )
         return reward + batch.discount * models.reduce_critics(next_outputs, reduction)
 
     probs = [jax.nn.softmax(logits) for logits in next_outputs]
@@ -146,13 +182,14 @@ def temperature_loss(
     return -log_factor * jnp.mean(batch.weight * (log_prob + target))
 
 
-def _next_action(config: Config, state: LearnerState, batch: Batch) -> tuple[Action, Value | None]:
-    """The action a' of the TD target, and a stochastic actor's log pi(a'|s')."""
+def next_action(config: Config, state: LearnerState, batch: Batch) -> tuple[Action, Value | None]:
+    """Returns the action a' of the TD target, and a stochastic actor's log pi(a'|s') or None."""
     if config.temperature is not None:  # SAC has no target actor.
         noise = _noise(batch, _TARGET_NOISE)
         choice = choose(config, state, state.actor.weights, batch.next_obs, noise)
         return choice.action, choice.log_prob
-    target_actor = functools.partial(choose, config, state, state.actor.target, batch.next_obs)
+    weights = _target_or_online(state.actor)
+    target_actor = functools.partial(choose, config, state, weights, batch.next_obs)
     if config.target_noise is None:
         return target_actor().action, None
     # TD3's target policy smoothing. For discrete actions, the noise is on the logits.
@@ -161,6 +198,10 @@ def _next_action(config: Config, state: LearnerState, batch: Batch) -> tuple[Act
     action, limit = target_actor().action, config.target_noise_clip
     noise = jnp.clip(config.target_noise * _noise(batch, _TARGET_NOISE), -limit, limit)
     return state.units.mask_fixed(jnp.clip(action + noise, -1, 1)), None
+
+
+def _target_or_online(network: Network) -> Params:
+    return network.weights if network.target is None else network.target
 
 
 def _q(config: Config, state: LearnerState, obs: Obs, action: Action) -> Value:

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, Self, get_args
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from ddpg_jax.algorithm import categorical, networks
+from ddpg_jax.algorithm import categorical, modules, networks
 from ddpg_jax.algorithm.normalize import Units
 from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.backends.types import Params, PRNGKey, PyTree, Scalar
@@ -38,7 +39,7 @@ class LearnerState(struct.PyTreeNode):
 
     Attributes:
         actor: The actor's weights, target weights and optimiser state.
-        critic: The same for the critics. If there are several, the weights are a tuple.
+        critic: The same for the critics. Their weights are a tuple, with an entry for each.
         units: The action's bounds, and the statistics that scale observations and rewards.
         temperature: For a stochastic actor, the log of a learned factor on `Config.temperature`.
         returns: For categorical critics without a fixed range, the range of returns so far.
@@ -46,6 +47,7 @@ class LearnerState(struct.PyTreeNode):
         actor_observations: The same for the part of an observation that the actor sees.
         actions: How an action is flattened into a vector.
         architecture: `Config.architecture`, kept so that a continued run cannot change it.
+        extra: What `Config.init_state` returned, or None.
     """
 
     actor: Network
@@ -57,6 +59,7 @@ class LearnerState(struct.PyTreeNode):
     actor_observations: Packing = struct.field(pytree_node=False)
     actions: Packing = struct.field(pytree_node=False)
     architecture: str = struct.field(pytree_node=False)
+    extra: PyTree = None
 
 
 class Choice(NamedTuple):
@@ -77,9 +80,11 @@ class Choice(NamedTuple):
 def actor_module(config: Config, actions: Packing) -> Any:
     """Returns the actor's flax module: `config.actor`, or else the built-in one."""
     if config.actor is not None:
-        return config.actor
-    hidden, residual = config.actor_hidden or config.hidden, config.architecture == "residual"
-    return networks.Actor(_actor_output_size(config, actions), hidden, residual)
+        return modules.as_linen(config.actor, action_size=actions.size)
+    hidden, size = config.actor_hidden or config.hidden, _actor_output_size(config, actions)
+    if config.architecture == "batch_norm":
+        return networks.BatchRenormNetwork(size, hidden)
+    return networks.Actor(size, hidden, residual=config.architecture == "residual")
 
 
 def samples_actions(config: Config, actions: Packing) -> bool:
@@ -94,6 +99,8 @@ def choose(
     obs: Float[Array, "*batch obs"],
     noise: Float[Array, "*batch action"] | None = None,
     scale: Scalar = 1.0,
+    *,
+    train: bool | None = None,
 ) -> Choice:
     """Applies the actor with `weights` to normalised observations.
 
@@ -101,17 +108,27 @@ def choose(
     standard normal `noise`, a stochastic actor returns the reparameterised sample
     tanh(mean + std * scale * noise) and its log-density (Haarnoja et al. 2018), and a discrete
     actor returns a Gumbel-softmax sample. A deterministic actor ignores the noise.
+
+    `train` is the module's flag. By default it is true only for the weights that a loss trains.
     """
     actions, units = state.actions, state.units
     obs = state.observations.select(obs, state.actor_observations)
-    output = actor_module(config, actions).apply(weights, obs)
+    output = modules.apply(actor_module(config, actions), weights, obs, train=train)
     _check_output("actor", output, obs, (*obs.shape[:-1], _actor_output_size(config, actions)))
     mean = output[..., : actions.size]
     if noise is None or not samples_actions(config, actions):
         return Choice(greedy(actions, units, output), mean)
     if choices := actions.choices:
         return _gumbel_softmax(config, choices, output, jnp.multiply(scale, _as_gumbel(noise)))
-    epsilon, log_std = scale * noise, jnp.clip(output[..., actions.size :], *_LOG_STD_RANGE)
+    return squashed_gaussian(units, output, scale * noise)
+
+
+def squashed_gaussian(
+    units: Units, output: Float[Array, "*batch outputs"], epsilon: Action
+) -> Choice:
+    """Samples tanh(mean + std * epsilon), from an output of means and then log deviations."""
+    size = epsilon.shape[-1]
+    mean, log_std = output[..., :size], jnp.clip(output[..., size:], *_LOG_STD_RANGE)
     sample = mean + jnp.exp(log_std) * epsilon
     log_prob = -(epsilon**2 + math.log(2 * math.pi)) / 2 - log_std
     log_prob -= TanhBijector().log_abs_det_jacobian(sample)
@@ -158,19 +175,26 @@ def temperature(config: Config, state: LearnerState) -> Float[Array, ""]:
 class Critics:
     """An ensemble of `count` critics that share one flax module.
 
-    Its weights are a tuple with an entry for each critic. A single critic's are not in a tuple.
+    Its weights are a tuple with an entry for each critic.
+
+    Attributes:
+        allows_any_shape: Whether only custom code trains it, so that it may output anything.
     """
 
     module: Any
     count: int
     atoms: int | None
+    allows_any_shape: bool = False
 
     @classmethod
     def of(cls, config: Config) -> Self:
         """Returns the ensemble of `config.critic`, or else of the built-in critic."""
         kind, hidden, atoms = config.architecture, config.hidden, config.atoms
         if config.critic is not None:
-            return cls(config.critic, config.critics, atoms)
+            is_custom = bool(config.update or (config.actor_loss and config.critic_loss))
+            return cls(config.critic, config.critics, atoms, is_custom and not atoms)
+        if kind == "batch_norm":
+            return cls(networks.BatchRenormNetwork(atoms or 1, hidden), config.critics, atoms)
         if kind == "paper":
             return cls(networks.PaperCritic(hidden, atoms), config.critics, atoms)
         module = networks.Critic(hidden, kind == "layer_norm", atoms, residual=kind == "residual")
@@ -178,30 +202,60 @@ class Critics:
 
     def init(self, key: PRNGKey, obs: Obs, action: Action) -> Params:
         """Initialises each critic independently."""
+        init = functools.partial(modules.init, self._linen(action))
         if self.count == 1:
-            return self.module.init(key, obs, action)
+            return (init(key, obs, action),)
         # One draw for all, since each call to the generator is slow to compile.
         keys = jax.random.split(key, self.count)
-        stacked = jax.vmap(lambda key: self.module.init(key, obs, action))(keys)
+        stacked = jax.vmap(lambda key: init(key, obs, action))(keys)
         return tuple(jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(self.count))
 
-    def outputs(self, weights: Params, obs: Obs, action: Action) -> list[Array]:
+    def outputs(
+        self, weights: Params, obs: Obs, action: Action, train: bool | None = None
+    ) -> list[PyTree]:
         """Returns each critic's values `[batch]`, or its logits `[batch, atoms]`."""
+        if not isinstance(weights, tuple | list):
+            raise InputError("Critics' weights are a tuple. For one of them, pass `weights[:1]`.")
         outputs, batch = [], obs.shape[:-1]
-        per_critic = [weights] if self.count == 1 else weights
-        for output in networks.apply_critics(self.module, per_critic, obs, action):
-            if self.atoms is None and jnp.shape(output) == (*batch, 1):
+        for output in networks.apply_critics(self._linen(action), weights, obs, action, train):
+            if self.atoms is None and getattr(output, "shape", None) == (*batch, 1):
                 output = output[..., 0]
-            _check_output("critic", output, obs, (*batch, self.atoms) if self.atoms else batch)
+            if not self.allows_any_shape:
+                _check_output("critic", output, obs, (*batch, self.atoms) if self.atoms else batch)
             outputs.append(output)
         return outputs
 
     def values(
-        self, weights: Params, support: Float[Array, " atoms"] | None, obs: Obs, action: Action
+        self,
+        weights: Params,
+        support: Float[Array, " atoms"] | None,
+        obs: Obs,
+        action: Action,
+        train: bool | None = None,
     ) -> list[Value]:
-        """Returns each critic's Q(obs, action). A categorical critic's is its mean on `support`."""
-        outputs = self.outputs(weights, obs, action)
+        """Returns each critic's Q(obs, action). A categorical critic's is its mean on `support`.
+
+        A critic of another shape, such as one of quantiles, gives the mean of all its outputs.
+        """
+        if not self.has_standard_shape(weights, obs, action):
+            # A row at a time, since any axis of the outputs could be the batch's.
+            return jax.vmap(functools.partial(self._mean_outputs, weights))(obs, action)
+        outputs = self.outputs(weights, obs, action, train)
         return outputs if support is None else [categorical.mean(x, support) for x in outputs]
+
+    def has_standard_shape(self, weights: Params, obs: Obs, action: Action) -> bool:
+        """Whether it outputs values or logits, as the built-in losses need."""
+        if not self.allows_any_shape:
+            return True
+        (output,) = jax.eval_shape(self.outputs, weights[:1], obs, action)
+        return getattr(output, "shape", None) == obs.shape[:-1]
+
+    def _mean_outputs(self, weights: Params, obs: Obs, action: Action) -> list[Value]:
+        outputs = self.outputs(weights, obs[None], action[None], train=False)
+        return [ravel_pytree(output)[0].mean() for output in outputs]
+
+    def _linen(self, action: Action) -> Any:
+        return modules.as_linen(self.module, action_size=action.shape[-1])
 
 
 def support(config: Config, state: LearnerState) -> Float[Array, " atoms"] | None:
@@ -221,17 +275,25 @@ def value(
     obs: Float[Array, "*batch obs"],
     action: Float[Array, "*batch action"],
     reduction: Reduction = "mean",
+    *,
+    train: bool | None = None,
 ) -> Float[Array, "*batch"]:
     """Returns Q(obs, action): the "mean" or "min" of the critics with `weights`, or the "first"."""
     if reduction == "first" and config.critics > 1:  # A fused kernel would compute them all.
         weights = weights[:1]
-    values = Critics.of(config).values(weights, support(config, state), obs, action)
+    values = Critics.of(config).values(weights, support(config, state), obs, action, train)
     return reduce_critics(values, reduction)
 
 
-def outputs(config: Config, weights: Params, obs: Obs, action: Action) -> list[Array]:
-    """Returns a list with each critic's values `[batch]`, or its logits `[batch, atoms]`."""
-    return Critics.of(config).outputs(weights, obs, action)
+def outputs(
+    config: Config, weights: Params, obs: Obs, action: Action, *, train: bool | None = None
+) -> list[PyTree]:
+    """Returns a list with each critic's values `[batch]`, or its logits `[batch, atoms]`.
+
+    If both losses are custom, a custom critic's outputs may have any shape. `train` is the module's
+    flag. By default it is true only for the weights that a loss trains.
+    """
+    return Critics.of(config).outputs(weights, obs, action, train)
 
 
 def reduce_critics(arrays: Sequence[Array], reduction: Reduction) -> Array:
@@ -247,7 +309,8 @@ def reduce_critics(arrays: Sequence[Array], reduction: Reduction) -> Array:
 
 def _check_output(name: str, output: PyTree, obs: Obs, expected: tuple[int, ...]) -> None:
     if getattr(output, "shape", None) != expected:
+        hint = " Other shapes need a custom critic_loss and actor_loss." if name == "critic" else ""
         raise InputError(
             f"For observations of shape {obs.shape}, this configuration's {name} must give one "
-            f"array of shape {expected}; got {jax.tree.map(jnp.shape, output)}."
+            f"array of shape {expected}; got {jax.tree.map(jnp.shape, output)}.{hint}"
         )

@@ -17,11 +17,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ddpg_jax.algorithm.batch_renorm import BatchRenorm
+from ddpg_jax.algorithm.modules import apply, init
 from ddpg_jax.backends.kernels import perceptron
 from ddpg_jax.backends.matmuls import compute_dtype, dense
 from ddpg_jax.backends.types import Params, PyTree
 from ddpg_jax.buffers.transitions import Action, Obs
 from ddpg_jax.errors import InputError
+
+__all__ = ["Actor", "BatchRenormNetwork", "Critic", "PaperCritic", "apply", "init"]
 
 # The paper's range for output layers: actions start central and values near zero.
 _OUTPUT_LIMIT = 3e-3
@@ -106,8 +110,31 @@ class PaperCritic(nn.Module):
         return y if self.atoms else y[..., 0]
 
 
+class BatchRenormNetwork(nn.Module):
+    """CrossQ's actor or critic (Bhatt et al. 2024), of its concatenated inputs.
+
+    It is a multilayer perceptron with batch renormalisation of its input and after each ReLU.
+
+    Attributes:
+        outputs: The number of outputs.
+        hidden: The widths of the hidden layers.
+    """
+
+    outputs: int
+    hidden: Sequence[int] = (256, 256)
+
+    @nn.compact
+    def __call__(self, *inputs: Array, train: bool = False) -> Float[Array, "*batch outputs"]:
+        x = jnp.concatenate(inputs, -1)
+        params = _parameters(self, _chain([x.shape[-1], *self.hidden], self.outputs))
+        for layer in range(1, len(self.hidden) + 1):
+            x = _dense(params, layer, BatchRenorm(name=f"norm{layer}")(x, train), relu=True)
+        last = len(self.hidden) + 1
+        return _output(params, last, BatchRenorm(name=f"norm{last}")(x, train))
+
+
 def apply_critics(
-    critic: nn.Module, weights: Sequence[Params], obs: Obs, action: Action
+    critic: nn.Module, weights: Sequence[Params], obs: Obs, action: Action, train: bool | None
 ) -> list[PyTree]:
     """Applies a critic with each of `weights`. Fused kernels do it all in one launch."""
     if type(critic) is Critic and not critic.residual and len(weights) > 1:
@@ -115,7 +142,7 @@ def apply_critics(
         y = perceptron.apply(_layers, params, (obs, action), critic.layer_norm)
         if y is not None:
             return list(y if critic.atoms else y[..., 0])
-    return [critic.apply(variables, obs, action) for variables in weights]
+    return [apply(critic, variables, obs, action, train=train) for variables in weights]
 
 
 def _check_leading_axes(obs: Obs, action: Action) -> None:

@@ -36,7 +36,7 @@ def uniform(words: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 def white_shape(config: Config, action_size: int) -> tuple[int, ...]:
     """Returns the shape of the white noise that `init` and `step` take."""
-    shape = config.num_envs, action_size
+    shape = config.vector_size, action_size
     return (len(_PINK_CORRELATIONS), *shape) if config.noise == "pink" else shape
 
 
@@ -45,7 +45,7 @@ def init(config: Config, white: WhiteNoise, key: PRNGKey | None) -> PyTree:
     if isinstance(config.noise, str):
         return white
     assert key is not None
-    state = config.noise.init(key, (config.num_envs, white.shape[-1]))
+    state = config.noise.init(key, (config.vector_size, white.shape[-1]))
     # A loop's carry needs the dtypes that a step gives.
     stepped, _ = jax.eval_shape(config.noise.step, key, state, config)
     return jax.tree.map(lambda x, like: jnp.asarray(x).astype(like.dtype), state, stepped)
@@ -74,7 +74,7 @@ def scale(config: Config) -> Scalar:
     """Returns the noise's standard deviation: one number, or `[envs, 1]` if they differ."""
     if config.noise_scale_min is None:
         return config.noise_scale
-    fraction = np.linspace(0, 1, config.num_envs, dtype=np.float32)[:, None]
+    fraction = np.linspace(0, 1, config.vector_size, dtype=np.float32)[:, None]
     return config.noise_scale_min + fraction * (config.noise_scale - config.noise_scale_min)
 
 

@@ -1,7 +1,7 @@
 """A trained actor and critic, as functions in the environment's units."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,12 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, UInt32
 
-from ddpg_jax.algorithm import models
+from ddpg_jax.algorithm import models, modules
 from ddpg_jax.algorithm.normalize import Units
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.fingerprints import Fingerprint, traced, tracing
 from ddpg_jax.backends.matmuls import multiplying_in
-from ddpg_jax.backends.types import Params, PyTree
+from ddpg_jax.backends.types import Params, PRNGKey, PyTree
 from ddpg_jax.buffers.transitions import Action, Obs
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Packing
@@ -44,7 +44,7 @@ class _Trained(struct.PyTreeNode):
 
     def _from_scratch(self, root: UInt32[Array, " 2"], obs: Obs, action: Action) -> PyTree:
         """Applies newly initialised weights, since `weights` may be those of a batch of agents."""
-        return self.network.apply(self.network.init(keys.wrap(root), obs), obs)
+        return modules.apply(self.network, modules.init(self.network, keys.wrap(root), obs), obs)
 
     def _inputs(self, obs: Obs) -> Float[Array, "rows obs"]:
         """Normalises observations into exactly one batch axis, as a custom network may expect."""
@@ -62,28 +62,42 @@ class _Trained(struct.PyTreeNode):
 class Policy(_Trained):
     """A trained actor without exploration noise. It is a pytree, so it works under `jit`."""
 
-    def __call__(self, obs: PyTree) -> Any:
-        """Maps a raw observation, or a batch with any leading axes, to actions within bounds."""
+    def __call__(self, obs: PyTree, key: int | PRNGKey | None = None) -> Any:
+        """Maps a raw observation, or a batch with any leading axes, to actions within bounds.
+
+        Given a key or a seed, a stochastic or discrete actor samples its actions. A deterministic
+        one ignores it.
+        """
         self.check_one_agent()
-        action = self.act(self.observations.pack(obs, batched=True))
+        key = None if key is None else keys.key_of(key)
+        action = self.act(self.observations.pack(obs, batched=True), key)
         (declared,) = self.actions.parts
         is_narrower = declared.choices and action.dtype != declared.dtype
         if is_narrower and not isinstance(action, jax.core.Tracer):
             return np.asarray(action, declared.dtype)[()]  # JAX has no int64 by default.
         return action
 
-    def choose(self, obs: Float[Array, "*batch obs"]) -> Float[Array, "*batch action"]:
-        """Maps flat raw observations to actions in [-1, 1]. A stochastic actor gives tanh(mean)."""
+    def choose(
+        self, obs: Float[Array, "*batch obs"], key: PRNGKey | None = None
+    ) -> Float[Array, "*batch action"]:
+        """Maps flat raw observations to actions in [-1, 1]. It samples only if it has a key."""
         # In float32, so that it acts alike on every device, and exported.
         with multiplying_in("float32"), tracing(self.version):
-            output = self.network.apply(self.weights, self._inputs(obs))
-        action = models.greedy(self.actions, self.units, output)
+            output = modules.apply(self.network, self.weights, self._inputs(obs))
+        shape = len(output), self.actions.size
+        if key is not None and self.actions.choices:
+            output += jax.random.gumbel(key, shape, output.dtype)
+        if key is None or output.shape == shape:
+            action = models.greedy(self.actions, self.units, output)
+        else:
+            noise = jax.random.normal(key, shape, output.dtype)
+            action = models.squashed_gaussian(self.units, output, noise).action
         return action.reshape(*obs.shape[:-1], self.actions.size)
 
     @jax.jit
-    def act(self, obs: Float[Array, "*batch obs"]) -> Array:
+    def act(self, obs: Float[Array, "*batch obs"], key: PRNGKey | None = None) -> Array:
         """Maps flat raw observations to actions of the environment's shape and bounds."""
-        return self.actions.unpack(self.units.bounds.forward(self.choose(obs)))
+        return self.actions.unpack(self.units.bounds.forward(self.choose(obs, key)))
 
 
 class QFunction(_Trained):
@@ -119,3 +133,19 @@ class QFunction(_Trained):
         with tracing(self.version):
             values = self.network.values(self.weights, self.support, self._inputs(obs), action)
         return self.value_unit * jnp.stack(values).mean(0).reshape(obs.shape[:-1])
+
+
+class Trained(NamedTuple):
+    """What is kept of an agent, or of a stack of them.
+
+    Attributes:
+        policy: The last policy.
+        best_policy: The policy of the evaluation with the highest mean return.
+        best_return: That return, or minus infinity if no evaluation had one.
+        q: The last critics, if they are kept.
+    """
+
+    policy: Policy
+    best_policy: Policy
+    best_return: Float[Any, "*members"]
+    q: QFunction | None

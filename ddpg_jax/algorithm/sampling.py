@@ -34,7 +34,7 @@ class Draws(NamedTuple):
         bits: Random integers that pick the rows in uniform sampling.
         uniforms: Numbers that pick the rows in prioritised sampling, one for each tree level.
         noise: The standard normal numbers of `Batch.noise`.
-        key: A key for custom losses and metrics.
+        key: A key for custom parts and for parameter noise.
     """
 
     bits: UInt32[Array, " batch"]
@@ -46,7 +46,7 @@ class Draws(NamedTuple):
 def shapes(config: Config, actions: Packing) -> list[tuple[int, ...]]:
     """Returns the shapes of the three arrays of random uint32 words that `draws` takes."""
     noises = 2 if models.samples_actions(config, actions) else int(config.target_noise is not None)
-    key_words = 2 if config.priority_exponent is not None or _has_custom_code(config) else 0
+    key_words = 2 if config.priority_exponent is not None or _needs_key(config) else 0
     return [(config.batch_size,), (noises, config.batch_size, actions.size), (key_words,)]
 
 
@@ -62,12 +62,17 @@ def draws(config: Config, capacity: int, bits: Array, noise_bits: Array, key_bit
     if config.priority_exponent is not None:
         uniforms = jax.vmap(level_uniforms)(jnp.arange(levels, dtype=jnp.uint32))
     normals = noise.standard_normal(noise_bits) if noise_bits.size else None
-    return Draws(bits, uniforms, normals, keys.wrap(key_bits) if _has_custom_code(config) else None)
+    return Draws(bits, uniforms, normals, keys.wrap(key_bits) if _needs_key(config) else None)
 
 
 @jax.named_scope("sampling")
 def sample(
-    config: Config, replay: Replay, cursor: Cursor, draws: Draws, state: LearnerState | None
+    config: Config,
+    replay: Replay,
+    cursor: Cursor,
+    draws: Draws,
+    state: LearnerState | None,
+    data: Replay | None = None,
 ) -> Batch:
     """Samples a batch of n-step transitions, in the environment's units.
 
@@ -76,6 +81,8 @@ def sample(
     beta is `config.importance_exponent` and the minimum is over the batch.
 
     Given `state`, a window of discrete actions ends before one that its policy would not take.
+
+    Given logged `data`, the batch's first `config.data_share` is drawn uniformly from that.
     """
     importance = is_off_policy = None
     if replay.priorities is None or draws.uniforms is None:
@@ -86,7 +93,29 @@ def sample(
     if state and state.actions.choices:
         is_off_policy = functools.partial(_is_off_policy, config, state)
     batch = replay.windows(cursor, rows, config.n_step, config.gamma, is_off_policy)
-    return batch._replace(rows=rows, importance=importance, noise=draws.noise, key=draws.key)
+    batch = batch._replace(rows=rows, importance=importance)
+    if data is not None:
+        start, whole = draws.bits % jnp.uint32(data.capacity), Cursor(0, data.capacity)
+        logged = data.windows(whole, start, config.n_step, config.gamma, is_off_policy)
+        batch = _mixed(config, logged, batch)
+    return batch._replace(noise=draws.noise, key=draws.key)
+
+
+def _mixed(config: Config, logged: Batch, online: Batch) -> Batch:
+    """Selects from two whole batches, so that the share can be traced."""
+    size = config.batch_size
+    if config.is_offline:
+        return logged._replace(is_logged=jnp.ones(size, bool))
+    assert config.data_share is not None
+    assert online.rows is not None
+    is_logged = jnp.arange(size, dtype=jnp.float32) < jnp.round(config.data_share * size)
+    # A logged transition has no priority. It repeats the last row, to whose priority it is inert.
+    logged = logged._replace(
+        rows=jnp.full_like(online.rows, online.rows[-1]),
+        importance=None if online.importance is None else jnp.ones_like(online.importance),
+    )
+    mixed = jax.tree.map(functools.partial(jax.vmap(jnp.where), is_logged), logged, online)
+    return mixed._replace(is_logged=is_logged)
 
 
 @jax.named_scope("sampling")
@@ -100,6 +129,8 @@ def reprioritize(
     # A dropped row has weight 0. It keeps an ordinary priority, so as not to skew the importances.
     error = jnp.clip(jnp.nan_to_num(abs(info["error"])), *_ERROR_RANGE)
     priority = jnp.where(batch.weight > 0, error, error.mean()) ** config.priority_exponent
+    if batch.is_logged is not None:
+        priority = jnp.where(batch.is_logged, priority[-1], priority)
     return replay.replace(priorities=replay.priorities.update(batch.rows, priority, is_taken))
 
 
@@ -115,5 +146,6 @@ def _is_off_policy(
     return ((greedy > 0) != (action > 0)).any(-1)
 
 
-def _has_custom_code(config: Config) -> bool:
-    return any((config.actor_loss, config.critic_loss, config.metrics))
+def _needs_key(config: Config) -> bool:
+    custom = config.actor_loss, config.critic_loss, config.metrics, config.update
+    return any(custom) or config.after_update is not None or config.parameter_noise is not None

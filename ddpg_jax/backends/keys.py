@@ -91,6 +91,21 @@ def words(key: PRNGKey, *shapes: tuple[int, ...]) -> list[UInt32[Array, "..."]]:
     return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
+def is_key(array: AnyArray) -> bool:
+    """Whether an array holds PRNG keys."""
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def as_data(array: AnyArray) -> AnyArray:
+    """Returns the words of an array of keys, which NumPy can store. Other arrays are unchanged."""
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def from_data(data: AnyArray, like: AnyArray) -> AnyArray:
+    """Inverts `as_data`, for an array of the same kind as `like`."""
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like)) if is_key(like) else data
+
+
 def wrap(words: KeyData) -> PRNGKey:
     """Makes a key from each pair of words on the last axis."""
     return jax.random.wrap_key_data(words, impl=_GENERATOR)

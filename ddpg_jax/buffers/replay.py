@@ -140,6 +140,10 @@ class Replay(struct.PyTreeNode):
         log = self._read(oldest_first.reshape(-1, self.num_envs).T.ravel())
         return log._replace(outcome=log.outcome.astype(jnp.int32))
 
+    def unpacked(self) -> Transition:
+        """Returns every row as it lies, filled or not."""
+        return self._unpack(self.rows)
+
     def newest(self, cursor: Cursor, steps: int) -> Transition:
         """Returns the last vector steps, oldest first, with leading axes `[steps, envs]`."""
         rows = (cursor.row + jnp.arange(-steps * self.num_envs, 0)) % self.capacity
@@ -175,7 +179,10 @@ class Replay(struct.PyTreeNode):
         return (row + steps * self.num_envs) % self.capacity
 
     def _read(self, index: Integer[Array, "*batch"]) -> Transition:
-        rows, size = self.rows.at[index].get(mode="promise_in_bounds"), self.obs_size
+        return self._unpack(self.rows.at[index].get(mode="promise_in_bounds"))
+
+    def _unpack(self, rows: Float[Array, "*batch width"]) -> Transition:
+        size = self.obs_size
         return Transition(
             obs=rows[..., :size],
             action=rows[..., size : -size - 2],

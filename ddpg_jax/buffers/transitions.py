@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Real, Shaped, UInt32
+from jaxtyping import Array, Bool, Float, Int, Real, Shaped, UInt32
 from numpy.typing import ArrayLike
 
 from ddpg_jax.backends.types import PRNGKey, PyTree, Scalar
@@ -158,6 +158,9 @@ class Batch(NamedTuple):
         noise: Standard normal numbers: `[0]` for the target's action and `[1]` for the actor's.
         key: A PRNG key for custom losses and metrics.
         steps: The run's environment steps so far, for custom losses and metrics.
+        update_number: The number of this update, for custom parts. It counts from the start of the
+            run, as if the warm-up had made updates too.
+        is_logged: With logged data, whether each transition came from it.
     """
 
     obs: Float[Array, "batch obs"]
@@ -171,3 +174,5 @@ class Batch(NamedTuple):
     noise: Float[Array, "draws batch action"] | None = None
     key: PRNGKey | None = None
     steps: Scalar | None = None
+    update_number: Int[Array, ""] | None = None
+    is_logged: Bool[Array, " batch"] | None = None

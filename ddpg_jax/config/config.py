@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import traceback
 from collections.abc import Iterator
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,12 @@ from flax import struct
 
 from ddpg_jax.backends.types import Predicate, Scalar
 from ddpg_jax.config import fields, parts
+from ddpg_jax.config.extra import Extra
 from ddpg_jax.config.parts import NoiseProcess, Part
 from ddpg_jax.config.presets import preset_settings
 from ddpg_jax.errors import InputError, unknown_name
-from ddpg_jax.spaces.specs import as_array
 
-Architecture = Literal["layer_norm", "plain", "paper", "residual"]
+Architecture = Literal["layer_norm", "plain", "paper", "residual", "batch_norm"]
 Reduction = Literal["min", "mean", "first"]
 Noise = Literal["gaussian", "pink"]
 Precision = Literal["default", "float32", "bfloat16"]
@@ -36,8 +37,8 @@ class Config(struct.PyTreeNode):
 
     steps: int = fields.count(30_000, most=2**60)
     """Environment steps in all, rounded up to a whole vector step."""
-    num_envs: int = fields.count(8)
-    """Environments that one agent steps side by side."""
+    num_envs: int = fields.count(8, least=0)
+    """Environments that one agent steps side by side. 0: learn offline, from logged data alone."""
     updates_per_step: float = fields.ratio(1)
     """Updates after each vector step. 0.25 is one after every fourth."""
     warmup_steps: int | None = fields.count(None, least=0, most=2**60)
@@ -51,7 +52,8 @@ class Config(struct.PyTreeNode):
     hidden: tuple[int, ...] = fields.widths((64, 64))
     """Widths of the hidden layers, or of the residual blocks."""
     architecture: Architecture = fields.choice("layer_norm", get_args(Architecture))
-    """layer_norm: LayerNorm in the critic. plain: none. paper: DDPG's. residual: SimBa's."""
+    """layer_norm: LayerNorm in the critic. plain: none. paper: DDPG's. residual: SimBa's.
+    batch_norm: CrossQ's."""
     normalize_observations: bool = fields.choice(True, (False, True))
     """Standardise observations by their running mean and standard deviation."""
     evals: int = fields.count(10, most=100_000)
@@ -59,12 +61,13 @@ class Config(struct.PyTreeNode):
     eval_episodes: int = fields.count(16)
     """Fresh episodes, without noise, in each evaluation."""
 
-    actor_lr: float = fields.number(2e-3)
+    actor_lr: float = fields.learning_rate(2e-3)
     """The actor's learning rate."""
-    critic_lr: float = fields.number(2e-3)
+    critic_lr: float = fields.learning_rate(2e-3)
     """The critics' learning rate."""
-    tau: float = fields.number(0.05, most=1)
-    """The Polyak coefficient: target = tau * weights + (1 - tau) * target, at each actor update."""
+    tau: float | None = fields.number(0.05, most=1, optional=True)
+    """The Polyak coefficient: target = tau * weights + (1 - tau) * target, at each actor update.
+    None: no target networks, as in CrossQ."""
     gamma: float = fields.number(0.99, most=1)
     """The discount factor."""
     noise_scale: float = fields.number(0.5)
@@ -77,7 +80,7 @@ class Config(struct.PyTreeNode):
     """Weight on the actor's squared output before tanh. None: no penalty."""
     env_params: dict[str, Any] = fields.named_numbers()
     """Overrides of the environment's parameters, by name."""
-    extra: dict[str, Any] = fields.named_numbers()
+    extra: dict[str, Any] = fields.extra()
     """Named hyperparameters for custom losses and other custom parts to read."""
 
     # Run folders made before a field existed lack it, so its default must leave the part off.
@@ -109,7 +112,7 @@ class Config(struct.PyTreeNode):
 
     temperature: float | None = fields.number(None)
     """The initial entropy weight (alpha) of a stochastic actor. None: a deterministic actor."""
-    temperature_lr: float = fields.number(3e-4)
+    temperature_lr: float = fields.learning_rate(3e-4)
     """The temperature's learning rate."""
     target_entropy: float = fields.number(-1.0, least=-math.inf, most=math.log(2))
     """The temperature's target entropy, for each action dimension on [-1, 1]."""
@@ -129,6 +132,12 @@ class Config(struct.PyTreeNode):
     """Environment steps over which the noise decays. None: it does not."""
     noise_decay_to: float = fields.number(0.1)
     """The fraction of the noise that is left after its decay."""
+    parameter_noise: float | None = fields.number(None)
+    """Explore by perturbing the actor's weights, so far that its actions on [-1, 1] move by this
+    much. It replaces the noise on the actions. None: off."""
+
+    data_share: float | None = fields.number(None, most=1)
+    """The fraction of each batch that comes from logged data. None: none, or all if offline."""
 
     lr_decay_steps: float | None = fields.number(None)
     """Environment steps over which actor_lr and critic_lr decay. None: they do not."""
@@ -138,6 +147,8 @@ class Config(struct.PyTreeNode):
     """The shape of the decay of the noise and of the learning rates."""
     gradient_clip: float | None = fields.number(None)
     """The largest norm of the actor's gradient, and of the critics'. None: no limit."""
+    adam_beta1: float | None = fields.number(None, most=0.9999)
+    """The decay of Adam's first moment, for the actor and the critics. None: 0.9."""
     weight_decay: float | None = fields.number(None)
     """Decay of every weight per unit of learning rate, as in AdamW. None: no decay."""
     precision: Precision = fields.choice("default", get_args(Precision))
@@ -152,6 +163,9 @@ class Config(struct.PyTreeNode):
     actor_loss: Part | None = fields.part(parts.FUNCTION)
     critic_loss: Part | None = fields.part(parts.FUNCTION)
     metrics: Part | None = fields.part(parts.FUNCTION)
+    init_state: Part | None = fields.part(parts.FUNCTION)
+    after_update: Part | None = fields.part(parts.FUNCTION)
+    update: Part | None = fields.part(parts.FUNCTION)
 
     def __new__(cls, *_: object, **settings: object) -> Self:
         # An unknown name gets a suggestion here, before `__init__` would raise a TypeError.
@@ -178,17 +192,35 @@ class Config(struct.PyTreeNode):
         """Returns the fields that hold custom code, by name."""
         return {name: x for name in _PARTS if parts.is_part(x := getattr(self, name))}
 
+    @property
+    def is_offline(self) -> bool:
+        """Whether it learns from logged data alone."""
+        return self.num_envs == 0
+
+    @property
+    def vector_size(self) -> int:
+        """The steps that one vector step counts for: `num_envs`, or 1 if it is offline."""
+        return max(self.num_envs, 1)
+
+    @property
+    def uses_data(self) -> bool:
+        """Whether its batches hold logged transitions."""
+        return self.is_offline or self.data_share is not None
+
     def ignored(self) -> dict[str, str]:
         """Maps each field that no built-in part reads here to what it needs to have an effect."""
         builtin_actor, builtin_critic = self.actor is None, self.critic is None
         reads_hidden = builtin_critic or (builtin_actor and not self.actor_hidden)
-        reads_architecture = builtin_critic or (builtin_actor and self.architecture == "residual")
+        shapes_actor = self.architecture in ("residual", "batch_norm")
+        reads_architecture = builtin_critic or (builtin_actor and shapes_actor)
         # For each requirement: whether it is met, and the fields that have it. The last one wins.
         needs = {
             "critics above 1": (self.critics > 1, ["target_reduction", "actor_reduction"]),
             "Gaussian noise": (self.noise == "gaussian", ["noise_correlation"]),
             "a decay": ((self.lr_decay_steps, self.noise_decay_steps) != (None, None), ["decay"]),
             **{name: (getattr(self, name) is not None, names) for name, names in _SWITCHES.items()},
+            "parameter_noise=None": (self.parameter_noise is None, _ACTION_NOISE),
+            "num_envs above 0": (not self.is_offline, _ONLINE),
             "a custom part that reads it": (False, ["extra", *(f"extra.{x}" for x in self.extra)]),
             "a built-in network": (reads_hidden, ["hidden"]),
             "the built-in actor": (builtin_actor, ["actor_hidden"]),
@@ -229,7 +261,7 @@ class Config(struct.PyTreeNode):
         if self.lr_decay_steps is not None:
             changes |= decayed(["actor_lr", "critic_lr"], self.lr_decay_steps, self.lr_decay_to)
         if self.noise_decay_steps is not None:
-            scales = ["noise_scale", "noise_scale_min"]
+            scales = ["noise_scale", "noise_scale_min", "parameter_noise"]
             changes |= decayed(scales, self.noise_decay_steps, self.noise_decay_to)
         if self.priority_exponent is not None:
             left = (1 - self.importance_exponent) * (1 - progress(self.importance_steps))
@@ -244,18 +276,15 @@ class Config(struct.PyTreeNode):
         for name, part in self.own_parts().items():
             if isinstance(part, parts.Missing):
                 raise part.error(name)
-        extra, changes = {name: _extra(name, value) for name, value in self.extra.items()}, {}
-        for name, limits in _NUMBERS.items():
-            value = getattr(self, name)
-            if value is None and limits["optional"]:
-                continue
+        changes: dict[str, Any] = {"extra": cast(Extra, self.extra).as_arrays()}
+        for name, value in self._numbers().items():
             if not fields.is_numeric(value) or np.ndim(value):
                 raise InputError(
                     f"{name} must be one number, got {value!r}. For several, use `sweep` or `vmap`."
                 )
             array = value if isinstance(value, jax.Array) else np.asarray(value)
             changes[name] = array.astype(np.float32)
-        config = self.replace(extra=extra, **changes)
+        config = self.replace(**changes)
         # Not refused on construction, because `jax.tree.map` is often used to make zeros.
         for message, holds in config._strict_limits().items():
             if not isinstance(holds, jax.core.Tracer) and not holds:
@@ -265,22 +294,29 @@ class Config(struct.PyTreeNode):
     def in_range(self) -> jax.Array:
         """Whether every number is in its range. It checks the traced values, which cannot raise."""
         checks = [*self._strict_limits().values()]
-        for name, limits in _NUMBERS.items():
-            if getattr(self, name) is not None:
-                checks.append(fields.within(getattr(self, name), limits))
+        checks += [fields.within(x, _NUMBERS[name]) for name, x in self._numbers().items()]
         checks += [~jnp.isnan(x).any() for x in jax.tree.leaves((self.env_params, self.extra))]
         checks += [jnp.all(low <= high) for low, high in self.env_ranges.values()]
         return jnp.stack(checks).all()
+
+    def _numbers(self) -> dict[str, Any]:
+        """Returns the traced numbers by name, but for those that are off or are schedules."""
+        numbers = {name: x for name in _NUMBERS if not parts.is_part(x := getattr(self, name))}
+        return {k: x for k, x in numbers.items() if x is not None or not _NUMBERS[k]["optional"]}
 
     def _strict_limits(self) -> dict[str, Predicate]:
         """Maps an error message to whether the limit that it states holds."""
         limits = {
             f"{name} must be above 0, or None to switch it off; got 0.": getattr(self, name) > 0
-            for name in ("reward_scale", "gradient_clip", "temperature")
+            for name in ("reward_scale", "gradient_clip", "temperature", "parameter_noise")
             if getattr(self, name) is not None
         }
         if self.value_min is not None and self.value_max is not None:
             limits["value_min must be below value_max."] = self.value_min < self.value_max
+        if self.is_offline and self.data_share is not None:
+            limits["With num_envs=0, data_share must be 1: there is no other data."] = (
+                self.data_share == 1
+            )
         return limits
 
     def _conflicts(self) -> Iterator[str]:
@@ -308,6 +344,11 @@ class Config(struct.PyTreeNode):
             )
         if self.noise_scale_min is not None and self.num_envs == 1:
             yield "noise_scale_min spreads scales over environments, so it needs num_envs above 1."
+        if self.is_offline and self.priority_exponent is not None:
+            yield "Logged data is sampled uniformly, so num_envs=0 needs priority_exponent=None."
+        for name in ("actor_lr", "critic_lr"):
+            if parts.is_part(getattr(self, name)) and self.lr_decay_steps is not None:
+                yield f"{name} is a schedule, and lr_decay_steps is another. Keep one of them."
 
 
 def _having(key: str) -> dict[str, Any]:
@@ -327,8 +368,19 @@ _SWITCHES = {
 _REPLACED = {
     "actor_loss": ["saturation_penalty", "actor_reduction"],
     "critic_loss": ["target_noise", "target_noise_clip", "target_reduction"],
-    "optimizer": ["actor_lr", "critic_lr"],
+    "optimizer": ["actor_lr", "critic_lr", "adam_beta1"],
 }
+_REPLACED["update"] = [
+    *("tau", "policy_delay", "temperature_lr", "target_entropy", "gradient_clip", "weight_decay"),
+    *itertools.chain(*_REPLACED.values()),
+]
+# The fields that only matter to exploration by noise on the actions, and to collecting at all.
+_ACTION_NOISE = ["noise_scale", "noise_scale_min"]
+_ONLINE = [
+    *_ACTION_NOISE,
+    *("noise", "noise_correlation", "noise_decay_steps", "noise_decay_to", "parameter_noise"),
+    *("warmup_steps", "buffer_size"),
+]
 _NUMBERS, _PARTS = _having("number"), _having("part")
 TRACED_FIELDS = [*_NUMBERS, *_having("named")]
 
@@ -345,10 +397,3 @@ def or_default(config: object) -> Config:
     if config is not None and not isinstance(config, Config):
         raise InputError(f"config must be a `ddpg_jax.Config`, got {config!r}.")
     return Config() if config is None else config
-
-
-def _extra(name: str, value: object) -> np.ndarray | jax.Array:
-    array = as_array(value)
-    if array.dtype.kind not in "biuf" or (isinstance(array, np.ndarray) and np.isnan(array).any()):
-        raise InputError(f"extra.{name} must be a number, got {value!r}.")
-    return array.astype(np.float32)

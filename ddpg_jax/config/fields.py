@@ -15,6 +15,7 @@ from flax import struct
 
 from ddpg_jax.backends.types import PyTree, Scalar
 from ddpg_jax.config import parts
+from ddpg_jax.config.extra import Extra
 from ddpg_jax.errors import InputError, unknown_name
 
 # `updates_per_step` may be a fraction with a denominator up to this.
@@ -63,6 +64,17 @@ def number[T](default: T, most: float = math.inf, least: float = 0, optional: bo
     return struct.field(default=default, metadata=limits)
 
 
+def learning_rate(default: float) -> Any:
+    """Declares a traced number, for which an optax schedule may stand."""
+    limits = {"number": (0, math.inf), "optional": False, "part": parts.FUNCTION}
+    return struct.field(default=default, metadata=limits)
+
+
+def extra() -> Any:
+    """Declares a dict of traced numbers and static values."""
+    return struct.field(default_factory=Extra, hash=False, metadata={"named": True, "extra": True})
+
+
 def named_numbers() -> dict[str, Any]:
     """Declares a dict of traced numbers."""
     return struct.field(default_factory=dict, hash=False, metadata={"named": True})
@@ -72,6 +84,8 @@ def checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
     """Returns a field's value in its canonical type, or raises `InputError`."""
     if value is None and limits.get("optional"):
         return None
+    if "number" in limits and "part" in limits and callable(value):
+        return parts.RateSchedule.of(parts.checked(name, value, limits["part"]))
     if "number" in limits:
         return _number(name, value, limits)
     if "count" in limits:
@@ -89,6 +103,8 @@ def checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
     if "named" in limits:
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
             raise InputError(f"{name} must be a dict such as {{'g': 9.8}}, got {value!r}.")
+        if "extra" in limits:
+            return Extra(_built_in(value), value.static if isinstance(value, Extra) else ())
         return _built_in(value)
     if "part" in limits and not ("choices" in limits and isinstance(value, str)):
         return parts.checked(name, value, limits["part"])

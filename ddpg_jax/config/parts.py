@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, Self
 
 import flax.linen as nn
 import jax
@@ -36,7 +37,10 @@ class Kind(NamedTuple):
     methods: tuple[str, ...]
 
 
-MODULE = Kind("an instance of a flax module", ("init", "apply"))
+MODULE = Kind(
+    "an instance of a linen module, or a class or function that makes an NNX module from `rngs`",
+    ("init", "apply"),
+)
 OPTIMIZER = Kind("a function from a learning rate to an optimiser, like optax.sgd", ("__call__",))
 FUNCTION = Kind("a function", ("__call__",))
 NOISE = Kind("'gaussian', 'pink' or an object with `init` and `step` methods", ("init", "step"))
@@ -56,6 +60,22 @@ class Missing:
         )
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class RateSchedule:
+    """An optax schedule in the place of a learning rate. As a pytree it has no leaves."""
+
+    function: Callable[[Any], Any]
+
+    @classmethod
+    def of(cls, schedule: Any) -> Self:
+        """Wraps a schedule, unless it is wrapped already."""
+        return schedule if isinstance(schedule, cls) else cls(schedule)
+
+    def __call__(self, count: Any) -> Any:
+        return self.function(count)
+
+
 def checked(field: str, value: object, kind: Kind) -> object:
     """Returns `value` if it is a hashable part of this kind, or raises `InputError`."""
     if isinstance(value, Missing):
@@ -63,8 +83,15 @@ def checked(field: str, value: object, kind: Kind) -> object:
     # Named tuples of different classes compare equal, and would share a program.
     if isinstance(value, tuple):
         raise InputError(f"{field} must be {kind.description}; got {value!r}. A tuple will not do.")
+    if kind is MODULE and _is_nnx_instance(value):
+        raise InputError(
+            f"{field} is an NNX module that already has its weights, but each seed and each critic "
+            f"needs its own. Pass a function that makes it, such as "
+            f"`lambda rngs: {type(value).__name__}(..., rngs=rngs)`."
+        )
     is_class = isinstance(value, type) and kind.methods != FUNCTION.methods
-    if is_class or not all(hasattr(value, method) for method in kind.methods):
+    has_methods = not is_class and all(hasattr(value, method) for method in kind.methods)
+    if not has_methods and not (kind is MODULE and makes_nnx_module(value)):
         raise InputError(f"{field} must be {kind.description}; got {value!r}.")
     try:
         hash(value)
@@ -74,6 +101,23 @@ def checked(field: str, value: object, kind: Kind) -> object:
             f"Use tuples for lists, and frozen dataclasses."
         ) from None
     return value
+
+
+def makes_nnx_module(part: Any) -> bool:
+    """Whether a custom network is a class or a function that makes an NNX module."""
+    return callable(part) and not hasattr(part, "apply") and "rngs" in parameters_of(part)
+
+
+def parameters_of(function: Any) -> frozenset[str]:
+    """Returns the names of the parameters of a function, or of a class's constructor."""
+    function = function.__init__ if inspect.isclass(function) else function
+    return frozenset(inspect.signature(function).parameters)
+
+
+def _is_nnx_instance(value: object) -> bool:
+    """Asks without importing NNX, which is slow."""
+    kinds = () if inspect.isclass(value) else type(value).__mro__
+    return any(kind.__module__.startswith("flax.nnx") for kind in kinds)
 
 
 def is_part(value: object) -> bool:
@@ -88,6 +132,8 @@ def name_of(part: object) -> str:
     """
     if isinstance(part, Missing):
         return part.name
+    if isinstance(part, RateSchedule):
+        return _schedule_name(part.function)
     if isinstance(part, functools.partial):
         return _call(name_of(part.func), part.args, part.keywords)
     if isinstance(part, tuple | list):
@@ -112,6 +158,17 @@ def name_of(part: object) -> str:
         return part.__name__
     attributes = getattr(part, "__dict__", {})
     return _call(type(part).__name__, (), {k: v for k, v in attributes.items() if _is_plain(v)})
+
+
+def _schedule_name(schedule: object) -> str:
+    """optax names every schedule `schedule`, so this names the functions that made them."""
+    if isinstance(schedule, list | tuple):
+        return f"[{', '.join(map(_schedule_name, schedule))}]"
+    if not inspect.isfunction(schedule) or not schedule.__module__.startswith("optax."):
+        return name_of(schedule)
+    cells = inspect.getclosurevars(schedule).nonlocals
+    words = [f"{name}={_schedule_name(value)}" for name, value in cells.items()]
+    return f"{schedule.__qualname__.partition('.')[0]}({', '.join(words)})"
 
 
 def _is_plain(value: object) -> bool:

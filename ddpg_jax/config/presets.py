@@ -71,6 +71,19 @@ _SAC = {
     "noise_scale": 1.0,
 }
 
+# CrossQ (Bhatt et al. 2024): SAC with batch renormalisation in the place of target networks.
+_CROSSQ = {
+    "architecture": "batch_norm",
+    "hidden": (2048, 2048),
+    "actor_hidden": (256, 256),
+    "tau": None,
+    "policy_delay": 3,
+    "actor_lr": 1e-3,
+    "critic_lr": 1e-3,
+    "temperature_lr": 1e-3,
+    "adam_beta1": 0.5,
+}
+
 # The default, with SimBa's residual networks (Lee et al. 2025), AdamW and a categorical critic.
 _LARGE = {
     "architecture": "residual",
@@ -92,6 +105,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "td3": _PLAIN | _TD3,
     "d4pg": _PLAIN | _D4PG,
     "sac": _PLAIN | _SAC,
+    "crossq": _PLAIN | _SAC | _CROSSQ,
     "large": _LARGE,
 }
 

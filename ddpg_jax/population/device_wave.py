@@ -17,12 +17,11 @@ from jaxtyping import Array, UInt32
 from ddpg_jax.agent import agent, evaluation, loop
 from ddpg_jax.agent.agent import AgentState
 from ddpg_jax.agent.evaluation import Evaluation
+from ddpg_jax.agent.prior import Prior
 from ddpg_jax.agent.schedule import LONGEST_SPAN, Schedule, Span
-from ddpg_jax.algorithm import learner
-from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.backends import programs, signals
 from ddpg_jax.backends.types import Jitted, PyTree
-from ddpg_jax.config.config import Config
+from ddpg_jax.buffers.replay import Replay
 from ddpg_jax.envs import StaticEnv
 from ddpg_jax.population.placement import Placement
 from ddpg_jax.population.snapshot import History, Snapshot
@@ -33,6 +32,8 @@ _MAX_INTERVALS = 16
 
 # A row holds the six numbers of `Schedule.row`, then whether an evaluation follows.
 type _Intervals = UInt32[Array, "rows 7"]
+# What all members of a call share: those, and any logged data.
+type _Shared = tuple[_Intervals, Replay | None]
 
 
 class Programs(NamedTuple):
@@ -77,22 +78,17 @@ class ChunkPlanner:
 class DevicePopulation(Population):
     """A population whose environment is a JAX function, inside the training program."""
 
-    def __init__(
-        self, env: StaticEnv, schedule: Schedule, example: Member, placement: Placement
-    ) -> None:
-        super().__init__(env, schedule, example, placement)
-        with programs.shaped_for(placement.devices[0].platform):
-            self.planner = ChunkPlanner(loop.gpu_block_length(env, example.config))
-
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "DeviceWave":
         return DeviceWave(self, members, start)
 
     def _compile(self, members: Member) -> Programs:
-        env, schedule = self.env, self.schedule
-        jitted = _jitted(self.placement, self.example.program_key(env, schedule))
+        env, schedule, example, prior = self.env, self.schedule, self.example, self.prior
+        with programs.shaped_for(self.placement.devices[0].platform):
+            self.planner = ChunkPlanner(loop.gpu_block_length(env, example.config))
+        jitted = _jitted(self.placement, example.program_key(env, schedule, prior))
         with ThreadPoolExecutor(1) as pool:  # Tracing `run` would leave a core idle.
-            init = pool.submit(jitted.init.lower(env, schedule.capacity, members).compile)
-            run = traced_run(env, schedule, self.example, self.placement).lower().compile()
+            init = pool.submit(jitted.init.lower(env, schedule.capacity, members, prior).compile)
+            run = traced_run(env, schedule, example, self.placement, prior).lower().compile()
         return Programs(init.result(), run)
 
 
@@ -124,18 +120,26 @@ class DeviceWave(Wave):
 
     def _run(self, stops: Sequence[int], end: int) -> Evaluation:
         intervals = interval_table(self._schedule, self.step, stops, end)
-        self.state, evaluations = self._programs.run(self._members, self.state, intervals)
+        shared = intervals, self.population.prior.data
+        self.state, evaluations = self._programs.run(self._members, self.state, shared)
         self.state.dropped.low.block_until_ready()
         self.step = end
         return evaluations
 
 
-def traced_run(env: StaticEnv, schedule: Schedule, example: Member, placement: Placement) -> Traced:
+def traced_run(
+    env: StaticEnv,
+    schedule: Schedule,
+    example: Member,
+    placement: Placement,
+    prior: Prior | None = None,
+) -> Traced:
     """Traces the training program from shapes alone, so it can be lowered for absent devices."""
-    state = agent.init.eval_shape(env, schedule.capacity, *example)
-    run = _jitted(placement, example.program_key(env, schedule)).run
+    prior = prior or Prior()
+    state = agent.init.eval_shape(env, schedule.capacity, *example, prior)
+    run = _jitted(placement, example.program_key(env, schedule, prior)).run
     members, state = placement.wave_shapes((example, state))
-    return run.trace(env, members, state, interval_table(schedule, 0, [], 0))
+    return run.trace(env, members, state, (interval_table(schedule, 0, [], 0), prior.data))
 
 
 def interval_table(
@@ -156,15 +160,15 @@ def interval_table(
 def _jitted(placement: Placement, _key: Hashable) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
 
-    def run(env: StaticEnv, members: Member, state: AgentState, intervals: _Intervals) -> PyTree:
+    def run(env: StaticEnv, members: Member, state: AgentState, shared: _Shared) -> PyTree:
         run_all = placement.map_members(functools.partial(run_intervals, env))
-        return run_all((members, state), intervals)
+        return run_all((members, state), shared)
 
     return Programs(jit_init(placement), placement.jit(run, static_argnums=0, donate_argnums=2))
 
 
 def run_intervals(
-    env: StaticEnv, inputs: tuple[Member, AgentState], intervals: _Intervals
+    env: StaticEnv, inputs: tuple[Member, AgentState], shared: _Shared
 ) -> tuple[AgentState, Evaluation]:
     """Trains one member through a chunk, evaluating after the intervals that ask for it.
 
@@ -173,19 +177,23 @@ def run_intervals(
     Returns:
         The new state, and the evaluations along an axis of `_MAX_INTERVALS`, padded with zeros.
     """
-    (config, root), state = inputs
+    ((config, root), state), (intervals, data) = inputs, shared
     evaluate = jax.jit(functools.partial(evaluation.evaluate, env, config, root))
-    shapes = evaluate.eval_shape(state, Span.of(intervals[0]))
+    shapes = evaluate.eval_shape(state, Span.of(intervals[0]), data)
 
     def interval(i: Array, carry: tuple[AgentState, Evaluation]) -> tuple[AgentState, Evaluation]:
         state, evaluations = carry
-        state = loop.advance(env, config, root, state, Span.of(intervals[i]))
+        state = loop.advance(env, config, root, state, Span.of(intervals[i]), data)
 
-        def with_evaluation() -> Evaluation:
-            new = evaluate(state, Span.of(intervals[i + 1]))
-            return jax.tree.map(lambda column, x: column.at[i].set(x), evaluations, new)
+        def with_evaluation() -> PyTree:
+            new = evaluate(state, Span.of(intervals[i + 1]), data)
+            columns = jax.tree.map(lambda column, x: column.at[i].set(x), evaluations, new)
+            return columns, *state.evaluated(new.mean_return)
 
-        return state, jax.lax.cond(intervals[i, 6] > 0, with_evaluation, lambda: evaluations)
+        evaluations, averages, best = jax.lax.cond(
+            intervals[i, 6] > 0, with_evaluation, lambda: (evaluations, state.averages, state.best)
+        )
+        return state.replace(averages=averages, best=best), evaluations
 
     blank = jax.tree.map(lambda x: jnp.zeros(_MAX_INTERVALS, x.dtype), shapes)
     count = (intervals[:, 4] > 0).sum(dtype=jnp.int32)
@@ -205,16 +213,17 @@ class SingleAgent:
         schedule: Schedule,
         member: Member,
         placement: Placement,
+        prior: Prior,
         start: AgentState | None,
     ) -> None:
-        self._env, self._schedule, self._member = env, schedule, member
-        key = member.program_key(env, schedule)
+        self._env, self._schedule, self._member, self._data = env, schedule, member, prior.data
+        key = member.program_key(env, schedule, prior)
         block = loop.gpu_block_length(env, member.config)
         init, self._program, self._planner = _jitted_alone(placement, block, key)
         self._evaluated: list[tuple[Sequence[int], Evaluation]] = []
         self._waiter, self.step = ThreadPoolExecutor(1), schedule.first
         if start is None:
-            self.state: AgentState = init(env, schedule.capacity, member)
+            self.state: AgentState = init(env, schedule.capacity, member, prior)
         else:  # Each chunk donates its state, and this one is the user's.
             self.state = jax.device_put(start, may_alias=False)
         self._run([], self.step)  # Compile here, where Ctrl-C is not deferred.
@@ -252,27 +261,22 @@ class SingleAgent:
 
     def _run(self, stops: Sequence[int], end: int) -> Evaluation:
         intervals = interval_table(self._schedule, self.step, stops, end)
-        outputs = self._program(self._env, self._member, self.state, intervals)
+        outputs = self._program(self._env, self._member, self.state, (intervals, self._data))
         self.state, evaluations, self.trained = outputs
         self.step = end
         return evaluations
-
-
-def trained(config: Config, state: AgentState) -> tuple[Policy, QFunction]:
-    """Returns the policy and the Q-function of a state."""
-    return learner.policy(config, state.learner), learner.q_function(config, state.learner)
 
 
 @programs.few_programs
 def _jitted_alone(
     placement: Placement, block: int, _key: Hashable
 ) -> tuple[Jitted, Jitted, ChunkPlanner]:
-    def init(env: StaticEnv, capacity: int, member: Member) -> AgentState:
-        return agent.init(env, capacity, *member)
+    def init(env: StaticEnv, capacity: int, member: Member, prior: Prior) -> AgentState:
+        return agent.init(env, capacity, *member, prior)
 
-    def _run(env: StaticEnv, member: Member, state: AgentState, intervals: jax.Array) -> PyTree:
-        state, evaluations = run_intervals(env, (member, state), intervals)
-        return state, evaluations, trained(member.config, state)
+    def _run(env: StaticEnv, member: Member, state: AgentState, shared: _Shared) -> PyTree:
+        state, evaluations = run_intervals(env, (member, state), shared)
+        return state, evaluations, agent.trained(member.config, state)
 
     jit = functools.partial(placement.jit, static_argnums=0)
     return jit(init, static_argnums=(0, 1)), jit(_run, donate_argnums=2), ChunkPlanner(block)

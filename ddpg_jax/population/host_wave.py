@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Shaped, UInt32
 
 from ddpg_jax.agent import agent, evaluation, host_rollout
 from ddpg_jax.agent.agent import AgentState, StepContext
+from ddpg_jax.agent.best import Best
 from ddpg_jax.agent.host_rollout import Collected, playing_at_once
 from ddpg_jax.agent.rollout import Scores, Tally
 from ddpg_jax.agent.schedule import Span
 from ddpg_jax.algorithm import learner
+from ddpg_jax.algorithm.averages import Averages
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import loops, programs, signals
 from ddpg_jax.backends.keys import Purpose
@@ -40,6 +42,8 @@ _only_simulator = threading.Lock()
 
 # These have a row for each environment of each member.
 type _Actions = Float[np.ndarray, "envs action"]
+# What all members of a call share: the numbers of `Schedule.row`, and any logged data.
+type _Shared = tuple[UInt32[Any, " words"], Replay | None]
 
 
 class Programs(NamedTuple):
@@ -66,19 +70,20 @@ class HostPopulation(Population):
 
     def _compile(self, members: Member) -> Programs:
         env, capacity, config = self.env, self.schedule.capacity, self.example.config
-        jitted = _jitted(self.placement, self.example.program_key(env, self.schedule))
-        task, clock = Task.of(env, config), np.zeros(6, np.uint32)
-        _check_instances(env, config.num_envs, self.placement.wave_size)
+        jitted = _jitted(self.placement, self.example.program_key(env, self.schedule, self.prior))
+        task, shared = Task.of(env, config), (np.zeros(6, np.uint32), self.prior.data)
+        _check_instances(env, config.vector_size, self.placement.wave_size)
         obs = np.zeros((config.eval_episodes, task.observations.size), np.float32)
-        rows = Collected.blank(task, config.num_envs)
-        state = agent.init.eval_shape(env, capacity, *self.example)
+        rows = Collected.blank(task, config.vector_size)
+        state = agent.init.eval_shape(env, capacity, *self.example, self.prior)
         shapes = state, rows, obs[: playing_at_once(task, len(obs))], Tally.start(obs).scores
         state, rows, obs, scores = self.placement.wave_shapes(shapes)
         with ThreadPoolExecutor(2) as pool:  # Each compiles while this thread traces the next.
-            step = pool.submit(jitted.turn.lower(env, clock, members, state, rows).compile)
-            init = pool.submit(jitted.init.lower(env, capacity, members).compile)
+            turning = state.replace(best=None)
+            step = pool.submit(jitted.turn.lower(env, shared, members, turning, rows).compile)
+            init = pool.submit(jitted.init.lower(env, capacity, members, self.prior).compile)
             act = pool.submit(jitted.greedy.lower(env, None, members, state.learner, obs).compile)
-            score = pool.submit(jitted.evaluate.lower(env, clock, members, state, scores).compile)
+            score = pool.submit(jitted.evaluate.lower(env, shared, members, state, scores).compile)
         return Programs(init.result(), step.result(), act.result(), score.result())
 
 
@@ -114,7 +119,7 @@ class HostWave(Wave):
         self._open()
 
     def _open(self) -> None:
-        self._collecting = self._pool(self._config.num_envs)
+        self._collecting = self._pool(self._config.vector_size)
         self._playing = self._pool(playing_at_once(self._task, self._config.eval_episodes))
         self._actions: _Actions | None = None
 
@@ -145,8 +150,11 @@ class HostWave(Wave):
         deadline, num_envs = time.perf_counter() + CHUNK_SECONDS, self._schedule.num_envs
         with self.population.settings():
             while self.step < end:
-                with self._using(self._collecting) as pool:
-                    rows = host_rollout.collect(pool, actions, self.step, num_envs)
+                if self._config.is_offline:
+                    rows = Collected.blank(self._task, len(actions))
+                else:
+                    with self._using(self._collecting) as pool:
+                        rows = host_rollout.collect(pool, actions, self.step, num_envs)
                 actions = self._turn(rows, 1)
                 if time.perf_counter() > deadline:
                     break
@@ -155,10 +163,11 @@ class HostWave(Wave):
     @signals.uninterrupted()  # The old state is donated before the new one is kept.
     def _turn(self, rows: Shaped[np.ndarray, "envs width"], steps: int) -> _Actions:
         """Learns from the collected `rows` if `steps` is 1, and returns the next actions."""
-        clock = np.array(self._schedule.row(self.step, self.step + steps), np.uint32)
         by_member = rows.reshape(len(self._gamma), self._schedule.num_envs, -1)
-        self.state, actions = self._programs.turn(clock, self._members, self.state, by_member)
-        self.step += steps
+        best = self.state.best  # Each array costs time in a call, and this one would not change it.
+        inputs = self._members, self.state.replace(best=None), by_member
+        state, actions = self._programs.turn(self._shared(steps), *inputs)
+        self.state, self.step = state.replace(best=best), self.step + steps
         return np.asarray(actions).reshape(len(rows), -1)
 
     def _evaluate(self) -> History:
@@ -168,9 +177,14 @@ class HostWave(Wave):
             self._collecting.close()
         with self._using(self._playing) as pool:
             scores = host_rollout.play(pool, act, self._config.eval_episodes, *when, self._gamma)
-        clock = np.array(self._schedule.row(self.step, self.step), np.uint32)
-        evaluation = self._programs.evaluate(clock, self._members, self.state, scores)
+        inputs = self._members, self.state, scores
+        evaluation, averages, best = self._programs.evaluate(self._shared(0), *inputs)
+        self.state = self.state.replace(averages=averages, best=best)
         return self._record(jax.tree.map(lambda x: np.asarray(x)[:, None], evaluation), [self.step])
+
+    def _shared(self, steps: int) -> _Shared:
+        clock = np.array(self._schedule.row(self.step, self.step + steps), np.uint32)
+        return clock, self.population.prior.data
 
     def _resume_episodes(self) -> _Actions:
         """Begins or resumes every episode, and returns the first actions."""
@@ -226,12 +240,12 @@ def _jitted(placement: Placement, _key: Hashable) -> Programs:
     """Cached, because JAX reuses what it has compiled only for the same function object."""
 
     def jit(function: Callable[..., PyTree], **settings: Any) -> Jitted:
-        """Jits a function of one member's arrays for a whole wave, which shares the clock."""
+        """Jits a function of one member's arrays for a whole wave."""
 
         @functools.wraps(function)
-        def over_members(env: StaticEnv, clock: Array | None, *arrays: PyTree) -> PyTree:
-            mapped = placement.map_members(lambda own, clock: function(env, clock, *own))
-            return mapped(arrays, clock)
+        def over_members(env: StaticEnv, shared: _Shared | None, *arrays: PyTree) -> PyTree:
+            mapped = placement.map_members(lambda own, shared: function(env, shared, *own))
+            return mapped(arrays, shared)
 
         return placement.jit(over_members, static_argnums=0, **settings)
 
@@ -240,10 +254,10 @@ def _jitted(placement: Placement, _key: Hashable) -> Programs:
 
 @retrace_if_changed
 def turn(
-    env: StaticEnv, clock: Array, member: Member, state: AgentState, rows: Array
+    env: StaticEnv, shared: _Shared, member: Member, state: AgentState, rows: Array
 ) -> tuple[AgentState, Float[Array, "envs action"]]:
-    """Finishes the step that `rows` come from, if `clock` spans one, and begins the next."""
-    (config, root), span = member, Span.of(clock)
+    """Finishes the step that `rows` come from, if the clock spans one, and begins the next."""
+    (config, root), span, data = member, Span.of(shared[0]), shared[1]
     task, capacity = Task.of(env, config), state.replay.capacity
 
     def context_at(index: Array) -> tuple[StepContext, agent.Draws]:
@@ -252,13 +266,16 @@ def turn(
         return StepContext(step, span.cursor, index < span.warmup), draws
 
     def finish(state: AgentState) -> AgentState:
-        context, step = context_at(jnp.int32(0)), Collected.split(rows, task.observations.size)
+        context, draws = context_at(jnp.int32(0))
+        if config.is_offline:
+            return agent.update(config, state, context, draws, data)
+        step = Collected.split(rows, task.observations.size)
         outcome = step.reward, step.next_obs, step.terminated, step.truncated, step.discount
         transition = Transition.of(state.episodes.obs, step.action, *outcome)
         episodes = state.episodes.replace(obs=step.obs, length=step.length)
-        noise, _ = agent.act(task, config, state, *context)
-        state = state.replace(episodes=episodes, noise=noise)
-        return agent.learn(config, state, *context, transition)[0]
+        state = agent.act(task, config, state, context, draws)[0].replace(episodes=episodes)
+        state, cursor = agent.store(config, state, context, transition)
+        return agent.update(config, state, context._replace(cursor=cursor), draws, data)
 
     state = loops.only_if(span.length > 0, finish, state)
     return state, agent.act(task, config, state, *context_at(span.length))[1]
@@ -267,7 +284,7 @@ def turn(
 @jax.named_scope("evaluation")
 @retrace_if_changed
 def greedy(
-    env: StaticEnv, _clock: None, member: Member, learned: LearnerState, obs: Array
+    env: StaticEnv, _shared: None, member: Member, learned: LearnerState, obs: Array
 ) -> Float[Array, "episodes action"]:
     """Chooses actions without noise, within the environment's bounds."""
     return Task.of(env, member.config).to_env_action(
@@ -276,7 +293,8 @@ def greedy(
 
 
 def evaluate(
-    env: StaticEnv, clock: Array, member: Member, state: AgentState, scores: Scores
-) -> evaluation.Evaluation:
-    """Evaluates a member whose episodes the host has played."""
-    return evaluation.evaluate(env, *member, state, Span.of(clock), scores)
+    env: StaticEnv, shared: _Shared, member: Member, state: AgentState, scores: Scores
+) -> tuple[evaluation.Evaluation, Averages | None, Best]:
+    """Evaluates a member whose episodes the host has played, and updates its records."""
+    new = evaluation.evaluate(env, *member, state, Span.of(shared[0]), shared[1], scores)
+    return new, *state.evaluated(new.mean_return)

@@ -15,7 +15,7 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from ddpg_jax.algorithm import learner, models
+from ddpg_jax.algorithm import learner, models, modules
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.backends import loops, matmuls, programs
@@ -34,7 +34,10 @@ _STRUCTURE = (
     *("target_reduction", "actor_reduction", "policy_delay", "batch_size", "num_envs", "precision"),
 )
 # Numbers that switch a part on, each with a value to stand in for it, as the run's may be traced.
-_SWITCHES = {"temperature": 0.2, "target_noise": 0.2, "gradient_clip": 1.0, "weight_decay": 0.1}
+_SWITCHES = {
+    **{"temperature": 0.2, "target_noise": 0.2},
+    **{"gradient_clip": 1.0, "weight_decay": 0.1, "adam_beta1": 0.5},
+}
 # Rounding flips a few ReLUs, which moves a gradient by the square root of their share: 2% in TF32
 # and 6% in bfloat16. A wrong tile or a race moves some layer's by its whole size.
 _TOLERANCE = {"float32": 0.03, "tf32": 0.15, "bfloat16": 0.4}
@@ -76,6 +79,8 @@ class Trial:
         settings |= {name: x for name, x in _SWITCHES.items() if getattr(config, name) is not None}
         if config.optimizer is not None:  # It costs both sides the same.
             settings["optimizer"] = optax.sgd
+        if config.tau is None:
+            settings["tau"] = None
         if config.atoms:
             settings |= {"value_min": -5.0, "value_max": 5.0}
         actions = task.action_spec if task.actions.choices else task.actions.size
@@ -150,7 +155,7 @@ class Trial:
     def _config(self) -> Config:
         rates: dict[str, Any] = {"actor_lr": 0.01, "critic_lr": 0.01, "tau": 0.1}
         raw: dict[str, Any] = {"normalize_observations": False, "reward_scale": None}
-        return Config(**dict(self.settings), **rates, **raw).as_arrays()
+        return Config(**rates | raw | dict(self.settings)).as_arrays()
 
     @property
     def _pattern(self) -> list[bool]:
@@ -160,7 +165,7 @@ class Trial:
     def _run(self, state: LearnerState, batch: Batch, updates: jax.Array) -> _Carry:
         """The state after so many updates, and the actions that were taken before the last."""
         config = self._config
-        obs = jnp.resize(batch.obs, (config.num_envs, self.observations))
+        obs = jnp.resize(batch.obs, (config.vector_size, self.observations))
 
         def step(updates_actor: bool, index: jax.Array, carry: _Carry) -> _Carry:
             (state, actions), is_taken = carry, index < updates
@@ -168,7 +173,7 @@ class Trial:
             state, _ = learner.masked_update(config, state, batch, updates_actor, is_taken)
             return state, loops.kept_if(is_taken, chosen, actions)
 
-        blank = jnp.zeros((config.num_envs, state.actions.size), jnp.float32)
+        blank = jnp.zeros((config.vector_size, state.actions.size), jnp.float32)
         return loops.over_pattern(self._pattern, step, (state, blank))
 
     def _start(self, seed: jax.Array) -> tuple[LearnerState, Batch]:
@@ -224,10 +229,11 @@ def _under_way(network: Network) -> Network:
     def grown(x: jax.Array) -> jax.Array:
         return x / (1e-6 + jnp.linalg.norm(x) / math.sqrt(x.shape[1])) if x.ndim == 2 else x
 
-    weights, optimizer = jax.tree.map(grown, network.weights), network.optimizer
+    params, optimizer = jax.tree.map(grown, modules.trainable(network.weights)), network.optimizer
     if optax.tree.get(optimizer, "nu") is not None:
-        squares = optax.tree.full_like(weights, 0.01)
+        squares = optax.tree.full_like(params, 0.01)
         optimizer = optax.tree.set(optimizer, nu=squares, count=jnp.int32(1000))
+    weights = modules.with_trainable(network.weights, params)
     return network.replace(weights=weights, optimizer=optimizer)
 
 
@@ -236,7 +242,8 @@ def _differences(after: LearnerState, before: LearnerState) -> dict[str, Any]:
     found = {}
     for name in ("actor", "critic"):
         moved = jax.tree.map(jnp.subtract, getattr(after, name), getattr(before, name))
-        found[f"{name}'s steps"], found[f"{name}'s targets"] = moved.weights, moved.target
+        steps, targets = modules.trainable((moved.weights, moved.target))
+        found[f"{name}'s steps"], found[f"{name}'s targets"] = steps, targets
         for moment in ("mu", "nu"):
             found[f"{name}'s Adam {moment}"] = optax.tree.get(moved.optimizer, moment)
     return {name: tree for name, tree in found.items() if tree is not None}

@@ -78,7 +78,7 @@ class Footprint:
         replay: The bytes of its replay buffer.
         learner: The bytes of the rest of its state: networks, optimisers and environments.
         working: An estimate of the temporary bytes of its updates and evaluations.
-        results: The bytes of its policy and its rows of results.
+        results: The bytes of its last and best policies, and of its rows of results.
         transitions: The capacity of its replay buffer.
     """
 
@@ -95,10 +95,10 @@ class Footprint:
         sampling = config.batch_size * (
             row * (config.n_step + 4) + 4 * math.ceil(config.updates_per_step)
         )
-        episode = 4 * _bytes(shapes.episodes) // config.num_envs + 8 * max(config.hidden)
+        episode = 4 * _bytes(shapes.episodes) // config.vector_size + 8 * max(config.hidden)
         acting = episode * max(config.num_envs, config.eval_episodes)
         policy = _bytes((shapes.learner.actor.weights, shapes.learner.units))
-        results = policy + 64 * len(schedule.stops)
+        results = 2 * policy + 64 * len(schedule.stops)
         working = working_bytes(config) + _bytes(shapes.learner) // 4 + sampling + acting
         return cls(replay, _bytes(shapes) - replay, working, results, schedule.capacity)
 

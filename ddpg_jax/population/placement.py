@@ -90,6 +90,11 @@ class Placement:
         """The sharding of arrays whose first axis is a wave's members."""
         return jax.NamedSharding(jax.sharding.Mesh(np.array(self.devices), AXIS), jax.P(AXIS))
 
+    @property
+    def replicated(self) -> jax.NamedSharding:
+        """The sharding of arrays that all members share."""
+        return jax.NamedSharding(self.sharding.mesh, jax.P())
+
     def wave_shapes(self, tree: PyTree) -> PyTree:
         """Returns the shapes and shardings that one member's arrays have in a wave."""
         size, sharding = self.wave_size, self.sharding

@@ -12,12 +12,16 @@ import numpy as np
 from jaxtyping import Array, Shaped
 
 from ddpg_jax.agent.agent import AgentState, TrainState
+from ddpg_jax.algorithm.structure import leaves_by_path
+from ddpg_jax.backends import keys
 from ddpg_jax.buffers.priorities import Priorities
 from ddpg_jax.buffers.replay import Cursor
 from ddpg_jax.errors import InputError
 
 _BLOCK_BYTES = 2**26
 _PRIORITIES, _LARGEST = "priorities", "largest_priority"
+# These start afresh where a snapshot lacks them, as a `TrainState` and a format before 5 do.
+_RECORDS = (".averages", ".best")
 
 # Evaluation results by name: "step", "return", "diverged" and the metrics.
 type History = dict[str, Shaped[np.ndarray, "members evals"]]
@@ -71,7 +75,9 @@ def take(state: TrainState, count: int, history: History) -> Snapshot:
             block = _read_rows(rows, np.int32(start), min(length, capacity - start), 1)
             yield np.asarray(block)[:count, : filled - start]
 
-    arrays = {name: np.array(_data(x))[:count] for name, x in _without_replay(state.agent).items()}
+    arrays = {
+        name: np.array(keys.as_data(x))[:count] for name, x in _without_replay(state.agent).items()
+    }
     if (tree := state.agent.replay.priorities) is not None:  # The rest of the tree follows.
         arrays[_PRIORITIES] = np.array(tree.levels[0])[:count, :filled]
         arrays[_LARGEST] = np.array(tree.largest)[:count]
@@ -117,12 +123,12 @@ def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:
         return jax.device_put(padded, rows.sharding)
 
     def like(name: str, leaf: Array) -> Array:
-        array, data = snapshot.arrays.get(name), _data(leaf)
+        array, data = snapshot.arrays.get(name), keys.as_data(leaf)
+        if array is None and name.startswith(_RECORDS):
+            return leaf
         if array is None or (array.shape[1:], array.dtype) != (data.shape[1:], data.dtype):
             raise InputError(f"The stored state does not fit this run: {name} differs.")
-        if _is_key(leaf):
-            return jax.random.wrap_key_data(placed(array), impl=jax.random.key_impl(leaf))
-        return placed(array)
+        return keys.from_data(placed(array), leaf)
 
     leaves = [like(name, leaf) for name, leaf in expected.items()]
     state = jax.tree.unflatten(jax.tree.structure(_with_replay(blank, None, None)), leaves)
@@ -147,13 +153,4 @@ def _with_replay(state: AgentState, rows: Array | None, tree: Priorities | None)
 
 
 def _without_replay(state: AgentState) -> dict[str, Array]:
-    leaves = jax.tree.leaves_with_path(_with_replay(state, None, None))
-    return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
-
-
-def _is_key(leaf: Array) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _data(leaf: Array) -> Array:
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    return leaves_by_path(_with_replay(state, None, None))

@@ -14,9 +14,9 @@ from jaxtyping import Array, Int, UInt32
 from ddpg_jax.agent import agent
 from ddpg_jax.agent.agent import AgentState, TrainState
 from ddpg_jax.agent.evaluation import Evaluation
+from ddpg_jax.agent.prior import Prior
 from ddpg_jax.agent.schedule import Schedule
-from ddpg_jax.algorithm import learner
-from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.algorithm.policy import Trained
 from ddpg_jax.backends import programs
 from ddpg_jax.backends.jax_internals import PerThread
 from ddpg_jax.backends.types import Jitted, PyTree
@@ -36,21 +36,30 @@ class Member(NamedTuple):
     config: Config
     root: UInt32[Any, " 2"]
 
-    def program_key(self, env: StaticEnv, schedule: Schedule) -> Hashable:
+    def program_key(self, env: StaticEnv, schedule: Schedule, prior: Prior | None = None) -> Hashable:
         """Returns a key that is equal for members that can share a compiled program."""
-        return env, schedule.capacity, programs.structure(self.config)
+        return env, schedule.capacity, programs.structure((self.config, prior))
 
 
 class Population(abc.ABC):
     """The compiled programs for members that differ from `example` only in seeds and numbers.
 
     Creating a population compiles, so one is shared by all the waves that it can train.
+
+    Attributes:
+        prior: What all members start from, of which each device holds one copy.
     """
 
     def __init__(
-        self, env: StaticEnv, schedule: Schedule, example: Member, placement: Placement
+        self,
+        env: StaticEnv,
+        schedule: Schedule,
+        example: Member,
+        placement: Placement,
+        prior: Prior | None = None,
     ) -> None:
         self.env, self.schedule, self.example, self.placement = env, schedule, example, placement
+        self.prior: Prior = jax.device_put(prior or Prior(), placement.replicated)
         self._x64 = jax.enable_x64.value
         self.programs = jax.tree.map(PerThread, self._compile(placement.wave_shapes(example)))
 
@@ -100,7 +109,7 @@ class Wave(AbstractContextManager["Wave"]):
         self._schedule, self._programs = population.schedule, population.programs
         self._count, self._members = len(members), population.stack(members)
         self.population, self._config = population, population.example.config
-        self.state: AgentState = self._programs.init(self._members)
+        self.state: AgentState = self._programs.init(self._members, population.prior)
         self._history: list[History] = []
         self.step = self.evals_done = 0
         if start is not None:
@@ -136,7 +145,7 @@ class Wave(AbstractContextManager["Wave"]):
         self._members = self.population.stack(members)
 
     def copy_member(self, row: int, source: "Wave", source_row: int) -> None:
-        """Overwrites a member's whole state with another's, without leaving the devices."""
+        """Overwrites a member's state with another's, without leaving the devices."""
         with self.population.settings():
             self._set_row(row, source._row(source_row))
 
@@ -167,18 +176,28 @@ class Wave(AbstractContextManager["Wave"]):
         return jax.tree.map(local, per_device)
 
     def _set_row(self, row: int, state: AgentState) -> None:
-        placement = self.population.placement
-        everywhere = jax.device_put(state, jax.NamedSharding(placement.sharding.mesh, jax.P()))
-        self.state = row_writer(placement)(self.state, np.int32(row), everywhere)
+        """The member keeps its own best policy, as it keeps its own curve."""
+        placement, best = self.population.placement, self.state.best
+        everywhere = jax.device_put(state.replace(best=None), placement.replicated)
+        written = row_writer(placement)(self.state.replace(best=None), np.int32(row), everywhere)
+        self.state = written.replace(best=best)
 
     def _train_state(self, state: AgentState) -> TrainState:
         steps = self.step * self._schedule.num_envs
         return TrainState(state, steps, self._schedule.cursor(self.step))
 
-    def policies(self) -> Policy:
-        """Returns the members' policies, stacked on the host."""
-        policy = learner.policy(self._config, self.state.learner)
-        return jax.tree.map(lambda x: np.array(x)[: self._count], policy)
+    def policies(self):  # type: ignore
+        return self.trained().policy
+
+    def trained(self, with_critics: bool = False) -> Trained:
+        """Returns the members' policies, and their critics if asked, stacked on the host."""
+        if with_critics:  # Their unit of value is computed from one member's statistics.
+            with self.population.settings():
+                of_one = functools.partial(agent.trained, with_critic=True)
+                stacked = jax.vmap(of_one)(self._members.config, self.state)
+        else:
+            stacked = agent.trained(self._config, self.state, with_critic=False)
+        return jax.tree.map(lambda x: np.array(x)[: self._count], stacked)
 
     def _record(self, evaluations: Evaluation, stops: Sequence[int]) -> History:
         """Appends evaluations to the history. Only the first `len(stops)` columns are used."""
@@ -194,8 +213,13 @@ class Wave(AbstractContextManager["Wave"]):
 
     def history(self) -> History:
         """Returns all evaluations so far."""
-        names = self._history[-1] if self._history else ()
-        return {name: np.concatenate([chunk[name] for chunk in self._history], 1) for name in names}
+
+        def column(chunk: History, name: str) -> np.ndarray:
+            """A checkpoint in an earlier format may lack a metric."""
+            return chunk[name] if name in chunk else np.full(chunk["step"].shape, np.nan, "f")
+
+        chunks, names = self._history, self._history[-1] if self._history else ()
+        return {name: np.concatenate([column(x, name) for x in chunks], 1) for name in names}
 
 
 def history_rows(history: History, row: int = 0) -> list[dict[str, Any]]:
@@ -207,9 +231,9 @@ def history_rows(history: History, row: int = 0) -> list[dict[str, Any]]:
 def jit_init(placement: Placement) -> Jitted:
     """Returns the jitted function that initialises every member of a wave."""
 
-    def init(env: StaticEnv, capacity: int, members: Member) -> AgentState:
-        init_all = placement.map_members(lambda member, _: agent.init(env, capacity, *member))
-        return init_all(members, None)
+    def init(env: StaticEnv, capacity: int, members: Member, prior: Prior) -> AgentState:
+        init_all = placement.map_members(lambda one, prior: agent.init(env, capacity, *one, prior))
+        return init_all(members, prior)
 
     return placement.jit(init, static_argnums=(0, 1))
 

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Shaped
@@ -41,8 +42,8 @@ class Origin:
         env: The environment, or its name.
         settings: The configuration's fields that are not traced.
         steps: The environment steps taken by each evaluation.
-        sealed: Whether the run was continued or stopped, so that its configuration would not repeat
-            it.
+        sealed: Whether the run was continued, stopped, or given `init` or `data`, so that its
+            configuration would not repeat it.
         tiling: The block sizes of the fused kernels, if it used those.
     """
 
@@ -61,6 +62,7 @@ class Result(struct.PyTreeNode):
         metrics: Diagnostics by name, each with one entry per evaluation.
         diverged: Whether the networks blew up, or a traced setting was out of range.
         policy: Maps raw observations to actions.
+        best_policy: The policy at the evaluation with the highest of `returns`.
         q: Maps raw observations and actions to the critic's values, in reward units.
         state: The whole training state. Pass it to `train` to continue.
     """
@@ -69,6 +71,7 @@ class Result(struct.PyTreeNode):
     metrics: dict[str, Shaped[Array, "*batch evals"]]
     diverged: Bool[Array, "*batch"]
     policy: Policy
+    best_policy: Policy
     q: QFunction
     state: agent.TrainState
     _root: Array
@@ -82,6 +85,11 @@ class Result(struct.PyTreeNode):
         return np.array(self._origin.steps, np.int64)
 
     @property
+    def optimistic_return(self) -> Float[Array, "*batch"]:
+        """The return for which `best_policy` was chosen. Luck raises it: `evaluate` is unbiased."""
+        return jnp.nanmax(self.returns, -1)
+
+    @property
     def kernels(self) -> str:
         """The kernels that the run used: "fused" or "xla"."""
         return "fused" if self._origin.tiling else "xla"
@@ -90,6 +98,8 @@ class Result(struct.PyTreeNode):
     def transitions(self) -> Transition:
         """The contents of the replay buffer: each environment's steps in turn, oldest first."""
         self.policy.check_one_agent()
+        if self.state.agent.is_offline:
+            raise InputError("An offline run, with num_envs=0, collects no transitions.")
         return self.state.agent.replay.log(self.state.cursor)
 
     def save(self, out: str | os.PathLike[str], *, keep_state: bool = False) -> None:

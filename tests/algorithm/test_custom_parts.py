@@ -28,10 +28,9 @@ class Linear(nn.Module):
         return nn.Dense(self.outputs)(x)
 
 
-class Normed(nn.Module):
-    @nn.compact
+class Fixed(nn.Module):
     def __call__(self, obs):
-        return nn.Dense(1)(nn.BatchNorm(use_running_average=True)(obs))
+        return obs[:, :1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,7 +195,7 @@ def test_a_part_has_the_same_name_in_every_process():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"actor": Linear}, "actor must be an instance of a flax module"),
+        ({"actor": Linear}, "actor must be an instance of a linen module"),
         ({"critic": "mine"}, "critic must be an instance"),
         ({"actor": Linear([1])}, "actor must be hashable"),
         ({"optimizer": optax.adam(1e-3)}, "a function from a learning rate to an optimiser"),
@@ -204,7 +203,7 @@ def test_a_part_has_the_same_name_in_every_process():
         ({"actor": Linear(3)}, r"actor must give one array of shape \(4, 1\); got \(4, 3\)"),
         ({"actor": Linear(), "temperature": 1}, r"shape \(4, 2\)"),
         ({"critic": Linear(), "atoms": 5}, r"critic must give one array of shape \(16, 5\)"),
-        ({"actor": Normed()}, "'params' alone"),
+        ({"actor": Fixed()}, "no 'params' to train"),
         ({"critic_loss": lambda *args: args[3].reward}, "critic_loss must return one number"),
         ({"critic_loss": lambda *args: halved(*args)[0], "priority_exponent": 1}, "'error'"),
         ({"actor_loss": towards_goal, "temperature": 1, "extra": {"goal": 0}}, "'log_prob'"),

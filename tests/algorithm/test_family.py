@@ -150,7 +150,13 @@ def test_a_preset_traces_under_vmap_with_strict_promotion_and_lowers_for_acceler
         ({"temperature": 0}, "temperature must be above 0"),
         ({"target_entropy": 1}, r"target_entropy must be a number in \(-inf, 0.693\]"),
         ({"noise": "pnik"}, "Did you mean 'pink'"),
-        ({"extra": {"alpha": "high"}}, "extra.alpha must be a number"),
+        ({"extra": {"alpha": {"a": 1}}}, "extra.alpha must be a number, an array, text or None"),
+        ({"num_envs": 0}, "num_envs=0 needs logged transitions"),
+        ({"data_share": 0.5}, "data_share needs logged transitions"),
+        ({"num_envs": 0, "data_share": 0.5}, "data_share must be 1"),
+        ({"num_envs": 0, "priority_exponent": 0.5}, "needs priority_exponent=None"),
+        ({"parameter_noise": 0}, "parameter_noise must be above 0"),
+        ({"actor_lr": lambda _: 1, "lr_decay_steps": 9}, "actor_lr is a schedule"),
     ],
 )
 def test_a_combination_that_makes_no_sense_is_refused_by_name(changes, message):

@@ -16,6 +16,8 @@ SPECS = dj.BoundedArraySpec((4,), np.float32), dj.BoundedArraySpec((3,), np.floa
 SMALL = {"hidden": (5, 5), "actor_hidden": (4,), "actor_lr": 0.01, "critic_lr": 0.03, "tau": 0.2}
 CASES = {
     **{name: (name, {"atoms": 7} if "atoms" in PRESETS[name] else {}) for name in PRESETS},
+    # test_crossq.py has the oracle for its batch renormalisation.
+    "crossq": ("crossq", {"architecture": "plain", "tau": None}),
     "large": ("large", {"atoms": 7, "hidden": (3, 3), "actor_hidden": (3,)}),
     "mean of three, clipped": (
         "td3",
@@ -84,7 +86,7 @@ def assert_updates_equal_the_oracle(case, kernels):
 
     @jax.jit
     def update(state, batch, step):
-        given = config, state, learner.in_network_units(config, state.units, batch)
+        given = config, state, learner.normalize(config, state, batch)
         with jax.default_matmul_precision("highest"):
             critic_loss = dj.losses.critic_loss(state.critic.weights, *given)[0]
             actor_loss = dj.losses.actor_loss(state.actor.weights, *given)[0]
@@ -94,7 +96,8 @@ def assert_updates_equal_the_oracle(case, kernels):
     state = start()
     state = state.replace(actor=scrambled(state.actor), critic=scrambled(state.critic))
     adams = (
-        oracle.Adam(as_dicts(n.weights), as_dicts(n.target)) for n in (state.actor, state.critic)
+        oracle.Adam(as_dicts(n.weights), as_dicts(n.target), config.adam_beta1 or 0.9)
+        for n in (state.actor, state.critic)
     )
     truth = oracle.Learner(config, *adams, observed)
 

@@ -50,7 +50,7 @@ def twice(weights, config, state, batch):
 
 def with_a_penalty_on_one_array(weights, config, state, batch):
     loss, _ = dj.losses.critic_loss(weights, config, state, batch)
-    return loss + (weights["params"]["b3"] ** 2).sum()
+    return loss + (weights[0]["params"]["b3"] ** 2).sum()
 
 
 def at_shifted_weights(weights, config, state, batch):
@@ -69,12 +69,21 @@ def huber(weights, config, state, batch):
     return optax.huber_loss(q - dj.losses.critic_target(config, state, batch)).mean(), {"q": q}
 
 
+def halve_targets(config, state, batch):
+    target = optax.tree.scale(0.5, state.critic.target)
+    return state.replace(critic=state.critic.replace(target=target))
+
+
 OWN = {
     "huber": ({"critic_loss": huber}, 2),
     "applied twice": ({"critic_loss": twice}, 1),
     "a penalty": ({"critic_loss": with_a_penalty_on_one_array}, 1),
     "shifted": ({"critic_loss": at_shifted_weights}, 1),
     "a gradient penalty": ({"critic_loss": with_a_gradient_penalty}, 1),
+    "a hook": ({"after_update": halve_targets}, 2),
+    "a custom update": ({"update": dj.learner.update}, 2),
+    "a schedule": ({"critic_lr": optax.linear_schedule(0.01, 0, 3)}, 2),
+    "no targets": ({"tau": None}, 2),
     "clipped": ({"gradient_clip": 0.1}, 0),
     "another optimiser": ({"optimizer": optax.adabelief}, 0),
     "ten critics, with decay": ({"critics": 10, "weight_decay": 0.5}, 2),

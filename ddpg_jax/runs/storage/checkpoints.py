@@ -32,6 +32,7 @@ _HISTORY = "history/"
 _CHECKSUMS = "crc32"
 _LAST_WITH_ORBAX = 2
 _LAST_WITHOUT_EXTREMES = 3
+_LAST_WITH_BARE_CRITIC = 4
 
 # Orbax numbers its operations in a global counter.
 _orbax_lock = threading.Lock()
@@ -109,6 +110,8 @@ class Checkpoint:
         history = {name.removeprefix(_HISTORY): arrays.pop(name) for name in names}
         if version <= _LAST_WITHOUT_EXTREMES:
             arrays |= _extremes_for(arrays)
+        if version <= _LAST_WITH_BARE_CRITIC:
+            arrays = _with_critic_in_tuple(arrays)
         return Snapshot(*position, history, arrays, (part(name)["rows"] for name in blocks))
 
 
@@ -221,6 +224,17 @@ def read_wave(checkpoints: Sequence[Checkpoint], members: Sequence[int]) -> Snap
     holder = {member: checkpoint for checkpoint in checkpoints for member in checkpoint.members}
     runs = itertools.groupby(members, holder.__getitem__)
     return snapshot.joined([checkpoint.read(list(held)) for checkpoint, held in runs])
+
+
+def _with_critic_in_tuple(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Renames the arrays of a single critic from before its weights were a tuple of one."""
+    critic, params = ".learner.critic.", "['params']"
+    if not any(name.startswith(f"{critic}weights{params}") for name in arrays):
+        return arrays
+    return {
+        name.replace(params, f"[0]{params}", 1) if name.startswith(critic) else name: array
+        for name, array in arrays.items()
+    }
 
 
 def _extremes_for(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

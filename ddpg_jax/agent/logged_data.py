@@ -1,0 +1,139 @@
+"""Reading logged transitions, from a `Transition`, a Minari data set or a NumPy archive."""
+
+import os
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ddpg_jax.backends import programs
+from ddpg_jax.backends.types import PyTree
+from ddpg_jax.buffers.replay import Replay
+from ddpg_jax.buffers.transitions import Outcome, Transition
+from ddpg_jax.envs.task import Task
+from ddpg_jax.errors import InputError, require_extra
+from ddpg_jax.spaces.bijectors import AffineBijector
+from ddpg_jax.spaces.packing import Packing
+
+_MINARI = "minari:"
+# The arrays of an archive, named as in D4RL. "timeouts" may follow.
+_ARCHIVE = ("observations", "actions", "rewards", "next_observations", "terminals")
+
+
+def as_replay(data: object, task: Task) -> Replay:
+    """Reads and checks the argument `data`, and packs it for sampling."""
+    log = as_log(data, task)
+    check_actions(log, task.bounds)
+    if not programs.is_traced(log) and (np.asarray(log.outcome) == Outcome.DROPPED).all():
+        raise InputError("Every transition of the data has a number that is NaN or too large.")
+    return _packed(log)
+
+
+def as_log(data: object, task: Task) -> Transition:
+    """Returns the transitions in `data`, with one leading axis, if they fit the task."""
+    if isinstance(data, str) and data.startswith(_MINARI):
+        data = _load_minari(data.removeprefix(_MINARI))
+    if isinstance(data, str | os.PathLike):
+        return _from_archive(Path(data).expanduser(), task)
+    if (minari := sys.modules.get("minari")) and isinstance(data, minari.MinariDataset):
+        return _from_minari(data, task)
+    if not isinstance(data, Transition):
+        raise InputError(
+            f"data must be a `dj.Transition`, such as `result.transitions`, a Minari data set, "
+            f"'minari:ID' or an .npz file; got a {type(data).__name__}."
+        )
+    rows, obs, action = np.shape(data.reward)[:1], task.observations.size, task.actions.size
+    shapes = (*rows, obs), (*rows, action), rows, rows, (*rows, obs)
+    for name, array, shape in zip(data._fields, data, shapes, strict=True):
+        if np.shape(array) != shape or rows in ((), (0,)):
+            raise InputError(
+                f"The data does not fit this environment: its {name} is {np.shape(array)} and "
+                f"should be {shape}, with a row for each transition and discrete values one-hot."
+            )
+    return data
+
+
+def check_actions(log: Transition, bounds: AffineBijector) -> None:
+    """Refuses a log with an action that the environment would not have taken."""
+    if programs.is_traced(log, bounds):
+        return
+    action, low, high = (np.asarray(x) for x in (log.action, bounds.low, bounds.high))
+    rounding = 1e-5 * np.maximum(abs(low), abs(high))
+    is_outside = (action < low - rounding) | (action > high + rounding)
+    is_outside[np.asarray(log.outcome) == Outcome.DROPPED] = False
+    if is_outside.any():
+        row, column = np.argwhere(is_outside)[0]
+        raise InputError(
+            f"Row {row} of the log has the action {action[row, column]:g}, outside the bounds "
+            f"[{low[column]:g}, {high[column]:g}]. Clip the actions if the environment did, or "
+            f"leave such rows out."
+        )
+
+
+@jax.jit
+def _packed(log: Transition) -> Replay:
+    columns = [x.reshape(len(log.reward), -1).astype(jnp.float32) for x in log.as_steps(1)]
+    return Replay(jnp.concatenate(columns, 1), None, 1, log.obs.shape[1])
+
+
+def _load_minari(name: str) -> Any:
+    require_extra("minari", "Reading a Minari data set", "minari")
+    import minari
+
+    try:
+        return minari.load_dataset(name)
+    except (FileNotFoundError, ValueError) as error:
+        raise InputError(
+            f"Minari cannot open {name!r} ({error}). If it is not here: minari download {name}"
+        ) from error
+
+
+def _from_minari(dataset: Any, task: Task) -> Transition:
+    """An episode has one more observation than it has steps."""
+    episodes = []
+    for episode in dataset.iterate_episodes():
+        obs, next_obs = (
+            jax.tree.map(lambda x, rows=rows: x[rows], episode.observations)
+            for rows in (slice(-1), slice(1, None))
+        )
+        is_last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
+        ends = episode.terminations, episode.truncations | is_last
+        episodes.append((obs, episode.actions, episode.rewards, next_obs, *ends))
+    if not episodes:
+        raise InputError(f"The Minari data set {dataset.id} has no episodes.")
+    return _from_arrays(task, *jax.tree.map(lambda *arrays: np.concatenate(arrays), *episodes))
+
+
+def _from_archive(path: Path, task: Task) -> Transition:
+    try:
+        with path.open("rb") as file:
+            arrays = dict(np.lib.npyio.NpzFile(file))
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"data must be 'minari:ID' or an .npz file, and {path} cannot be read as one: {error}"
+        ) from error
+    if missing := [name for name in _ARCHIVE if name not in arrays]:
+        raise InputError(f"{path} lacks the array {missing[0]!r}. It has {', '.join(arrays)}.")
+    timeouts = arrays.get("timeouts", np.zeros_like(arrays["terminals"]))
+    return _from_arrays(task, *(arrays[name] for name in _ARCHIVE), timeouts)
+
+
+def _from_arrays(task: Task, obs: PyTree, action: PyTree, *others: PyTree) -> Transition:
+    """Packs observations and actions that have the environment's own structure."""
+    reward, next_obs, terminated, truncated = others
+
+    def packed(packing: Packing, tree: PyTree) -> jax.Array:
+        try:
+            return packing.pack(tree, batched=True)
+        except InputError as error:
+            raise InputError(f"The data does not fit this environment: {error}") from None
+
+    if not np.size(reward) == np.size(terminated) == np.size(truncated):
+        raise InputError("The data needs a reward and an end-of-episode flag for each transition.")
+    obs, next_obs = (packed(task.observations, x) for x in (obs, next_obs))
+    log = Transition.of(obs, packed(task.actions, action), reward, next_obs, terminated, truncated)
+    return as_log(log, task)

@@ -1,0 +1,230 @@
+"""Initialising and applying any flax module, with its statistics, random keys and `train` flag.
+
+A network's weights are flax's variables, a dict of collections. Only "params" is trained. Two more
+entries keep a loss a plain function of the weights, whatever the module needs:
+
+- "random_key" is the key of a module that draws random numbers. Each optimiser step renews it.
+- "training" marks a module that has a `train` flag or other collections. It is empty, except in
+  the weights that a loss is differentiated by. There it switches training mode on, and its
+  gradient carries the collections' changes out of the loss, through any `vmap` or `scan` in it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.errors import InvalidRngError
+from jaxtyping import Array
+
+from ddpg_jax.backends import keys
+from ddpg_jax.backends.types import Params, PRNGKey, PyTree
+from ddpg_jax.config.parts import makes_nnx_module, parameters_of
+
+RANDOM_KEY, _TRAINING = "random_key", "training"
+# The parameters of `__call__` that are given the flag, and those that are given a key.
+_FLAGS, _KEYS = {"train", "training"}, {"key", "rng"}
+
+# One module's weights.
+type _Variables = dict[str, PyTree]
+
+
+def init(module: Any, key: PRNGKey, *inputs: PyTree) -> Params:
+    """Returns a flax module's initial weights, for `apply` and `dj.learner.Network.of`."""
+    module = as_linen(module)
+    arguments = _arguments(module, False, key)
+    variables = dict(module.init(key, *inputs, **arguments))
+    if variables.keys() - {"params"} or arguments.keys() & _FLAGS:
+        variables[_TRAINING] = {}
+    if arguments.keys() & _KEYS or _draws_random_numbers(module, variables, inputs):
+        variables[RANDOM_KEY] = jax.random.key_data(jax.random.fold_in(keys.key_of(key), 1))
+    return variables
+
+
+def apply(module: Any, weights: Params, *inputs: PyTree, train: bool | None = None) -> PyTree:
+    """Applies a flax module, with a random key and a `train` flag if it takes them.
+
+    Args:
+        module: The module.
+        weights: Its weights, from `init`.
+        inputs: Its arguments.
+        train: By default, true only for the weights that a loss is being differentiated by. A pass
+            with those in training mode also updates their batch statistics and other collections.
+    """
+    module, variables = as_linen(module), dict(weights)
+    report, words = variables.pop(_TRAINING, None), variables.pop(RANDOM_KEY, None)
+    key = None if words is None else keys.wrap(words)
+    train = bool(report) if train is None else train
+    arguments, collections = _arguments(module, train, key), _collections(variables)
+    if key is not None:
+        arguments["rngs"] = {"params": key}  # flax takes this for any stream that it lacks.
+    if not collections:
+        return module.apply(variables, *inputs, **arguments)
+    output, after = module.apply(variables, *inputs, **arguments, mutable=list(collections))
+    if not (train and report):
+        return output
+    return _reported(output, report["changes"], jax.tree.map(_change, collections, after))
+
+
+def trainable(weights: Params) -> Params:
+    """Returns the part of some networks' weights that an optimiser trains."""
+    return _map_modules(lambda variables: {"params": variables["params"]}, weights)
+
+
+def has_only_params(weights: Params) -> bool:
+    """Whether all of some networks' weights are `trainable`."""
+    return jax.tree.structure(weights) == jax.tree.structure(trainable(weights))
+
+
+def with_trainable(weights: Params, trained: Params) -> Params:
+    """Inverts `trainable`."""
+    return _map_modules(lambda old, new: old | new, weights, trained, others=lambda _, new: new)
+
+
+def in_training(weights: Params) -> Params:
+    """Returns the weights to differentiate a loss by."""
+
+    def marked(variables: _Variables) -> _Variables:
+        if _TRAINING not in variables:
+            return variables
+        blank = jax.tree.map(lambda x: jnp.zeros((2, *x.shape), "f"), _collections(variables))
+        return variables | {_TRAINING: {"changes": blank}}
+
+    return _map_modules(marked, weights)
+
+
+def at_rest(weights: Params) -> Params:
+    """Returns one module's weights as a policy holds and stores them."""
+    return {name: tree for name, tree in weights.items() if name != _TRAINING}
+
+
+def with_changes(weights: Params, gradient: Params) -> Params:
+    """Updates the collections by the mean of the changes that a loss's passes made to them."""
+
+    def changed(old: Array, report: Array) -> Array:
+        total, passes = report
+        return old + (total / jnp.maximum(passes, 1)).astype(old.dtype)
+
+    def of_module(variables: _Variables, gradient: _Variables) -> _Variables:
+        if not (report := gradient.get(_TRAINING)):
+            return variables
+        return variables | jax.tree.map(changed, _collections(variables), report["changes"])
+
+    return _map_modules(of_module, weights, gradient)
+
+
+def with_new_keys(weights: Params, source: Params, stream: int) -> Params:
+    """Gives each module that has a random key a new one, derived from its key in `source`."""
+
+    def renewed(variables: _Variables, source: _Variables) -> _Variables:
+        if RANDOM_KEY not in variables:
+            return variables
+        key = jax.random.fold_in(keys.wrap(source[RANDOM_KEY]), stream)
+        return variables | {RANDOM_KEY: jax.random.key_data(key)}
+
+    return _map_modules(renewed, weights, source)
+
+
+def as_linen(network: Any, **sizes: int) -> Any:
+    """Wraps the maker of an NNX module, which gets any of `sizes` that it names."""
+    return FromNNX(network, tuple(sizes.items())) if makes_nnx_module(network) else network
+
+
+class FromNNX(nn.Module):
+    """An NNX module as a linen one. Its parameters are named by their paths, as in `l1.kernel`.
+
+    Attributes:
+        make: A class or a function that makes the module from `rngs`.
+        sizes: Keyword arguments for `make`, which gets those that it names.
+    """
+
+    make: Callable[..., Any]
+    sizes: tuple[tuple[str, int], ...] = ()
+
+    @nn.compact
+    def __call__(self, *inputs: PyTree, train: bool = False) -> PyTree:
+        from flax import nnx  # Slow to import.
+
+        sizes = {"obs_size": inputs[0].shape[-1], **dict(self.sizes)}
+        sizes = {name: size for name, size in sizes.items() if name in parameters_of(self.make)}
+        # Made anew in each pass, for its random streams. XLA drops the initialisers.
+        rngs = nnx.Rngs(self.make_rng("params"))
+        module, stored = self.make(rngs=rngs, **sizes), {}
+
+        def arrays() -> dict[tuple[str, tuple[Any, ...]], Array]:
+            groups = nnx.state(module, nnx.RngState, nnx.Param, ...)[1:]
+            return {
+                (collection, path): array
+                for collection, group in zip(("params", "state"), groups, strict=True)
+                for path, array in nnx.to_flat_state(nnx.pure(group))
+            }
+
+        for (collection, path), array in arrays().items():
+            name = ".".join(map(str, path))
+            stored[collection, path] = self.variable(collection, name, jnp.asarray, array)
+        nnx.update(module, nnx.from_flat_state({x[1]: y.value for x, y in stored.items()}))
+        module.train() if train else module.eval()
+        arguments = _arguments(module, train, rngs())
+        if "rngs" in parameters_of(module.__call__):
+            arguments["rngs"] = rngs
+        output = module(*inputs, **arguments)
+        for (collection, path), array in arrays().items():
+            if collection != "params" and train:
+                stored[collection, path].value = array
+        return output
+
+
+def _arguments(module: Any, train: bool, key: PRNGKey | None) -> dict[str, Any]:
+    names = parameters_of(module.__call__) if callable(module) else frozenset()
+    return dict.fromkeys(names & _FLAGS, train) | dict.fromkeys(names & _KEYS, key)
+
+
+def _draws_random_numbers(module: Any, variables: _Variables, inputs: PyTree) -> bool:
+    if type(module).__module__.startswith("ddpg_jax.algorithm.networks"):
+        return False  # Tracing them again would slow every start.
+    try:
+        jax.eval_shape(functools.partial(apply, module, train=True), variables, *inputs)
+    except InvalidRngError:
+        return True
+    return False
+
+
+def _collections(variables: _Variables) -> _Variables:
+    return {k: x for k, x in variables.items() if k not in ("params", _TRAINING, RANDOM_KEY)}
+
+
+def _map_modules(
+    function: Callable[..., _Variables],
+    weights: Params,
+    *rest: Params,
+    others: Callable[..., Array] = lambda leaf, *_: leaf,
+) -> Params:
+    """Maps over the modules' variables in a pytree. Any array outside of those is trainable."""
+
+    def is_module(node: object) -> bool:
+        return isinstance(node, dict) and "params" in node
+
+    def mapped(node: PyTree, *nodes: PyTree) -> PyTree:
+        return (function if is_module(node) else others)(node, *nodes)
+
+    return jax.tree.map(mapped, weights, *rest, is_leaf=is_module)
+
+
+def _change(old: Array, new: Array) -> Array:
+    """Stacks the change on the count of passes, so that sums over passes give their mean."""
+    change = jnp.zeros_like(old) if new is old else jax.lax.stop_gradient(new) - old
+    return jnp.stack([jnp.float32(change), jnp.ones(old.shape, jnp.float32)])
+
+
+@jax.custom_vjp
+def _reported(output: PyTree, _report: PyTree, _changes: PyTree) -> PyTree:
+    """Returns `output`, and makes `_changes` the gradient of `_report`."""
+    return output
+
+
+_reported.defvjp(
+    lambda output, _report, changes: (output, changes),
+    lambda changes, cotangent: (cotangent, changes, None),
+)

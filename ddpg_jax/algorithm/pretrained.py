@@ -1,0 +1,126 @@
+"""Starting a learner from what an earlier one learned."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from ddpg_jax.algorithm import modules
+from ddpg_jax.algorithm.models import LearnerState
+from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.algorithm.structure import first_misfit, leaves_by_path
+from ddpg_jax.backends import keys
+from ddpg_jax.backends.types import AnyArray
+from ddpg_jax.errors import InputError
+from ddpg_jax.spaces.packing import Packing
+
+_STATISTICS = ".units.observations"
+# The parts of a learner's state that are taken, by path. Optimisers and action bounds are not.
+_OF_ACTOR = (".actor.weights", _STATISTICS)
+_OF_CRITIC = (".critic.weights", ".units.rewards", ".units.extremes")
+# These are taken if both learners have them, since another algorithm may well lack them.
+_OPTIONAL = (
+    *(".actor.target", ".critic.target", ".temperature.weights"),
+    *(".returns.low", ".returns.high", ".extra"),
+)
+
+
+class Pretrained(struct.PyTreeNode):
+    """The arrays that a new learner starts from: a policy's, or a whole learner's.
+
+    Attributes:
+        arrays: Leaves of a `LearnerState`, by path.
+        actor_observations: What the actor saw.
+        actions: The actions that it took.
+        architecture: The critics' `Config.architecture`, or None if there is only a policy.
+    """
+
+    arrays: dict[str, AnyArray]
+    actor_observations: Packing = struct.field(pytree_node=False)
+    actions: Packing = struct.field(pytree_node=False)
+    architecture: str | None = struct.field(pytree_node=False, default=None)
+
+    @classmethod
+    def of_policy(cls, policy: Policy) -> Self:
+        """Takes the actor's weights, and the statistics of the observations that it sees."""
+        sections = zip(_OF_ACTOR, (policy.weights, policy.units.observations), strict=True)
+        arrays = {x + path: y for x, tree in sections for path, y in leaves_by_path(tree).items()}
+        return cls(_without_keys(arrays), policy.observations, policy.actions)
+
+    @classmethod
+    def of_learner(cls, state: LearnerState) -> Self:
+        """Takes all that a learner has learned."""
+        return cls({}, state.actor_observations, state.actions).with_learner(
+            _as_data(leaves_by_path(state)), state.architecture
+        )
+
+    def with_learner(self, leaves: Mapping[str, AnyArray], architecture: str) -> Self:
+        """Takes the leaves of the learner that this policy came from, in place of its own."""
+        arrays = _under(leaves, *_OF_ACTOR, *_OF_CRITIC, *_OPTIONAL)
+        return self.replace(arrays=arrays, architecture=architecture)
+
+    def loaded_into(self, state: LearnerState) -> LearnerState:
+        """Returns a new learner's state with these arrays, or raises if they do not fit it."""
+        self._check_specs(state)
+        arrays, leaves, sections = dict(self.arrays), leaves_by_path(state), [*_OF_ACTOR]
+        if self.architecture is None:
+            arrays |= _for_whole_observation(_under(arrays, _STATISTICS), state)
+        else:
+            sections += _OF_CRITIC
+        for network in (".actor", ".critic"):  # A target that is new starts as a copy.
+            copies = _under(arrays, f"{network}.weights").items()
+            arrays = {x.replace(".weights", ".target", 1): y for x, y in copies} | arrays
+        sections += [x for x in _OPTIONAL if _under(arrays, x) and _under(leaves, x)]
+        taken = _under(arrays, *sections)
+        if misfit := first_misfit(taken, _as_data(_under(leaves, *sections))):
+            raise InputError(
+                f"init does not fit this run: its state{misfit}. The networks and the "
+                f"normalisation must be as they were. A policy alone leaves the critics free."
+            )
+        new = [_as(taken[path], leaf) if path in taken else leaf for path, leaf in leaves.items()]
+        return jax.tree.unflatten(jax.tree.structure(state), new)
+
+    def _check_specs(self, state: LearnerState) -> None:
+        pairs = (self.actor_observations, state.actor_observations), (self.actions, state.actions)
+        for old, new in pairs:
+            if not old.matches(new):
+                raise InputError(f"init does not fit this run: its actor has {old}, not {new}.")
+        if self.architecture not in (None, state.architecture):
+            raise InputError(
+                f"init does not fit this run: its architecture is {self.architecture!r} and "
+                f"should be {state.architecture!r}. A policy alone leaves the critics free."
+            )
+
+
+def _under(leaves: Mapping[str, AnyArray], *sections: str) -> dict[str, AnyArray]:
+    return _without_keys({path: x for path, x in leaves.items() if path.startswith(sections)})
+
+
+def _without_keys(leaves: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
+    """Each seed keeps its own keys, for dropout and the like."""
+    return {path: x for path, x in leaves.items() if not path.endswith(f"[{modules.RANDOM_KEY!r}]")}
+
+
+def _for_whole_observation(
+    statistics: Mapping[str, AnyArray], state: LearnerState
+) -> dict[str, AnyArray]:
+    """Widens a policy's statistics. What only the critics see has mean 0 and variance 1."""
+    size = state.observations.size
+    if not statistics or state.actor_observations.size == size:
+        return {}
+    seen = state.observations.select(jnp.arange(size, dtype=jnp.float32), state.actor_observations)
+    fills = {f"{_STATISTICS}.mean": 0.0, f"{_STATISTICS}.variance": 1.0}
+    return {
+        path: jnp.full(size, fill, jnp.float32).at[seen.astype(jnp.int32)].set(statistics[path])
+        for path, fill in fills.items()
+    }
+
+
+def _as_data(leaves: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
+    return {path: keys.as_data(leaf) for path, leaf in leaves.items()}
+
+
+def _as(array: AnyArray, leaf: jax.Array) -> jax.Array:
+    return keys.from_data(jnp.asarray(array).astype(keys.as_data(leaf).dtype), leaf)
