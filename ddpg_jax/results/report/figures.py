@@ -95,7 +95,7 @@ def _curves(runs: Runs, env: str, curves: pd.DataFrame) -> Markup:
         by_step = rows[rows.step.isin(steps)].groupby("step")["return"]
         seeds = [returns.to_numpy(float) for _, returns in by_step]
         if np.isfinite(rows["return"]).any():
-            label = textwrap.fill(f"{rank + 1}. {runs.plan.label(index)}", 34, max_lines=4)
+            label = _in_legend(f"{rank + 1}. {runs.plan.label(index)}")
             style = ".-" if line < len(_COLOURS) else ".--"
             means = _finite(np.array([stats.interquartile_mean(returns) for returns in seeds]))
             plot.plot(steps, means, style, color=colour, label=label, zorder=20 - line)
@@ -238,7 +238,7 @@ def _diagnostics(env: str, curves: pd.DataFrame) -> Markup:
         pairs = pairs[np.isfinite(pairs).all(1)]
         dots = pairs[_evenly(len(pairs), _MOST_DOTS // len(by_variant))].T
         values.plot(
-            *dots, "." if is_first_use else "x", color=colour, alpha=0.6, label=_short(label, 34)
+            *dots, "." if is_first_use else "x", color=colour, alpha=0.6, label=_in_legend(label)
         )
         if len(pairs) and not number:
             values.axline((pairs[0, 0],) * 2, slope=1, color="grey", linewidth=1)
@@ -265,6 +265,10 @@ def _axis(runs: Runs, name: str) -> _Axis:
         labels.append(" to ".join(ends))
     indices = runs.plan.value_indices(name, np.arange(runs.plan.configurations))
     return _Axis(name, labels, bin_of[indices])
+
+
+def _in_legend(text: str) -> str:
+    return textwrap.fill(text, 34, max_lines=4)
 
 
 def _tick(value: object) -> str:
