@@ -11,8 +11,10 @@ import time
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from concurrent import futures
 
+import jax
 from jax.stages import Lowered
 
+from ddpg_jax.agent.prior import Prior
 from ddpg_jax.backends.devices import cores, free_host_bytes, release_memory
 from ddpg_jax.backends.programs import MOST_PROGRAMS
 from ddpg_jax.backends.signals import WAKE_SECONDS
@@ -114,6 +116,7 @@ def _lowered(group: Group, placed: Placement) -> Iterator[Lowered]:
     """
     env, schedule, example = group.env, group.schedule, group.example
     if not is_hosted(env):
-        init = device_wave._jitted(placed, example.program_key(env, schedule)).init
-        yield init.lower(env, schedule.capacity, placed.wave_shapes(example))
-        yield device_wave.traced_run(env, schedule, example, placed).lower()
+        prior = jax.device_put(Prior(), placed.replicated)  # As the population will have it.
+        init = device_wave._jitted(placed, example.program_key(env, schedule, prior)).init
+        yield init.lower(env, schedule.capacity, placed.wave_shapes(example), prior)
+        yield device_wave.traced_run(env, schedule, example, placed, prior).lower()

@@ -112,6 +112,9 @@ def test_variants_cross_with_an_axis_of_presets():
 def test_a_new_preset_draws_no_config_away_from_the_first_ones(monkeypatch):
     monkeypatch.setitem(PRESETS, "new", PRESETS["td3"] | {"atoms": 51})
     assert nearest_preset(TD3.replace(atoms=51)) == ("td3", {"atoms": 51})
+    crossq = dj.Config.preset("crossq")
+    assert nearest_preset(crossq) == ("crossq", {})
+    assert nearest_preset(crossq.replace(architecture="plain"))[0] == "sac"
 
 
 @pytest.mark.parametrize(
