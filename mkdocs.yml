@@ -22,6 +22,8 @@ nav:
   - index.md
   - research-code.md
   - own-parts.md
+  - custom-algorithms.md
+  - pretraining.md
   - sweeps.md
   - search.md
   - environments.md

@@ -137,7 +137,10 @@ def _prior(
 ) -> Prior:
     if data is not None and not config.uses_data:
         raise unused_data_error()
-    replay = None if data is None else logged_data.as_replay(data, task)
+    replay = None
+    if data is not None:
+        replay = logged_data.as_replay(logged_data.read(data), task)
+        logged_data.check_actions(replay.unpacked(), task.bounds)
     if state is not None:
         return Prior(None, replay, state.agent.warms_up_with_policy).for_config(config)
     return Prior.of(pretrained_of(init), replay).for_config(config)

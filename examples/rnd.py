@@ -27,7 +27,7 @@ def curious_loss(weights, config, state, batch):
 
 
 def distil(config, state, batch):
-    loss = lambda weights: novelty(weights, state, batch.next_obs).mean()  # noqa: E731
+    loss = lambda weights: novelty(weights, state, batch.next_obs).mean()
     predictor, _ = dj.learner.minimize(config, loss, state.extra["predictor"], lr=1e-3)
     return state.replace(extra=state.extra | {"predictor": predictor})
 

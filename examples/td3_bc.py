@@ -1,4 +1,4 @@
-"""TD3+BC (Fujimoto and Gu 2021): offline RL from logged data, in a custom training loop."""
+"""TD3+BC (Fujimoto and Gu 2021): offline RL from logged data, with a sweep over its weight."""
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +14,11 @@ def cloning_loss(weights, config, state, batch):
     loss, info = dj.losses.actor_loss(weights, config, state, batch)
     scale = config.extra["alpha"] / jax.lax.stop_gradient(abs(info["value"]).mean())
     cloning = jnp.mean(batch.weight[:, None] * (info["action"] - batch.action) ** 2)
-    return scale * loss + cloning, info
+    return scale * loss + cloning, info | {"cloning": cloning}
 
 
-config = dj.Config.preset("td3", hidden=(64, 64), normalize_observations=True, buffer_size=20_000)
-config = config.replace(actor_loss=cloning_loss, extra={"alpha": 2.5})
-state, steps = dj.learner.init(config, 0, *dj.specs_of(ENV)), log.as_steps(config.num_envs)
-state, buffer = dj.learner.observe(config, state, steps), dj.Buffer.empty(config, state).add(steps)
-
-
-def update(step, state):
-    batch = buffer.sample(config, jax.random.fold_in(jax.random.key(0), step))
-    return dj.learner.update(config, state, batch, step)[0]
-
-
-state = jax.lax.fori_loop(0, 20_000, update, state)
-score = dj.evaluate(ENV, dj.learner.policy(config, state)).mean()
-print(f"Mean return: {score:.0f}")
+config = dj.Config.preset("td3", steps=20_000, hidden=(64, 64), normalize_observations=True)
+config = config.replace(num_envs=0, actor_loss=cloning_loss)
+runs = dj.sweep(ENV, config, {"extra.alpha": [2.5, 10]}, seeds=2, out="runs/td3_bc", data=log)
+print(runs.summary)
+score = runs.summary.iqm[0]

@@ -305,7 +305,7 @@ def update(
         )
         return _Carry(learned, buffer.priorities, means, adapted_scale(carry, batch))
 
-    scale = perturbation and perturbation.scale
+    scale = perturbation.scale if perturbation else None
     carry = _Carry(state.learner, state.replay.priorities, state.averages, scale)
     if context.updates is None:
         first, count = updates_at(config, context.step)

@@ -9,7 +9,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +79,7 @@ def static_extras(
             return False
         return True
 
-    static = frozenset(cast(Extra, config.extra).whole_numbers if config.own_parts() else ())
+    static = frozenset(Extra(config.extra).whole_numbers if config.own_parts() else ())
     if not static or can_trace(()):
         return frozenset()
     for name in sorted(static):
@@ -110,8 +109,11 @@ def depend_on(env: StaticEnv, config: Config, name: str, values: Iterable[object
     if any(f"{path}.".startswith(f"{name}.") for path in used):
         return True
     # A static value, or None in the place of a number, can change the trace itself.
-    field_values = [] if name.startswith("extra") else values
-    others = (config.replace(**{name: value}).as_arrays() for value in field_values)
+    field, _, entry = name.partition(".")
+    if field == "extra":
+        static = config.static_extras
+        values = [Extra(config.extra | {entry: x}, static) for x in values if entry in static]
+    others = (config.replace(**{field: value}).as_arrays() for value in values)
     by_structure = {programs.structure(other): other for other in others}
     return any(_without_dead_code(env, other)[0] != fingerprint for other in by_structure.values())
 
@@ -181,7 +183,7 @@ def _outputs(task: Task, config: Config) -> dict[str, PyTree]:
         if callable(schedule := getattr(config, name)):
             counts = jnp.int32([0, *10 ** np.arange(8)])
             rates = jax.vmap(functools.partial(optimization.rate_at, schedule))(counts)
-            outputs[f"{name}: logarithms"] = jnp.log(abs(rates) + 1e-12)
+            outputs[f"{name}: logarithms"] = jnp.log(jnp.abs(rates) + 1e-12)
     if config.optimizer is not None:
         outputs["optimizer: actor"] = _optimizer_steps(config, actor, config.actor_lr)
         outputs["optimizer: critic"] = _optimizer_steps(config, critic, config.critic_lr)

@@ -4,7 +4,7 @@ import os
 import sys
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,37 +24,50 @@ _MINARI = "minari:"
 _ARCHIVE = ("observations", "actions", "rewards", "next_observations", "terminals")
 
 
-def as_replay(data: object, task: Task) -> Replay:
-    """Reads and checks the argument `data`, and packs it for sampling."""
-    log = as_log(data, task)
-    check_actions(log, task.bounds)
-    if not programs.is_traced(log) and (np.asarray(log.outcome) == Outcome.DROPPED).all():
-        raise InputError("Every transition of the data has a number that is NaN or too large.")
-    return _packed(log)
+class Arrays(NamedTuple):
+    """Logged transitions whose observations and actions have the environment's own structure."""
+
+    obs: PyTree
+    action: PyTree
+    reward: np.ndarray
+    next_obs: PyTree
+    terminated: np.ndarray
+    truncated: np.ndarray
 
 
-def as_log(data: object, task: Task) -> Transition:
-    """Returns the transitions in `data`, with one leading axis, if they fit the task."""
+type Log = Transition | Arrays
+
+
+def read(data: object) -> Log:
+    """Reads the argument `data`."""
     if isinstance(data, str) and data.startswith(_MINARI):
         data = _load_minari(data.removeprefix(_MINARI))
     if isinstance(data, str | os.PathLike):
-        return _from_archive(Path(data).expanduser(), task)
+        return _from_archive(Path(data).expanduser())
     if (minari := sys.modules.get("minari")) and isinstance(data, minari.MinariDataset):
-        return _from_minari(data, task)
+        return _from_minari(data)
     if not isinstance(data, Transition):
         raise InputError(
             f"data must be a `dj.Transition`, such as `result.transitions`, a Minari data set, "
             f"'minari:ID' or an .npz file; got a {type(data).__name__}."
         )
-    rows, obs, action = np.shape(data.reward)[:1], task.observations.size, task.actions.size
+    return data
+
+
+def as_replay(log: Log, task: Task) -> Replay:
+    """Checks a log's shapes against a task, and packs it for sampling."""
+    log = _flattened(log, task) if isinstance(log, Arrays) else log
+    rows, obs, action = np.shape(log.reward)[:1], task.observations.size, task.actions.size
     shapes = (*rows, obs), (*rows, action), rows, rows, (*rows, obs)
-    for name, array, shape in zip(data._fields, data, shapes, strict=True):
+    for name, array, shape in zip(log._fields, log, shapes, strict=True):
         if np.shape(array) != shape or rows in ((), (0,)):
             raise InputError(
                 f"The data does not fit this environment: its {name} is {np.shape(array)} and "
                 f"should be {shape}, with a row for each transition and discrete values one-hot."
             )
-    return data
+    if not programs.is_traced(log) and (np.asarray(log.outcome) == Outcome.DROPPED).all():
+        raise InputError("Every transition of the data has a number that is NaN or too large.")
+    return _packed(log)
 
 
 def check_actions(log: Transition, bounds: AffineBijector) -> None:
@@ -92,7 +105,7 @@ def _load_minari(name: str) -> Any:
         ) from error
 
 
-def _from_minari(dataset: Any, task: Task) -> Transition:
+def _from_minari(dataset: Any) -> Arrays:
     """An episode has one more observation than it has steps."""
     episodes = []
     for episode in dataset.iterate_episodes():
@@ -105,10 +118,10 @@ def _from_minari(dataset: Any, task: Task) -> Transition:
         episodes.append((obs, episode.actions, episode.rewards, next_obs, *ends))
     if not episodes:
         raise InputError(f"The Minari data set {dataset.id} has no episodes.")
-    return _from_arrays(task, *jax.tree.map(lambda *arrays: np.concatenate(arrays), *episodes))
+    return Arrays(*jax.tree.map(lambda *arrays: np.concatenate(arrays), *episodes))
 
 
-def _from_archive(path: Path, task: Task) -> Transition:
+def _from_archive(path: Path) -> Arrays:
     try:
         with path.open("rb") as file:
             arrays = dict(np.lib.npyio.NpzFile(file))
@@ -119,21 +132,18 @@ def _from_archive(path: Path, task: Task) -> Transition:
     if missing := [name for name in _ARCHIVE if name not in arrays]:
         raise InputError(f"{path} lacks the array {missing[0]!r}. It has {', '.join(arrays)}.")
     timeouts = arrays.get("timeouts", np.zeros_like(arrays["terminals"]))
-    return _from_arrays(task, *(arrays[name] for name in _ARCHIVE), timeouts)
+    return Arrays._make([*(arrays[name] for name in _ARCHIVE), timeouts])
 
 
-def _from_arrays(task: Task, obs: PyTree, action: PyTree, *others: PyTree) -> Transition:
-    """Packs observations and actions that have the environment's own structure."""
-    reward, next_obs, terminated, truncated = others
-
-    def packed(packing: Packing, tree: PyTree) -> jax.Array:
+def _flattened(log: Arrays, task: Task) -> Transition:
+    def flat(packing: Packing, tree: PyTree) -> jax.Array:
         try:
             return packing.pack(tree, batched=True)
         except InputError as error:
             raise InputError(f"The data does not fit this environment: {error}") from None
 
-    if not np.size(reward) == np.size(terminated) == np.size(truncated):
+    if not np.size(log.reward) == np.size(log.terminated) == np.size(log.truncated):
         raise InputError("The data needs a reward and an end-of-episode flag for each transition.")
-    obs, next_obs = (packed(task.observations, x) for x in (obs, next_obs))
-    log = Transition.of(obs, packed(task.actions, action), reward, next_obs, terminated, truncated)
-    return as_log(log, task)
+    obs, next_obs = (flat(task.observations, x) for x in (log.obs, log.next_obs))
+    action = flat(task.actions, log.action)
+    return Transition.of(obs, action, log.reward, next_obs, log.terminated, log.truncated)

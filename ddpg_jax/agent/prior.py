@@ -1,18 +1,15 @@
 """What a run is given before its first step: a pretrained learner, and logged transitions."""
 
-import hashlib
 from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 
 from ddpg_jax.algorithm.categorical import ReturnRange
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.algorithm.pretrained import Pretrained
 from ddpg_jax.backends import loops
-from ddpg_jax.backends.types import PyTree
 from ddpg_jax.buffers.replay import Replay
 from ddpg_jax.buffers.transitions import Outcome, Transition
 from ddpg_jax.config.config import Config
@@ -44,11 +41,6 @@ class Prior(struct.PyTreeNode):
             raise InputError(f"{cause} needs logged transitions. Pass them as `data`.")
         return self if config.uses_data else self.replace(data=None)
 
-    def digests(self) -> dict[str, str]:
-        """Returns a hash of `init` and of `data`, where there is one, for a run folder."""
-        given = {"init": self.pretrained, "data": self.data}
-        return {name: _digest(tree) for name, tree in given.items() if tree is not None}
-
 
 def unused_data_error() -> InputError:
     """Returns the error for logged data that no configuration would sample."""
@@ -74,11 +66,3 @@ def observe_data(config: Config, state: LearnerState, data: Replay) -> LearnerSt
     # A share of 0 is the control of an experiment, which the data must not reach at all.
     is_used = config.data_share is None or config.data_share > 0
     return loops.kept_if(is_used, state.replace(units=units, returns=returns), state)
-
-
-def _digest(tree: PyTree) -> str:
-    digest = hashlib.sha256()
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        digest.update(f"{jax.tree_util.keystr(path)}{leaf.shape}".encode())
-        digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()

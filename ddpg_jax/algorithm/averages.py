@@ -17,17 +17,17 @@ ACTOR = "actor_means"
 
 
 class Mean(NamedTuple):
-    """The mean of `count` numbers."""
+    """The mean of `size` numbers."""
 
     value: Float[Array, ""]
-    count: Int[Array, ""]
+    size: Int[Array, ""]
 
     def merged(self, other: "Mean", is_taken: Predicate) -> "Mean":
         """Returns the mean of both. A float32 sum would drift over a million updates."""
-        added = jnp.where(is_taken, other.count, 0)
-        share = jnp.float32(added) / jnp.float32(jnp.maximum(self.count + added, 1))
+        added = jnp.where(is_taken, other.size, 0)
+        share = jnp.float32(added) / jnp.float32(jnp.maximum(self.size + added, 1))
         change = jnp.where(added > 0, share * (other.value - self.value), 0)
-        return Mean(self.value + change, self.count + added)
+        return Mean(self.value + change, self.size + added)
 
 
 # The means by source, which is "critic", "actor" or "update", and then by name.
@@ -67,9 +67,9 @@ def as_metrics(averages: Averages, taken: Collection[str]) -> dict[str, Array]:
     names = [name for means in averages.values() for name in means]
     metrics = {}
     for source, means in averages.items():
-        for name, (value, count) in means.items():
+        for name, (value, size) in means.items():
             is_taken = name in taken or names.count(name) > 1
-            metrics[f"{source}/{name}" if is_taken else name] = jnp.where(count > 0, value, jnp.nan)
+            metrics[f"{source}/{name}" if is_taken else name] = jnp.where(size > 0, value, jnp.nan)
     return metrics
 
 

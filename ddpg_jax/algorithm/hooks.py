@@ -22,7 +22,6 @@ def init_state(config: Config, state: LearnerState, key: PRNGKey) -> LearnerStat
     return state.replace(extra=structure.as_arrays("init_state", extra))
 
 
-@jax.named_scope("update")
 def update(config: Config, state: LearnerState, batch: Batch) -> tuple[LearnerState, Info]:
     """Makes a custom update, which may call the built-in one with the `Config` that it gets."""
     assert config.update is not None
@@ -34,7 +33,6 @@ def update(config: Config, state: LearnerState, batch: Batch) -> tuple[LearnerSt
     return structure.like("update", new, state), info
 
 
-@jax.named_scope("after_update")
 def after_update(config: Config, state: LearnerState, batch: Batch) -> LearnerState:
     """Runs the hook on a batch in the networks' units."""
     assert config.after_update is not None

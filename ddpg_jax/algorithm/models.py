@@ -120,7 +120,7 @@ def choose(
         return Choice(greedy(actions, units, output), mean)
     if choices := actions.choices:
         return _gumbel_softmax(config, choices, output, jnp.multiply(scale, _as_gumbel(noise)))
-    return squashed_gaussian(units, output, scale * noise)
+    return squashed_gaussian(units, output, jnp.multiply(scale, noise))
 
 
 def squashed_gaussian(

@@ -75,7 +75,7 @@ def trainable(weights: Params) -> Params:
 
 def has_only_params(weights: Params) -> bool:
     """Whether all of some networks' weights are `trainable`."""
-    return jax.tree.structure(weights) == jax.tree.structure(trainable(weights))
+    return len(jax.tree.leaves(weights)) == len(jax.tree.leaves(trainable(weights)))
 
 
 def with_trainable(weights: Params, trained: Params) -> Params:
@@ -158,7 +158,7 @@ class FromNNX(nn.Module):
             return {
                 (collection, path): array
                 for collection, group in zip(("params", "state"), groups, strict=True)
-                for path, array in nnx.to_flat_state(nnx.pure(group))
+                for path, array in nnx.to_flat_state(nnx.as_pure(group))
             }
 
         for (collection, path), array in arrays().items():

@@ -9,10 +9,11 @@ from flax import struct
 
 from ddpg_jax.algorithm import modules
 from ddpg_jax.algorithm.models import LearnerState
+from ddpg_jax.algorithm.normalize import Units
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.algorithm.structure import first_misfit, leaves_by_path
 from ddpg_jax.backends import keys
-from ddpg_jax.backends.types import AnyArray
+from ddpg_jax.backends.types import AnyArray, Params, PyTree
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Packing
 
@@ -45,9 +46,14 @@ class Pretrained(struct.PyTreeNode):
     @classmethod
     def of_policy(cls, policy: Policy) -> Self:
         """Takes the actor's weights, and the statistics of the observations that it sees."""
-        sections = zip(_OF_ACTOR, (policy.weights, policy.units.observations), strict=True)
-        arrays = {x + path: y for x, tree in sections for path, y in leaves_by_path(tree).items()}
-        return cls(_without_keys(arrays), policy.observations, policy.actions)
+        trees = {".actor.weights": policy.weights, _STATISTICS: policy.units.observations}
+        return cls(_without_keys(_leaves(trees)), policy.observations, policy.actions)
+
+    @classmethod
+    def of_networks(cls, policy: Policy, critics: Params, units: Units, architecture: str) -> Self:
+        """Takes an actor, its critics' weights and their units."""
+        trees = {".actor.weights": policy.weights, ".critic.weights": critics, ".units": units}
+        return cls.of_policy(policy).with_learner(_leaves(trees), architecture)
 
     @classmethod
     def of_learner(cls, state: LearnerState) -> Self:
@@ -92,6 +98,11 @@ class Pretrained(struct.PyTreeNode):
                 f"init does not fit this run: its architecture is {self.architecture!r} and "
                 f"should be {state.architecture!r}. A policy alone leaves the critics free."
             )
+
+
+def _leaves(trees: Mapping[str, PyTree]) -> dict[str, AnyArray]:
+    """Returns the leaves of some parts of a learner's state, given the path of each."""
+    return {x + path: y for x, tree in trees.items() for path, y in leaves_by_path(tree).items()}
 
 
 def _under(leaves: Mapping[str, AnyArray], *sections: str) -> dict[str, AnyArray]:

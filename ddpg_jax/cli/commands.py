@@ -24,6 +24,7 @@ from ddpg_jax.errors import FolderError, InputError
 from ddpg_jax.policies.exporting import Format, export
 from ddpg_jax.results import report
 from ddpg_jax.results.runs import Runs, load
+from ddpg_jax.runs.storage.policies import Which
 from ddpg_jax.sweeps.cluster.connection import connect, process_group
 from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS
 from ddpg_jax.sweeps.sweep import sweep
@@ -45,6 +46,12 @@ class Training:
     """Log each member's curve and settings for TensorBoard."""
     wandb: Annotated[str | None, tyro.conf.arg(metavar="PROJECT")] = None
     """Log them to Weights & Biases."""
+    init: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
+    """Start from the best member of this run folder, or from a policy's .safetensors file."""
+    data: Annotated[str | None, tyro.conf.arg(metavar="SOURCE")] = None
+    """Logged transitions for data_share of each batch: minari:ID, or an .npz file."""
+    keep_critic: _Switch = False
+    """Keep finished members' critics, as well as their policies."""
     keep_state: _Switch = False
     """Keep finished members' replay and optimisers, so that --steps can be raised later."""
     checkpoint_seconds: float = CHECKPOINT_SECONDS
@@ -175,14 +182,16 @@ class Eval:
     """Another environment of the same shapes, or again your own MODULE:ATTRIBUTE."""
     video: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
     """Also record an episode of the best or first chosen member, as a .gif or an .mp4."""
+    which: Which = "last"
+    """Each member's last policy, or that of its best evaluation."""
 
     def __call__(self) -> int:
         runs = load(self.folder)
         if self.video:
             member = self.member[0] if self.member else runs.best_member
-            runs.record(self.video, member, self.seed, self.env)
+            runs.record(self.video, member, self.seed, self.env, self.which)
             print(f"Recorded member {member} in {self.video}.\n")
-        table = runs.evaluate(self.member or None, self.episodes, self.seed, self.env)
+        table = runs.evaluate(self.member or None, self.episodes, self.seed, self.env, self.which)
         print(printing.evaluation(table))
         return 0
 
@@ -199,11 +208,13 @@ class Export:
     """The file's format. By default, the one that its suffix names."""
     member: int | None = None
     """The member to export. By default, the best of the best configuration."""
+    which: Which = "last"
+    """Its last policy, or that of its best evaluation."""
 
     def __call__(self) -> int:
         runs = load(self.folder)
         member = runs.best_member if self.member is None else self.member
-        export(policy := runs.policy(member), self.out, self.format)
+        export(policy := runs.policy(member, self.which), self.out, self.format)
         signature = f"from {policy.observations} to {policy.actions}"
         print(f"Wrote member {member} to {self.out}: {signature}.")
         return 0

@@ -12,7 +12,7 @@ from tyro.constructors import (
     UnsupportedTypeAnnotationError,
 )
 
-from ddpg_jax.config.config import Config, Noise
+from ddpg_jax.config.config import Config, LearningRate, Noise
 from ddpg_jax.config.parts import NoiseProcess, Part
 from ddpg_jax.errors import InputError
 from ddpg_jax.runs.search_spec import Search
@@ -94,11 +94,13 @@ def _one_word(metavar: str, parse: Callable[[str], object], kind: type) -> Primi
 def _rule(
     info: PrimitiveTypeInfo,
 ) -> PrimitiveConstructorSpec[Any] | UnsupportedTypeAnnotationError | None:
-    """Tells tyro how to parse custom parts (not at all), noise, integers and dicts."""
+    """Tells tyro how to parse custom parts (not at all), noise, rates, integers and dicts."""
     if Part in get_args(info.type):
         return UnsupportedTypeAnnotationError(())
     if NoiseProcess in get_args(info.type):
         return _one_word(f"{{{','.join(get_args(Noise))}}}", str, str)
+    if info.type == LearningRate:
+        return _one_word("FLOAT", float, float)
     if info.type is int:
         # A fraction gets through, for `Config` to refuse in its own words.
         return _one_word("INT", number, int)

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, cast, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import struct
 
 from ddpg_jax.backends.types import Predicate, Scalar
@@ -26,6 +27,7 @@ Noise = Literal["gaussian", "pink"]
 Precision = Literal["default", "float32", "bfloat16"]
 Kernels = Literal["auto", "fused", "xla"]
 Decay = Literal["linear", "cosine"]
+LearningRate = float | optax.Schedule
 
 
 class Config(struct.PyTreeNode):
@@ -61,9 +63,9 @@ class Config(struct.PyTreeNode):
     eval_episodes: int = fields.count(16)
     """Fresh episodes, without noise, in each evaluation."""
 
-    actor_lr: float = fields.learning_rate(2e-3)
+    actor_lr: LearningRate = fields.learning_rate(2e-3)
     """The actor's learning rate."""
-    critic_lr: float = fields.learning_rate(2e-3)
+    critic_lr: LearningRate = fields.learning_rate(2e-3)
     """The critics' learning rate."""
     tau: float | None = fields.number(0.05, most=1, optional=True)
     """The Polyak coefficient: target = tau * weights + (1 - tau) * target, at each actor update.
@@ -112,7 +114,7 @@ class Config(struct.PyTreeNode):
 
     temperature: float | None = fields.number(None)
     """The initial entropy weight (alpha) of a stochastic actor. None: a deterministic actor."""
-    temperature_lr: float = fields.learning_rate(3e-4)
+    temperature_lr: LearningRate = fields.learning_rate(3e-4)
     """The temperature's learning rate."""
     target_entropy: float = fields.number(-1.0, least=-math.inf, most=math.log(2))
     """The temperature's target entropy, for each action dimension on [-1, 1]."""
@@ -191,6 +193,11 @@ class Config(struct.PyTreeNode):
     def own_parts(self) -> dict[str, Any]:
         """Returns the fields that hold custom code, by name."""
         return {name: x for name in _PARTS if parts.is_part(x := getattr(self, name))}
+
+    @property
+    def static_extras(self) -> frozenset[str]:
+        """The names of the entries of `extra` that are not traced."""
+        return cast(Extra, self.extra).static
 
     @property
     def is_offline(self) -> bool:
@@ -276,7 +283,7 @@ class Config(struct.PyTreeNode):
         for name, part in self.own_parts().items():
             if isinstance(part, parts.Missing):
                 raise part.error(name)
-        changes: dict[str, Any] = {"extra": cast(Extra, self.extra).as_arrays()}
+        changes: dict[str, Any] = {"extra": Extra(self.extra, self.static_extras).as_arrays()}
         for name, value in self._numbers().items():
             if not fields.is_numeric(value) or np.ndim(value):
                 raise InputError(

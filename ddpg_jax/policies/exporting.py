@@ -4,8 +4,6 @@ import os
 from pathlib import Path
 from typing import Literal, get_args
 
-from flax import linen as nn
-
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.errors import InputError, require_extra, unknown_name
 from ddpg_jax.runs.storage import files, policies
@@ -41,7 +39,7 @@ def export(policy: Policy, file: str | os.PathLike[str], format: Format | None =
     return files.write(path, model_of(policy).SerializeToString())
 
 
-def load_policy(file: str | os.PathLike[str], actor: nn.Module | None = None) -> Policy:
+def load_policy(file: str | os.PathLike[str], actor: object = None) -> Policy:
     """Opens a policy that was exported as safetensors.
 
     Args:

@@ -4,14 +4,14 @@ import bisect
 import functools
 import itertools
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.stages import Traced
+from jax.stages import Lowered, Traced
 from jaxtyping import Array, UInt32
 
 from ddpg_jax.agent import agent, evaluation, loop
@@ -37,10 +37,10 @@ type _Shared = tuple[_Intervals, Replay | None]
 
 
 class Programs(NamedTuple):
-    """The programs of a `DevicePopulation`, either jitted or compiled."""
+    """The programs of a `DevicePopulation`."""
 
-    init: Any
-    run: Any
+    init: Jitted
+    run: Jitted
 
 
 class ChunkPlanner:
@@ -81,15 +81,19 @@ class DevicePopulation(Population):
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "DeviceWave":
         return DeviceWave(self, members, start)
 
-    def _compile(self, members: Member) -> Programs:
-        env, schedule, example, prior = self.env, self.schedule, self.example, self.prior
+    @staticmethod
+    def lowered(
+        env: StaticEnv, schedule: Schedule, example: Member, placement: Placement, prior: Prior
+    ) -> Iterator[tuple[str, Lowered]]:
+        init = _jitted(placement, example.program_key(env, schedule, prior)).init
+        inputs = placement.wave_shapes(example), placement.shared_shapes(prior)
+        yield "init", init.lower(env, schedule.capacity, *inputs)
+        yield "run", traced_run(env, schedule, example, placement, prior).lower()
+
+    @functools.cached_property
+    def planner(self) -> ChunkPlanner:
         with programs.shaped_for(self.placement.devices[0].platform):
-            self.planner = ChunkPlanner(loop.gpu_block_length(env, example.config))
-        jitted = _jitted(self.placement, example.program_key(env, schedule, prior))
-        with ThreadPoolExecutor(1) as pool:  # Tracing `run` would leave a core idle.
-            init = pool.submit(jitted.init.lower(env, schedule.capacity, members, prior).compile)
-            run = traced_run(env, schedule, example, self.placement, prior).lower().compile()
-        return Programs(init.result(), run)
+            return ChunkPlanner(loop.gpu_block_length(self.env, self.example.config))
 
 
 class DeviceWave(Wave):
@@ -121,7 +125,7 @@ class DeviceWave(Wave):
     def _run(self, stops: Sequence[int], end: int) -> Evaluation:
         intervals = interval_table(self._schedule, self.step, stops, end)
         shared = intervals, self.population.prior.data
-        self.state, evaluations = self._programs.run(self._members, self.state, shared)
+        self.state, evaluations = self._programs["run"](self._members, self.state, shared)
         self.state.dropped.low.block_until_ready()
         self.step = end
         return evaluations
@@ -139,7 +143,8 @@ def traced_run(
     state = agent.init.eval_shape(env, schedule.capacity, *example, prior)
     run = _jitted(placement, example.program_key(env, schedule, prior)).run
     members, state = placement.wave_shapes((example, state))
-    return run.trace(env, members, state, (interval_table(schedule, 0, [], 0), prior.data))
+    shared = interval_table(schedule, 0, [], 0), placement.shared_shapes(prior.data)
+    return run.trace(env, members, state, shared)
 
 
 def interval_table(

@@ -5,20 +5,21 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.stages import Lowered
 from jaxtyping import Array, Float, Shaped, UInt32
 
 from ddpg_jax.agent import agent, evaluation, host_rollout
 from ddpg_jax.agent.agent import AgentState, StepContext
 from ddpg_jax.agent.best import Best
 from ddpg_jax.agent.host_rollout import Collected, playing_at_once
+from ddpg_jax.agent.prior import Prior
 from ddpg_jax.agent.rollout import Scores, Tally
-from ddpg_jax.agent.schedule import Span
+from ddpg_jax.agent.schedule import Schedule, Span
 from ddpg_jax.algorithm import learner
 from ddpg_jax.algorithm.averages import Averages
 from ddpg_jax.algorithm.models import LearnerState
@@ -47,7 +48,7 @@ type _Shared = tuple[UInt32[Any, " words"], Replay | None]
 
 
 class Programs(NamedTuple):
-    """The programs of a `HostPopulation`, either jitted or compiled.
+    """The programs of a `HostPopulation`.
 
     Attributes:
         init: Initialises the members.
@@ -56,10 +57,10 @@ class Programs(NamedTuple):
         evaluate: Turns those episodes' scores into an `Evaluation`.
     """
 
-    init: Any
-    turn: Any
-    greedy: Any
-    evaluate: Any
+    init: Jitted
+    turn: Jitted
+    greedy: Jitted
+    evaluate: Jitted
 
 
 class HostPopulation(Population):
@@ -68,23 +69,24 @@ class HostPopulation(Population):
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "HostWave":
         return HostWave(self, members, start)
 
-    def _compile(self, members: Member) -> Programs:
-        env, capacity, config = self.env, self.schedule.capacity, self.example.config
-        jitted = _jitted(self.placement, self.example.program_key(env, self.schedule, self.prior))
-        task, shared = Task.of(env, config), (np.zeros(6, np.uint32), self.prior.data)
-        _check_instances(env, config.vector_size, self.placement.wave_size)
+    @staticmethod
+    def lowered(
+        env: StaticEnv, schedule: Schedule, example: Member, placement: Placement, prior: Prior
+    ) -> Iterator[tuple[str, Lowered]]:
+        config, task = example.config, Task.of(env, example.config)
+        _check_instances(env, config.vector_size, placement.wave_size)
+        jitted = _jitted(placement, example.program_key(env, schedule, prior))
         obs = np.zeros((config.eval_episodes, task.observations.size), np.float32)
         rows = Collected.blank(task, config.vector_size)
-        state = agent.init.eval_shape(env, capacity, *self.example, self.prior)
+        state = agent.init.eval_shape(env, schedule.capacity, *example, prior)
         shapes = state, rows, obs[: playing_at_once(task, len(obs))], Tally.start(obs).scores
-        state, rows, obs, scores = self.placement.wave_shapes(shapes)
-        with ThreadPoolExecutor(2) as pool:  # Each compiles while this thread traces the next.
-            turning = state.replace(best=None)
-            step = pool.submit(jitted.turn.lower(env, shared, members, turning, rows).compile)
-            init = pool.submit(jitted.init.lower(env, capacity, members, self.prior).compile)
-            act = pool.submit(jitted.greedy.lower(env, None, members, state.learner, obs).compile)
-            score = pool.submit(jitted.evaluate.lower(env, shared, members, state, scores).compile)
-        return Programs(init.result(), step.result(), act.result(), score.result())
+        members, (state, rows, obs, scores) = placement.wave_shapes((example, shapes))
+        prior = placement.shared_shapes(prior)
+        shared = np.zeros(6, np.uint32), prior.data
+        yield "turn", jitted.turn.lower(env, shared, members, state.replace(best=None), rows)
+        yield "init", jitted.init.lower(env, schedule.capacity, members, prior)
+        yield "greedy", jitted.greedy.lower(env, None, members, state.learner, obs)
+        yield "evaluate", jitted.evaluate.lower(env, shared, members, state, scores)
 
 
 class HostWave(Wave):
@@ -166,19 +168,19 @@ class HostWave(Wave):
         by_member = rows.reshape(len(self._gamma), self._schedule.num_envs, -1)
         best = self.state.best  # Each array costs time in a call, and this one would not change it.
         inputs = self._members, self.state.replace(best=None), by_member
-        state, actions = self._programs.turn(self._shared(steps), *inputs)
+        state, actions = self._programs["turn"](self._shared(steps), *inputs)
         self.state, self.step = state.replace(best=best), self.step + steps
         return np.asarray(actions).reshape(len(rows), -1)
 
     def _evaluate(self) -> History:
-        act = functools.partial(self._programs.greedy, None, self._members, self.state.learner)
+        act = functools.partial(self._programs["greedy"], None, self._members, self.state.learner)
         when = Purpose.EVALUATE, self.step
         if self._takes_turns:
             self._collecting.close()
         with self._using(self._playing) as pool:
             scores = host_rollout.play(pool, act, self._config.eval_episodes, *when, self._gamma)
         inputs = self._members, self.state, scores
-        evaluation, averages, best = self._programs.evaluate(self._shared(0), *inputs)
+        evaluation, averages, best = self._programs["evaluate"](self._shared(0), *inputs)
         self.state = self.state.replace(averages=averages, best=best)
         return self._record(jax.tree.map(lambda x: np.asarray(x)[:, None], evaluation), [self.step])
 

@@ -79,6 +79,7 @@ class Footprint:
         learner: The bytes of the rest of its state: networks, optimisers and environments.
         working: An estimate of the temporary bytes of its updates and evaluations.
         results: The bytes of its last and best policies, and of its rows of results.
+        critics: The bytes of its critics' weights.
         transitions: The capacity of its replay buffer.
     """
 
@@ -86,6 +87,7 @@ class Footprint:
     learner: int
     working: int
     results: int
+    critics: int
     transitions: int
 
     @classmethod
@@ -100,7 +102,8 @@ class Footprint:
         policy = _bytes((shapes.learner.actor.weights, shapes.learner.units))
         results = 2 * policy + 64 * len(schedule.stops)
         working = working_bytes(config) + _bytes(shapes.learner) // 4 + sampling + acting
-        return cls(replay, _bytes(shapes) - replay, working, results, schedule.capacity)
+        critics = _bytes(shapes.learner.critic.weights)
+        return cls(replay, _bytes(shapes) - replay, working, results, critics, schedule.capacity)
 
     @property
     def state(self) -> int:

@@ -105,6 +105,14 @@ class Placement:
 
         return jax.tree.map(shape_of, tree)
 
+    def shared_shapes(self, tree: PyTree) -> PyTree:
+        """Returns the shapes and shardings of arrays that all members share."""
+
+        def shape_of(x: jax.Array) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype, sharding=self.replicated)
+
+        return jax.tree.map(shape_of, tree)
+
     def jit(self, function: Callable[..., PyTree], **settings: Any) -> Jitted:
         """`jax.jit`, with this placement's kernels and compiler options."""
 

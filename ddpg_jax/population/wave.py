@@ -2,13 +2,15 @@
 
 import abc
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.stages import Lowered
 from jaxtyping import Array, Int, UInt32
 
 from ddpg_jax.agent import agent
@@ -36,7 +38,7 @@ class Member(NamedTuple):
     config: Config
     root: UInt32[Any, " 2"]
 
-    def program_key(self, env: StaticEnv, schedule: Schedule, prior: Prior | None = None) -> Hashable:
+    def program_key(self, env: StaticEnv, schedule: Schedule, prior: Prior) -> Hashable:
         """Returns a key that is equal for members that can share a compiled program."""
         return env, schedule.capacity, programs.structure((self.config, prior))
 
@@ -61,7 +63,20 @@ class Population(abc.ABC):
         self.env, self.schedule, self.example, self.placement = env, schedule, example, placement
         self.prior: Prior = jax.device_put(prior or Prior(), placement.replicated)
         self._x64 = jax.enable_x64.value
-        self.programs = jax.tree.map(PerThread, self._compile(placement.wave_shapes(example)))
+        lowered = self.lowered(env, schedule, example, placement, self.prior)
+        with ThreadPoolExecutor(2) as pool:  # Each compiles while this thread traces the next.
+            compiling = {name: pool.submit(program.compile) for name, program in lowered}
+        self.programs = {name: PerThread(task.result()) for name, task in compiling.items()}
+
+    @staticmethod
+    @abc.abstractmethod
+    def lowered(
+        env: StaticEnv, schedule: Schedule, example: Member, placement: Placement, prior: Prior
+    ) -> Iterator[tuple[str, Lowered]]:
+        """Traces the programs, "init" among them. Once compiled, they are in JAX's cache.
+
+        It traces on this thread, so that the user's JAX settings apply.
+        """
 
     @abc.abstractmethod
     def wave(self, members: Sequence[Member], start: Snapshot | None = None) -> "Wave":
@@ -80,13 +95,6 @@ class Population(abc.ABC):
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *self.padded(members))
         with self.settings():
             return jax.device_put(stacked, self.placement.sharding)
-
-    @abc.abstractmethod
-    def _compile(self, members: Member) -> PyTree:
-        """Compiles the programs, `init` among them.
-
-        It traces on this thread, so that the user's JAX settings apply.
-        """
 
 
 class Wave(AbstractContextManager["Wave"]):
@@ -109,7 +117,7 @@ class Wave(AbstractContextManager["Wave"]):
         self._schedule, self._programs = population.schedule, population.programs
         self._count, self._members = len(members), population.stack(members)
         self.population, self._config = population, population.example.config
-        self.state: AgentState = self._programs.init(self._members, population.prior)
+        self.state: AgentState = self._programs["init"](self._members, population.prior)
         self._history: list[History] = []
         self.step = self.evals_done = 0
         if start is not None:
@@ -185,9 +193,6 @@ class Wave(AbstractContextManager["Wave"]):
     def _train_state(self, state: AgentState) -> TrainState:
         steps = self.step * self._schedule.num_envs
         return TrainState(state, steps, self._schedule.cursor(self.step))
-
-    def policies(self):  # type: ignore
-        return self.trained().policy
 
     def trained(self, with_critics: bool = False) -> Trained:
         """Returns the members' policies, and their critics if asked, stacked on the host."""

@@ -14,7 +14,8 @@ from jaxtyping import Int
 
 from ddpg_jax import envs
 from ddpg_jax.agent import agent
-from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.algorithm.policy import Policy, QFunction, Trained
+from ddpg_jax.algorithm.pretrained import Pretrained
 from ddpg_jax.backends import keys
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.fields import whole_number
@@ -31,6 +32,7 @@ from ddpg_jax.runs.storage import folder as run_folder
 from ddpg_jax.runs.storage import policies
 from ddpg_jax.runs.storage.checkpoints import Checkpoints
 from ddpg_jax.runs.storage.manifest import MANIFEST_NAME
+from ddpg_jax.runs.storage.policies import Which
 from ddpg_jax.runs.storage.results import Cost
 
 if TYPE_CHECKING:
@@ -83,8 +85,8 @@ class Runs(Tables):
     """
 
     folder: Path | None
-    # Without a folder: for each member, a stack of policies and its index in that.
-    _policies: Mapping[int, tuple[Policy, int]] = dataclasses.field(default_factory=dict)
+    # Without a folder: for each member, the stack that holds it and its index.
+    _policies: Mapping[int, tuple[Trained, int]] = dataclasses.field(default_factory=dict)
     _stages: Mapping[str, "Runs"] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -209,18 +211,54 @@ class Runs(Tables):
         members = np.flatnonzero(self.plan.config_index == self.winner)
         return int(members[np.nanargmax(self.scores[self.plan.places][members])])
 
-    def policy(self, member: int) -> Policy:
-        """Returns a member's final policy."""
-        row = self._row(member)
-        if self.folder is not None:
-            actor = self.plan.configuration(*self.plan.place(int(member))[:2]).actor
-            file = self._results.table["policy_file"][row]
-            return policies.read(self.folder, file, int(member), actor)
-        stack, index = self._policies[int(member)]
-        return jax.tree.map(lambda x: x[index], stack)
+    def policy(self, member: int, which: Which = "last") -> Policy:
+        """Returns a member's "last" policy, or its "best": that of its highest evaluation."""
+        if which not in ("last", "best"):
+            raise unknown_name("policy", which, ("last", "best"))
+        if self.folder is None:
+            trained = self._in_memory(member)
+            return trained.policy if which == "last" else trained.best_policy
+        stored = self.folder, self._policy_file(member), int(member)
+        if which == "best" and not np.isnan(top := self._results.returns[self._best_rows[member]]):
+            if policies.best_return(*stored) != top:
+                raise InputError(f"Member {member}'s best policy is from before those were kept.")
+            return policies.read(*stored, self._member_config(member).actor, "best")
+        return policies.read(*stored, self._member_config(member).actor)
+
+    def q(self, member: int) -> QFunction:
+        """Returns a member's last critics, as `Result.q` has them. It needs `keep_critic`."""
+        if self.folder is None:
+            q = self._in_memory(member).q
+        else:
+            stored = self.folder, self._policy_file(member), int(member)
+            q = policies.read_critic(*stored, self._member_config(member))
+        if q is None:
+            raise InputError(f"Member {member} has no stored critic. That needs keep_critic=True.")
+        return q
+
+    def pretrained(self, member: int) -> Pretrained:
+        """Returns as much of a member's learner as is kept, for `init`. It runs no custom code."""
+        architecture = self._member_config(member).architecture
+        if self.folder is None:
+            policy, _, _, q = self._in_memory(member)
+            if q is None:
+                return Pretrained.of_policy(policy)
+            return Pretrained.of_networks(policy, q.weights, q.units, architecture)
+        stored = self.folder, self._policy_file(member), int(member)
+        pretrained = policies.read_pretrained(*stored, architecture)
+        if not self.manifest.keep_state:
+            return pretrained
+        arrays = self._final_state(member).arrays
+        learner = {path.removeprefix(".learner"): array[0] for path, array in arrays.items()}
+        return pretrained.with_learner(learner, architecture)
 
     def evaluate(
-        self, members: Any = None, episodes: int = 100, seed: int = 0, env: object = None
+        self,
+        members: Any = None,
+        episodes: int = 100,
+        seed: int = 0,
+        env: object = None,
+        which: Which = "last",
     ) -> "pd.DataFrame":
         """Plays episodes that had no part in training or ranking. Returns a row per member.
 
@@ -231,6 +269,7 @@ class Runs(Tables):
             seed: The seed of the episodes. All members play the same ones.
             env: The environment, which is needed if `sweep` was not given it by name. Any with the
                 same shapes will do.
+            which: Each member's "last" policy, or its "best".
         """
         episodes = whole_number("episodes", episodes, 1, 10**6)
         if members is None:
@@ -240,7 +279,7 @@ class Runs(Tables):
         returns = np.zeros((len(members), episodes))
         for row, member in enumerate(members):
             resolved, config, _ = self._member_setup(member, env)
-            policy = self.policy(member)
+            policy = self.policy(member, which)
             returns[row] = evaluate(resolved, policy, episodes, seed, *Variation.of(config))
         by_episode = frame(dict(enumerate(returns)))
         table = self._member_table(np.array(members, int))
@@ -254,24 +293,20 @@ class Runs(Tables):
         member: int | None = None,
         seed: int = 0,
         env: object = None,
+        which: Which = "last",
     ) -> None:
         """Writes an episode of a member, by default the best, as a `.gif` or an `.mp4`."""
         member = self.best_member if member is None else member
         resolved, config, _ = self._member_setup(member, env)
-        record(resolved, self.policy(member), file, seed, *Variation.of(config))
+        record(resolved, self.policy(member, which), file, seed, *Variation.of(config))
 
     def state(self, member: int, env: object = None) -> agent.TrainState:
         """Returns a member's final state, for `train` to continue. It needs `keep_state`."""
         resolved, config, root = self._member_setup(member, env)
-        stored = Checkpoints(self.folder) if self.folder else None
-        if not (finals := [x for x in (stored.of(int(member)) if stored else ()) if x.final]):
-            if stored and stored.damage:
-                raise FolderError(stored.damage[0])
-            raise InputError(f"Member {member} has no stored state. That needs keep_state=True.")
-        saved, config = finals[0].read([int(member)]), agent.prepare(resolved, config)
+        saved, config = self._final_state(member), agent.prepare(resolved, config)
         blank = jax.tree.map(lambda x: x[None], agent.init(resolved, saved.capacity, config, root))
         state = jax.tree.map(lambda x: x[0], snapshot.restore(blank, saved))
-        return agent.TrainState(state, saved.steps, saved.cursor)
+        return agent.TrainState(state.without_records(), saved.steps, saved.cursor)
 
     def __repr__(self) -> str:
         unfinished = f", {self.remaining:,} members to come" if self.remaining else ""
@@ -334,6 +369,26 @@ class Runs(Tables):
         if row < 0:
             raise InputError(f"Member {member} has not finished.")
         return row
+
+    def _policy_file(self, member: int) -> int:
+        return self._results.table["policy_file"][self._row(member)]
+
+    def _member_config(self, member: int) -> Config:
+        self._row(member)
+        return self.plan.configuration(*self.plan.place(int(member))[:2])
+
+    def _in_memory(self, member: int) -> Trained:
+        self._row(member)
+        stack, index = self._policies[int(member)]
+        return jax.tree.map(lambda x: x[index], stack)
+
+    def _final_state(self, member: int) -> snapshot.Snapshot:
+        stored = Checkpoints(self.folder) if self.folder else None
+        if not (finals := [x for x in (stored.of(int(member)) if stored else ()) if x.final]):
+            if stored and stored.damage:
+                raise FolderError(stored.damage[0])
+            raise InputError(f"Member {member} has no stored state. That needs keep_state=True.")
+        return finals[0].read([int(member)])
 
     def _member_setup(self, member: int, env: object) -> tuple[envs.StaticEnv, Config, np.ndarray]:
         """A member's environment, configuration and root key."""

@@ -31,7 +31,7 @@ def pretrained_of(init: object) -> Pretrained | None:
         case Policy():
             return Pretrained.of_policy(init)
         case str() | os.PathLike() if Path(init).suffix == ".safetensors":
-            return Pretrained.of_policy(policies.read_arrays(Path(init).expanduser()))
+            return policies.read_one_pretrained(Path(init).expanduser())
         case str() | os.PathLike():
             return pretrained_of(load(init))
         case Runs():

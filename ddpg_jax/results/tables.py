@@ -74,14 +74,19 @@ class Tables:
 
     @functools.cached_property
     def members(self) -> "pd.DataFrame":
-        """A row per finished member: its seed, its settings, its `final_return` and any failure."""
+        """A row per finished member: its seed, its settings, its `final_return` and any failure.
+
+        `optimistic_return` is the highest return of its evaluations, at `best_step`.
+        """
         member, results = np.flatnonzero(self._scored_rows >= 0), self._results
-        rows = self._scored_rows[member]
+        rows, best = self._scored_rows[member], self._best_rows[member]
         return self._member_table(member).assign(
             final_return=results.returns[rows].astype(float),
             diverged=results.table["diverged"][rows],
             broken_episodes=results.broken_episodes[rows],
             failed=np.isneginf(results.scores_at(rows)),
+            optimistic_return=results.returns[best].astype(float),
+            best_step=results.table["step"][best],
         )
 
     @functools.cached_property
@@ -218,6 +223,17 @@ class Tables:
     @functools.cached_property
     def _last_rows(self) -> np.ndarray:
         return self._results.last_rows(len(self.plan))
+
+    @functools.cached_property
+    def _best_rows(self) -> np.ndarray:
+        """Each member's first row with its highest return, or its last if it has no return."""
+        members, returns = self._results.table["member"], self._results.returns
+        rows = np.flatnonzero(~np.isnan(returns))
+        rows = rows[np.lexsort([-returns[rows], members[rows]])]
+        scored, first = np.unique(members[rows], return_index=True)
+        best = self._last_rows.copy()
+        best[scored] = rows[first]
+        return best
 
     @functools.cached_property
     def _scored_rows(self) -> np.ndarray:

@@ -13,8 +13,9 @@ from jaxtyping import Array, Bool, Float, Shaped
 
 from ddpg_jax import envs
 from ddpg_jax.agent import agent, custom_parts
+from ddpg_jax.agent.best import Best
 from ddpg_jax.agent.evaluation import Evaluation
-from ddpg_jax.algorithm.policy import Policy, QFunction
+from ddpg_jax.algorithm.policy import Policy, QFunction, Trained
 from ddpg_jax.backends import keys, programs
 from ddpg_jax.backends.devices import available_devices
 from ddpg_jax.backends.kernels.shapes import Tiling
@@ -102,17 +103,20 @@ class Result(struct.PyTreeNode):
             raise InputError("An offline run, with num_envs=0, collects no transitions.")
         return self.state.agent.replay.log(self.state.cursor)
 
-    def save(self, out: str | os.PathLike[str], *, keep_state: bool = False) -> None:
+    def save(
+        self, out: str | os.PathLike[str], *, keep_state: bool = False, keep_critic: bool = False
+    ) -> None:
         """Writes a new run folder with this one member, which `load` opens.
 
         Args:
             out: A folder that is empty or does not exist.
             keep_state: Store the replay buffer and optimisers too, for longer training.
+            keep_critic: Store `q` too.
         """
         if programs.is_traced(self):
             raise InputError("Save a result after `jit` or `vmap` has returned it, not inside.")
         self.policy.check_one_agent()
-        path, manifest = folder.path_of(out), self._manifest(keep_state)
+        path, manifest = folder.path_of(out), self._manifest(keep_state, keep_critic)
         folder.is_used(path)  # Refuses another's folder before a lock is put in it.
         with folder.locked(path):
             stored, results = folder.read(path) if folder.is_used(path) else (None, Results())
@@ -123,15 +127,18 @@ class Result(struct.PyTreeNode):
                 raise FolderError(f"{path} already holds a run. Choose a new or empty folder.")
             manifest.write(path)
             checkpoints.clear_leftovers()
-            writer, (history, policies) = Writer(path, 1, results, checkpoints, 0), self._as_wave()
+            writer = Writer(path, 1, results, checkpoints, 0)
+            history, trained = self._as_wave(keep_critic)
             if keep_state:
                 saver = Saver(checkpoints.root, checkpoints.next_number, 1, checkpoints.add)
-                state = snapshot.take_one(self.state, history)
+                best = Best(self._best_return, self.best_policy.weights, self.best_policy.units)
+                whole = self.state.replace(agent=self.state.agent.replace(best=best))
+                state = snapshot.take_one(whole, history)
                 saver.save([0], state, manifest.layouts.get("0"), final=True)
-            writer.add([0], rows_of([0], history, [history["step"].max()]), policies)
+            writer.add([0], rows_of([0], history, [history["step"].max()]), trained)
             writer.commit(Cost())
 
-    def _manifest(self, keep_state: bool) -> Manifest:
+    def _manifest(self, keep_state: bool, keep_critic: bool) -> Manifest:
         """Describes the run as a sweep with one member."""
         origin, config = self._origin, Config(**dict(self._origin.settings), **self._numbers)
         (name,), env = envs.by_name(origin.env), envs.resolve(origin.env)
@@ -144,11 +151,18 @@ class Result(struct.PyTreeNode):
         layouts = {"0": layout_of(placed)} if origin.tiling else {}
         parts = {"0": custom_parts.record(env, prepared)} if config.own_parts() else {}
         manifest = Manifest(plan, described, keep_state, layouts, sealed=origin.sealed, parts=parts)
+        manifest = dataclasses.replace(manifest, keep_critic=keep_critic)
         return manifest.with_machine(Machines(placed.devices, math.inf).name)
 
-    def _as_wave(self) -> tuple[snapshot.History, Policy]:
-        """Returns the evaluations and the policy, each with a first axis for one member."""
+    @property
+    def _best_return(self) -> Float[Array, ""]:
+        return jnp.where(jnp.isnan(self.returns), -jnp.inf, self.returns).max()
+
+    def _as_wave(self, keep_critic: bool) -> tuple[snapshot.History, Trained]:
+        """Returns the evaluations and the policies, each with a first axis for one member."""
         diverged = np.zeros(len(self.steps), bool)
         diverged[-1] = self.diverged
         history = Evaluation(self.returns, self.metrics, diverged).columns() | {"step": self.steps}
-        return jax.tree.map(lambda x: np.asarray(x)[None], (history, self.policy))
+        q = self.q if keep_critic else None
+        trained = Trained(self.policy, self.best_policy, self._best_return, q)
+        return jax.tree.map(lambda x: np.asarray(x)[None], (history, trained))

@@ -11,15 +11,11 @@ import time
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from concurrent import futures
 
-import jax
 from jax.stages import Lowered
 
-from ddpg_jax.agent.prior import Prior
 from ddpg_jax.backends.devices import cores, free_host_bytes, release_memory
 from ddpg_jax.backends.programs import MOST_PROGRAMS
 from ddpg_jax.backends.signals import WAKE_SECONDS
-from ddpg_jax.envs import is_hosted
-from ddpg_jax.population import device_wave
 from ddpg_jax.population.placement import Placement
 from ddpg_jax.population.wave import Population
 from ddpg_jax.sweeps.groups import SHARE_OF_MEMORY, Group
@@ -86,9 +82,9 @@ def populations(
         for key, (group, placed) in zip(keys, wanted, strict=True):
             while not is_stopping() and not is_ready(key):
                 if unstarted and len(ahead) < most_ahead:
-                    following, where = unstarted.popleft()
+                    following, (later, where) = unstarted.popleft()
                     with watch.running():
-                        ahead[following] = [pool.submit(compile_, x) for x in _lowered(*where)]
+                        ahead[following] = [pool.submit(compile_, x) for x in later.lowered(where)]
                 else:
                     futures.wait(ahead[key], WAKE_SECONDS)
             if is_stopping():
@@ -107,16 +103,3 @@ def _threads() -> int:
     """How many compiles may run at once. A group's two programs always may."""
     fitting = (1 - SHARE_OF_MEMORY) * free_host_bytes() / _COMPILE_BYTES
     return max(int(min(cores(), fitting)), 2)
-
-
-def _lowered(group: Group, placed: Placement) -> Iterator[Lowered]:
-    """Traces a group's programs. Once they are compiled, its population finds them in JAX's cache.
-
-    A host environment's population compiles its four programs side by side itself.
-    """
-    env, schedule, example = group.env, group.schedule, group.example
-    if not is_hosted(env):
-        prior = jax.device_put(Prior(), placed.replicated)  # As the population will have it.
-        init = device_wave._jitted(placed, example.program_key(env, schedule, prior)).init
-        yield init.lower(env, schedule.capacity, placed.wave_shapes(example), prior)
-        yield device_wave.traced_run(env, schedule, example, placed, prior).lower()

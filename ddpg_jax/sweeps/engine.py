@@ -210,7 +210,8 @@ class Engine:
     def _finish(self, job: Job, wave: Wave) -> None:
         if self._work.keeps_state:
             self._save(job, wave, final=True)
-        self._emit(events.Finished(job.members, wave.history(), jax.tree.leaves(wave.policies())))
+        trained = jax.tree.leaves(wave.trained(self._work.keeps_critics))
+        self._emit(events.Finished(job.members, wave.history(), trained))
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:

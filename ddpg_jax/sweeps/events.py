@@ -57,11 +57,11 @@ class AllSaved(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """Members have finished. `policy` holds the leaves of their stacked policies."""
+    """Members have finished. `trained` holds the leaves of their stacked `Trained`."""
 
     members: Sequence[int]
     history: History
-    policy: Sequence[np.ndarray]
+    trained: Sequence[np.ndarray]
 
 
 class Failed(NamedTuple):

@@ -1,5 +1,6 @@
 """Sorting a sweep's members into groups that share programs, and fitting those to the machine."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -8,15 +9,18 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.stages import Lowered
 from jaxtyping import Int
 
 from ddpg_jax.agent import agent, custom_parts
 from ddpg_jax.agent.evaluation import evaluate
+from ddpg_jax.agent.prior import Prior
 from ddpg_jax.agent.schedule import Schedule
-from ddpg_jax.algorithm import learner
+from ddpg_jax.algorithm.policy import Trained
 from ddpg_jax.backends import keys, programs
 from ddpg_jax.backends.kernels.shapes import Tiling
 from ddpg_jax.config.config import Config
+from ddpg_jax.config.extra import Extra
 from ddpg_jax.config.settings import identity
 from ddpg_jax.envs import StaticEnv, is_hosted, single_instance_reason
 from ddpg_jax.envs.params import Variation
@@ -29,6 +33,7 @@ from ddpg_jax.population.placement import Layout, Placement, placed_as, should_t
 from ddpg_jax.population.wave import Member, Population
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.variants import VARIANT
+from ddpg_jax.sweeps.priors import Priors
 
 # The rest is left for the allocator's fragments, and for what the estimate misses.
 SHARE_OF_MEMORY = 0.7
@@ -45,6 +50,7 @@ class Group:
         legs: The schedule up to the end of each leg. The last is the whole schedule.
         members: Their numbers in `plan`.
         prepared: Maps a configuration's index to its `Config`, as the programs take it.
+        prior: What they all start from.
     """
 
     plan: Plan
@@ -52,6 +58,7 @@ class Group:
     legs: Sequence[Schedule]
     members: Int[np.ndarray, " members"]
     prepared: Callable[[int], Config]
+    prior: Prior
 
     def member(self, number: int, changes: Mapping[str, Any] | None = None) -> Member:
         """Makes a member when it is needed, since a million at once would take gigabytes.
@@ -64,7 +71,7 @@ class Group:
         config = self.prepared(index)
         if changes is not None:
             changed = self.plan.configuration(index, env, changes)
-            config = agent.with_variation(changed, Variation.of(config))
+            config = agent.with_variation(changed, Variation.of(config), config.static_extras)
         return Member(config, keys.root_of(seed))
 
     @functools.cached_property
@@ -103,32 +110,40 @@ class Group:
 
     def population(self, placement: Placement) -> Population:
         """Compiles the group's programs for a placement."""
-        kind = HostPopulation if is_hosted(self.env) else DevicePopulation
-        return kind(self.env, self.schedule, self.example, placement)
+        return self._kind(self.env, self.schedule, self.example, placement, self.prior)
+
+    def lowered(self, placement: Placement) -> Iterator[Lowered]:
+        """Traces those programs. Once they are compiled, `population` finds them in JAX's cache."""
+        named = self._kind.lowered(self.env, self.schedule, self.example, placement, self.prior)
+        return (program for _, program in named)
+
+    @property
+    def _kind(self) -> type[Population]:
+        return HostPopulation if is_hosted(self.env) else DevicePopulation
 
     @functools.cached_property
-    def policy_structure(self) -> jax.tree_util.PyTreeDef:
-        """The tree structure of a policy, to rebuild one from an event's leaves."""
-        policy = functools.partial(learner.policy, self.example.config)
-        return jax.tree.structure(jax.eval_shape(policy, self._shapes.learner))
+    def trained_shapes(self) -> Trained:
+        """The shapes of all that can be kept of a member, to rebuild it from an event's leaves."""
+        return jax.eval_shape(functools.partial(agent.trained, self.example.config), self._shapes)
 
     @functools.cached_property
     def _shapes(self) -> agent.AgentState:
-        return agent.init.eval_shape(self.env, self.schedule.capacity, *self.example)
+        return agent.init.eval_shape(self.env, self.schedule.capacity, *self.example, self.prior)
 
     @functools.cached_property
     def footprint(self) -> Footprint:
         return Footprint.of(self.example.config, self.schedule, self._shapes)
 
-    def check_metrics(self) -> None:
-        """Traces an evaluation, which checks the names and shapes of custom metrics."""
+    def check(self) -> None:
+        """Traces a new member and any custom metrics, which checks those and the fit of `init`."""
+        shapes = self._shapes
         if self.example.config.metrics is not None:
-            inputs = *self.example, self._shapes, self.schedule.span(0, 0)
+            inputs = *self.example, shapes, self.schedule.span(0, 0), self.prior.data
             _evaluate.eval_shape(self.env, *inputs)
 
     def program(self, placement: Placement) -> Hashable:
         """Returns a key that is equal for groups that share a compiled program."""
-        return self.example.program_key(self.env, self.schedule), placement
+        return self.example.program_key(self.env, self.schedule, self.prior), placement
 
     def place(
         self, count: int, total: int, on: Machines, layout: Layout | None, choose: TilingChooser
@@ -157,16 +172,30 @@ class Group:
         return dataclasses.replace(placed, tiling=choose(self, placed))
 
 
-def grouped(plan: Plan, envs: Mapping[str, StaticEnv]) -> list[Group]:
+def grouped(plan: Plan, envs: Mapping[str, StaticEnv], priors: Priors | None = None) -> list[Group]:
     """Sorts a plan's members into groups. Checks every configuration, and compiles nothing."""
     checked: dict[Hashable, Variation] = {}
+    static_extras: dict[Hashable, frozenset[str]] = {}
+    priors = priors or Priors()
 
     def prepare(env: str, config: Config) -> Config:
-        """`agent.prepare`, which checks each set of the environment's parameters only once."""
+        """`agent.prepare`, which checks each set of parameters and each structure only once."""
         variation = Variation.of(config)
         if (key := (env, identity(variation))) not in checked:
             checked[key] = Task.checked(envs[env], variation).variation
-        return agent.with_variation(config, checked[key])
+        with_static = functools.partial(agent.with_variation, config, checked[key])
+        static, prepared = frozenset[str](), with_static()
+        # A static value may lead the code to need another, so each structure is asked in turn.
+        while config.extra and Extra(config.extra).whole_numbers:
+            if (key := (env, programs.structure(prepared))) not in static_extras:
+                static_extras[key] = custom_parts.static_extras(envs[env], config, with_static)
+            if static_extras[key] <= static:
+                break
+            prepared = with_static(static := static | static_extras[key])
+        return prepared
+
+    def prior_of(env: str, prepared: Config) -> Prior:
+        return priors.of(env, Task.of(envs[env], prepared), prepared)
 
     @functools.lru_cache(maxsize=256)
     def prepare_at(env: str, index: int) -> Config:
@@ -174,12 +203,11 @@ def grouped(plan: Plan, envs: Mapping[str, StaticEnv]) -> list[Group]:
 
     numbers, group_of = dict[Hashable, int](), np.empty((plan.configurations, len(plan.envs)), int)
     for index, env in np.ndindex(group_of.shape):
-        try:
+        with _naming(plan, index, plan.envs[env]):
             config = plan.configuration(index, plan.envs[env])
             prepared = prepare(plan.envs[env], config)
-        except InputError as error:
-            where = plan.label(index, plan.envs[env])
-            raise InputError(f"With {where}: {error}" if where else error) from None
+            if config.uses_data:
+                prior_of(plan.envs[env], prepared)
         earlier = plan.steps_by_leg(plan.variant(index), plan.envs[env])[:-1]
         timing = *earlier, config.steps, config.warmup_steps, config.evals, config.buffer_size
         key = env, timing, programs.structure(prepared)
@@ -189,11 +217,22 @@ def grouped(plan: Plan, envs: Mapping[str, StaticEnv]) -> list[Group]:
     order = np.argsort(of_member, kind="stable")
     for members in np.split(order, np.cumsum(np.bincount(of_member))[:-1]):
         index, name, _ = plan.place(members[0])
-        static = custom_parts.keyed(envs[name], prepare_at(name, index))
-        legs = plan.legs(index, name)
-        groups.append(Group(plan, static, legs, members, functools.partial(prepare_at, name)))
-        groups[-1].check_metrics()
+        in_env, legs = functools.partial(prepare_at, name), plan.legs(index, name)
+        with _naming(plan, index, name):
+            keyed = custom_parts.keyed(envs[name], in_env(index))
+            groups.append(Group(plan, keyed, legs, members, in_env, prior_of(name, in_env(index))))
+            groups[-1].check()
     return sorted(groups, key=lambda group: group.members[0])
+
+
+@contextlib.contextmanager
+def _naming(plan: Plan, index: int, env: str) -> Iterator[None]:
+    """Says which configuration an error is about."""
+    try:
+        yield
+    except InputError as error:
+        where = plan.label(index, env)
+        raise InputError(f"With {where}: {error}" if where else error) from None
 
 
 def check_axes_are_read(plan: Plan, groups: Sequence[Group], is_new: bool) -> None:

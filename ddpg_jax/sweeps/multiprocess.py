@@ -34,7 +34,7 @@ def gather_resources(
     if folder is None and not options.dry_run:
         raise InputError("Several processes need `out` (--out), a folder that they can all reach.")
     same = [plan.as_json(), search and search.as_json(), str(folder), bool(options.dry_run)]
-    asked = json.dumps(same, sort_keys=True)
+    asked = json.dumps([*same, options.priors.digests], sort_keys=True)
     local = hashlib.sha256(asked.encode()).hexdigest(), Resources.measure()
     gathered = options.processes.all_gather(local)
     for rank, (digest, _) in enumerate(gathered):
@@ -70,7 +70,7 @@ def follow(options: Options, plan: Plan, engine: Callable[[Work, Listener], Engi
             if processes.rank < processes.size:
                 _wait_to_see(folder := Path(folder))
                 stored = Manifest.from_json(json.loads(manifest)).with_parts(plan.parts())
-                groups = grouped(stored.plan, options.envs)
+                groups = grouped(stored.plan, options.envs, options.priors)
                 options.with_code_recorded(stored, groups, folder)  # This machine's may differ.
                 work = Work.from_message(message, folder, groups)
                 engine(work, Relay(processes, folder / checkpoints.NAME, first_checkpoint)).run()

@@ -16,6 +16,7 @@ from ddpg_jax.population.machines import Machines, Resources
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.sweeps.cluster.messaging import ProcessGroup
 from ddpg_jax.sweeps.groups import Group
+from ddpg_jax.sweeps.priors import Priors
 from ddpg_jax.sweeps.tracking import Feed
 
 CHECKPOINT_SECONDS = 45.0
@@ -29,6 +30,7 @@ class Options:
         env_sources: Each environment as the user gave it.
         envs: Each environment, resolved.
         resources: What each process had free as the sweep began.
+        priors: `init` and `data`.
         feeds: One for each experiment tracker.
     """
 
@@ -38,7 +40,9 @@ class Options:
     quiet: bool
     resources: Sequence[Resources] = ()
     callback: Callback | None = None
+    priors: Priors = dataclasses.field(default_factory=Priors)
     keep_state: bool = False
+    keep_critic: bool = False
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     memory_bytes: float = math.inf
     dry_run: bool = False
@@ -54,7 +58,8 @@ class Options:
     def with_code_recorded(
         self, manifest: Manifest, groups: Sequence[Group], folder: Path | None
     ) -> Manifest:
-        """Records the environments and custom parts. Refuses any that have changed."""
+        """Records the environments, custom parts, `init` and `data`. Refuses any that changed."""
+        manifest = manifest.with_priors(folder, self.priors.digests)
         # Running the user's code takes a compile, which only a folder is worth.
         is_recorded = folder is not None and (not self.dry_run or bool(manifest.environments))
         described = {}

@@ -55,7 +55,7 @@ def _parts(population: Population) -> dict[tuple[str, str], str]:
     Loops and branches are left out, as their time is that of their kernels.
     """
     parts, scope = {}, re.compile(rf"[/(]({'|'.join(PARTS)})(?=[/)])")
-    for text in (program.compiled.as_text() for program in population.programs):
+    for text in (program.compiled.as_text() or "" for program in population.programs.values()):
         module = text.split(maxsplit=2)[1].rstrip(",")
         for kernel, line in re.findall(r"^\s+(?:ROOT )?%(\S+) = (.*)", text, re.M):
             if not re.search(r" (while|conditional)\(", line):

@@ -84,8 +84,8 @@ class Recorder(events.Listener):
                 self._adopt(Checkpoint.from_message(checkpoint))
             case events.AllSaved():
                 self._writer.prune(self._work.members)
-            case events.Finished(members, history, policy):
-                self._finish(members, history, policy)
+            case events.Finished(members, history, trained):
+                self._finish(members, history, trained)
             case events.Failed(error, stops):
                 self.fail(decode_error(*error), stops)
 
@@ -135,10 +135,14 @@ class Recorder(events.Listener):
                         if not self.stopping and self._callback({"member": member, **values}):
                             self.stop()
 
-    def _finish(self, members: Sequence[int], history: History, policy: Sequence[PyTree]) -> None:
+    def _finish(self, members: Sequence[int], history: History, trained: Sequence[PyTree]) -> None:
         group = self._groups[members[0]]
         rows = rows_of(members, history, [leg.last_step for leg in group.legs])
-        self._writer.add(members, rows, jax.tree.unflatten(group.policy_structure, policy))
+        shapes = group.trained_shapes
+        structure = jax.tree.structure(
+            shapes if self._work.keeps_critics else shapes._replace(q=None)
+        )
+        self._writer.add(members, rows, jax.tree.unflatten(structure, trained))
         with self._lock:
             self._finished += len(members)
         self._curves.put(members, history, is_whole=True)

@@ -30,6 +30,7 @@ from ddpg_jax.runs.variants import VARIANT
 from ddpg_jax.sweeps import multiprocess, tracking
 from ddpg_jax.sweeps.cluster.connection import process_group
 from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS, Options
+from ddpg_jax.sweeps.priors import Priors
 from ddpg_jax.sweeps.search import pbt, stages
 from ddpg_jax.sweeps.search.method import Method
 from ddpg_jax.sweeps.sweeper import Sweeper
@@ -44,10 +45,13 @@ def sweep(
     *,
     per_env: Mapping[str, Mapping[str, Any]] | None = None,
     search: Mapping[str, Any] | None = None,
+    init: object = None,
+    data: object = None,
     callback: Callback | None = None,
     tensorboard: str | os.PathLike[str] | None = None,
     wandb: str | None = None,
     keep_state: bool = False,
+    keep_critic: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     memory_gb: float | None = None,
     device: Device | None = None,
@@ -72,11 +76,15 @@ def sweep(
         per_env: Changes to `config` by environment, such as `{"Pendulum-v1": {"steps": 10_000}}`.
         search: How to search, such as `{"method": "sobol", "trials": 64}`. The best few are then
             trained again on fresh seeds.
+        init: What every member starts from, as for `train`, or a dict of those by environment.
+        data: Logged transitions, as for `train`, or a dict of those by environment. The members
+            that have a `data_share` or are offline share one copy.
         callback: Gets each evaluation of each member as a dict. If it returns true, the sweep
             saves, stops and returns the members that have finished.
         tensorboard: A folder in which to log each member's curve.
         wandb: A Weights & Biases project in which to log them.
         keep_state: Keep finished members' replay and optimisers, so that `steps` can be raised.
+        keep_critic: Keep finished members' critics, for `Runs.q` and as an `init`.
         checkpoint_seconds: How long a wave trains between checkpoints.
         memory_gb: The most memory that members may use, on the host or on each accelerator.
         device: The kind of device to train on, which must exist. By default the best JAX finds.
@@ -100,7 +108,9 @@ def sweep(
             envs={name: envs.resolve(source) for name, source in env_sources.items()},
             processes=processes,
             callback=callback,
+            priors=Priors(plan.envs, init, data),
             keep_state=keep_state,
+            keep_critic=keep_critic,
             checkpoint_seconds=float(checkpoint_seconds),
             memory_bytes=memory_gb * 1e9,
             profile=None if profile is None else run_folder.path_of(profile),
@@ -116,6 +126,8 @@ def replay(
     out: str | os.PathLike[str] | None = None,
     *,
     env: object = None,
+    init: object = None,
+    data: object = None,
     quiet: bool = False,
 ) -> Runs:
     """Trains a sweep's winner again, with its hyperparameter schedule if it has one.
@@ -125,6 +137,8 @@ def replay(
         seeds: A count, for seeds that the sweep has not used, or a list.
         out: A new run folder.
         env: The environment, which is needed if `sweep` was not given it by name.
+        init: The sweep's `init`, if it had one.
+        data: The sweep's `data`, if the winner uses it.
         quiet: Show no progress.
     """
     with process_group().next_topic() as processes:
@@ -134,7 +148,12 @@ def replay(
         resolved = {name: runs.environment(name, env) for name in runs.plan.envs}
         names = {name: runs.manifest.environments[name]["registered_as"] for name in resolved}
         env_sources = names if env is None else resolved
-        options = Options(env_sources=env_sources, envs=resolved, processes=processes, quiet=quiet)
+        priors = Priors(runs.plan.envs, init, data)
+        if differences := runs.manifest.differences_in_priors(priors.digests):
+            raise InputError(f"This would not repeat the sweep: {'; '.join(differences)}.")
+        options = Options(
+            env_sources=env_sources, envs=resolved, processes=processes, priors=priors, quiet=quiet
+        )
         folder = None if out is None else run_folder.path_of(out)
         return _run(options, folder, stages.plan_for(runs, [runs.winner], listed), None)
 

@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ddpg_jax.agent.evaluation import Callback
-from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.agent.prior import unused_data_error
+from ddpg_jax.algorithm.policy import Trained
 from ddpg_jax.backends.kernels.shapes import Tiling
 from ddpg_jax.population import kernel_choice
 from ddpg_jax.population.placement import Placement
@@ -54,7 +55,7 @@ class Sweeper:
         self.stored: Manifest | None = None
         self._has_trained = False
         self._explained: set[kernel_choice.KernelChoice] = set()
-        self._results, self._policies = Results(), dict[int, tuple[Policy, int]]()
+        self._results, self._policies = Results(), dict[int, tuple[Trained, int]]()
         self._stack = contextlib.ExitStack()
         self._checkpoints: Checkpoints | None = None
 
@@ -82,10 +83,15 @@ class Sweeper:
         if stored:
             finished = np.unique(results.table["member"])
             manifest = stored.extended(self.folder, plan, options.keep_state, finished)
+        if options.keep_critic:
+            manifest = dataclasses.replace(manifest, keep_critic=True)
         if options.feeds and not manifest.tag:
             manifest = dataclasses.replace(manifest, tag=secrets.token_hex(4))
         self._covered = growth.covered(manifest.plan, plan)
-        self._groups = grouped(manifest.plan, options.envs)
+        self._groups = grouped(manifest.plan, options.envs, options.priors)
+        is_used = any(group.prior.data is not None for group in self._groups)
+        if options.priors.has_data and not is_used and self.stage in (None, "search"):
+            raise unused_data_error()
         check_axes_are_read(manifest.plan, self._groups, is_new=not manifest.environments)
         manifest = options.with_code_recorded(manifest, self._groups, self.folder)
         self.stored, self._results = stored, results
@@ -113,6 +119,7 @@ class Sweeper:
             free=machines.free,
             checkpoint_seconds=self.options.checkpoint_seconds,
             keeps_state=manifest.keep_state or leg < plan.last_leg,
+            keeps_critics=manifest.keep_critic,
             lockstep=lockstep,
         )
         stored = self._stored_states()

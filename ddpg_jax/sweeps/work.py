@@ -64,6 +64,7 @@ class Work:
     Attributes:
         free: The free bytes of each process's host memory, or of each accelerator.
         keeps_state: Whether each member's last state is saved.
+        keeps_critics: Whether its last critics are.
         lockstep: Whether the members must all be in memory at once, and advance together.
         layouts: How each group is placed, for the manifest.
     """
@@ -74,6 +75,7 @@ class Work:
     free: float
     checkpoint_seconds: float
     keeps_state: bool
+    keeps_critics: bool = False
     lockstep: bool = False
     jobs: Sequence[Job] = ()
     layouts: dict[str, Layout] = dataclasses.field(default_factory=dict)
@@ -156,7 +158,8 @@ class Work:
             starts = job.starts if i % self.processes == rank else ()
             checkpoints = [[saved.as_message() for saved in start] for start in starts]
             jobs.append((job.group.name, layout_of(job.placement), job.members, checkpoints))
-        plain = "leg", "free", "checkpoint_seconds", "keeps_state", "lockstep", "processes"
+        plain: tuple[str, ...] = "leg", "free", "checkpoint_seconds", "keeps_state", "keeps_critics"
+        plain += "lockstep", "processes"
         return {"jobs": jobs, **{name: getattr(self, name) for name in plain}}
 
     @classmethod
@@ -207,7 +210,7 @@ class Work:
         total = 0
         for job in self.jobs:
             size = job.group.footprint
-            total += len(job.members) * size.results
+            total += len(job.members) * (size.results + (size.critics if self.keeps_critics else 0))
             if self.keeps_state:  # A kept state takes the place of a member's last one.
                 held = size.state * job.steps_done // job.group.schedule.last_step
                 total += len(job.members) * (size.state - held)

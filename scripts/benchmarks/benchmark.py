@@ -328,6 +328,18 @@ def packages():
                 row(preset, workload.name, package, *take_turns(ours, theirs))
 
 
+def crossq():
+    """One agent on each side, with actors at most 256 wide. SBX's own critics are 1,024 wide."""
+    header("Critics' width", "Batch", "Ours", "SBX", "Ratio")
+    for width, batch, updates in [(64, 128, 1500), (256, 256, 300), (1024, 256, 30)]:
+        workload = SINGLE._replace(hidden=width, batch=batch, updates=updates)
+        config = workload.config("crossq", steps=10**9, actor_hidden=(min(width, 256),) * 2)
+        ours = workload.rate(engine(workload, config))
+        with serving([*PACKAGES, "sbx", "rate", ENV, "crossq", *workload[2:6]]) as theirs:
+            our_rate, their_rate, ratio = take_turns(ours, theirs)
+        row(width, batch, f"{our_rate:.1f}", f"{their_rate:.1f}", ratio)
+
+
 def rejax():
     """Set REJAX_PYTHON to an interpreter that has it. A small buffer is its best case."""
     if "REJAX_PYTHON" not in os.environ:
@@ -386,6 +398,7 @@ SECTIONS = {
         untuned,
         family,
         packages,
+        crossq,
         rejax,
         cold,
         accelerators.processes,

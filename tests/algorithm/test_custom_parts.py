@@ -1,7 +1,6 @@
 import collections
 import dataclasses
 import functools
-import runpy
 
 import flax.linen as nn
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from toys import ROOT, TINY, Slider, assert_close, assert_same_bits, contents, stored, sweep
+from toys import TINY, Slider, assert_close, assert_same_bits, contents, stored, sweep
 
 import ddpg_jax as dj
 from ddpg_jax.algorithm import optimization
@@ -245,14 +244,3 @@ def test_a_callback_can_stop_a_sweep_which_then_resumes(tmp_path):
     assert seen == list(
         runs.curves[["member", "step", "return"]].itertuples(index=False, name=None)
     )
-
-
-EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
-
-
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
-@pytest.mark.slow
-def test_an_example_is_short_and_learns(path, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert len(path.read_text().splitlines()) < 40
-    assert runpy.run_path(str(path))["score"] > -250

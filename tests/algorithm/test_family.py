@@ -92,7 +92,7 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
     members = [Member(agent.prepare(env, config), keys.root(0))]
     placement = Placement(tuple(jax.devices()[:1]), 1, tuned=True)
     population = DevicePopulation(env, Schedule.of(config), members[0], placement)
-    program = population.programs.run.compiled
+    program = population.programs["run"].compiled
     assert program.memory_analysis().alias_size_in_bytes > 28 * config.buffer_size
     assert not re.search(r"f32\[(3000,7|3008)\]\S* copy\(", program.as_text())
 
@@ -104,7 +104,7 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
     for wave in (first, second):
         while not wave.is_done:
             wave.train_chunk()
-    assert_same_bits(*((wave.history(), wave.policies()) for wave in (first, second)))
+    assert_same_bits(*((wave.history(), wave.trained().policy) for wave in (first, second)))
     history = first.history()
     assert all(np.isfinite(column).all() for name, column in history.items() if name != "return")
     assert not history["diverged"].any()
@@ -114,7 +114,7 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
         wave = population.wave([members[0]._replace(root=keys.root(seed))])
         while not wave.is_done:
             wave.train_chunk()
-        policy = jax.tree.map(lambda x: x[0], wave.policies())
+        policy = jax.tree.map(lambda x: x[0], wave.trained().policy)
         return dj.evaluate(Slider(), policy).mean()
 
     # At best about -0.8. Doing nothing costs 10.

@@ -93,7 +93,9 @@ def test_help_lists_every_field(capsys):
     assert run("train --help") == 0
     text = capsys.readouterr().out
     for field in dataclasses.fields(dj.Config):
-        takes_code = "part" in field.metadata and field.name != "noise"
+        takes_code = (
+            "part" in field.metadata and "number" not in field.metadata and field.name != "noise"
+        )
         assert bool(re.search(rf"--{field.name.replace('_', '-')}[ ,]", text)) != takes_code
 
 

@@ -39,7 +39,7 @@ def population(config, tile, devices=1):
 def finish(wave):
     while not wave.is_done:
         wave.train_chunk()
-    return wave.history(), wave.policies()
+    return wave.history(), wave.trained().policy
 
 
 @pytest.mark.slow
@@ -81,7 +81,7 @@ def test_no_evaluation_is_skipped_however_other_waves_resize_the_chunks():
 @pytest.mark.without_nan_check
 @pytest.mark.slow
 def test_replay_is_updated_in_place(tile):
-    memory = population(TINY.replace(steps=10**6), tile).programs.run.compiled.memory_analysis()
+    memory = population(TINY.replace(steps=10**6), tile).programs["run"].compiled.memory_analysis()
     assert memory.alias_size_in_bytes > tile * 28 * 10**6
     assert memory.temp_size_in_bytes < 10**6
 

@@ -172,8 +172,10 @@ def rerun(runs: Runs) -> str | None:
     except NoWinnerError:
         return None
     plan, seeds = runs.plan, list(runs.evidence[0].plan.seeds)
-    if plan.copies or plan.is_scheduled(winner):
-        return f"dj.replay(dj.load(folder), seeds={seeds})"
+    priors = set(runs.manifest.priors) - (set() if runs.best.uses_data else {"data"})
+    if plan.copies or plan.is_scheduled(winner) or priors:
+        given = "".join(f", {name}={name}" for name in sorted(priors))
+        return f"dj.replay(dj.load(folder), seeds={seeds}{given})"
     if runs.manifest.sealed or max(seeds) >= 2**32:
         return None
     configs = [_as_trained(runs, env) for env in plan.envs]

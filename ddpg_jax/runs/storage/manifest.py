@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import importlib.metadata
+import itertools
 import platform
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -43,6 +44,8 @@ class Manifest:
         sealed: It holds a continued or stopped `train`, which its configuration would not repeat.
         parts: What the custom parts of each group compute, by its first member's number.
         tag: A random suffix that keeps its members' names in trackers apart from other sweeps'.
+        keep_critic: Whether finished members' critics are kept.
+        priors: For `init` and `data`, if it was given them, a hash of each environment's.
     """
 
     plan: Plan
@@ -53,6 +56,8 @@ class Manifest:
     sealed: bool = False
     tag: str = ""
     parts: dict[str, digests.Record] = dataclasses.field(default_factory=dict)
+    keep_critic: bool = False
+    priors: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -133,6 +138,23 @@ class Manifest:
             _refuse(folder, list(description.differences(name, stored, current[name])))
             merged[name] = digests.merged(stored, current[name])
         return dataclasses.replace(self, environments=merged)
+
+    def with_priors(self, folder: Path | None, current: Mapping[str, dict[str, str]]) -> Self:
+        """Records the hashes of `init` and `data`. Refuses any that have changed."""
+        _refuse(folder, self.differences_in_priors(current))
+        priors = {name: x | self.priors.get(name, {}) for name, x in current.items()}
+        return dataclasses.replace(self, priors=self.priors | priors)
+
+    def differences_in_priors(self, current: Mapping[str, Mapping[str, str]]) -> list[str]:
+        """Lists how `init` and `data` differ. Data may come or go with the variants that use it."""
+        differences = []
+        for name, env in itertools.product(("init", "data"), self.environments):
+            old, new = (priors.get(name, {}).get(env) for priors in (self.priors, current))
+            if old and new and old != new:
+                differences.append(f"{name} has other numbers than it had")
+            elif name == "init" and old != new:
+                differences.append(f"it began {'with' if old else 'without'} init")
+        return list(dict.fromkeys(differences))
 
     def last_ran_on(self, device: str) -> bool:
         """Returns whether the sweep is new or last ran on these devices."""

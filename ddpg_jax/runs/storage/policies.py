@@ -1,20 +1,25 @@
-"""Policies as safetensors with JSON. A file holds several of one shape, stacked."""
+"""Policies and critics as safetensors with JSON. A file holds several of one shape, stacked."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 import safetensors.numpy
 from flax import serialization, traverse_util
 
-from ddpg_jax.algorithm.networks import Actor
-from ddpg_jax.algorithm.normalize import RunningStatistics, Units
-from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.algorithm import modules
+from ddpg_jax.algorithm.models import Critics
+from ddpg_jax.algorithm.networks import Actor, BatchRenormNetwork
+from ddpg_jax.algorithm.normalize import Extremes, RunningStatistics, Units
+from ddpg_jax.algorithm.policy import Policy, QFunction, Trained
+from ddpg_jax.algorithm.pretrained import Pretrained
 from ddpg_jax.backends import digests
-from ddpg_jax.backends.types import Params
+from ddpg_jax.backends.types import Json, Params
+from ddpg_jax.config.config import Config
 from ddpg_jax.config.parts import Missing, name_of
 from ddpg_jax.errors import InputError
 from ddpg_jax.runs.axes import Setting
@@ -25,31 +30,63 @@ from ddpg_jax.spaces.packing import Packing, Part
 
 NAME = "policies"
 
-
-def write(folder: Path, number: int, members: Sequence[int], stacks: Sequence[Policy]) -> None:
-    """Writes these members' stacks of policies as the folder's policy file `number`."""
-    stacked = jax.tree.map(lambda *leaves: np.concatenate(leaves), *stacks)
-    path, header = _path(folder, number), _header(jax.tree.map(lambda x: x[0], stacked))
-    files.write(path, _with_metadata(tensors := _tensors(stacked)))
-    index = {"members": list(members), "checksums": _checksums(tensors)}
-    files.write_json(path.with_suffix(".json"), header | index)
+Which = Literal["last", "best"]
+type _Tensors = dict[str, np.ndarray]
 
 
-def read(folder: Path, number: int, member: int, custom_actor: Setting) -> Policy:
+def write(folder: Path, number: int, members: Sequence[int], stacks: Sequence[Trained]) -> None:
+    """Writes these members' stacks as the folder's policy files `number`."""
+    last, best, best_return, q = jax.tree.map(lambda *leaves: np.concatenate(leaves), *stacks)
+    returns = [x if math.isfinite(x) else None for x in best_return.tolist()]
+    for which, stacked, more in [
+        ("last", last, {}),
+        ("best", best, {"returns": returns}),
+        ("critic", q, {}),
+    ]:
+        if stacked is not None:
+            path, header = _path(folder, number, which), _header(_row(stacked, 0))
+            files.write(path, _with_metadata(tensors := _tensors(stacked)))
+            index = {"members": list(members), "checksums": _checksums(tensors)}
+            files.write_json(path.with_suffix(".json"), header | index | more)
+
+
+def read(
+    folder: Path, number: int, member: int, custom_actor: Setting, which: Which = "last"
+) -> Policy:
     """Reads one member's policy. `custom_actor` is the `actor` of that member's configuration."""
     if isinstance(custom_actor, Missing):
         raise custom_actor.error("actor")
-    path = _path(folder, number)
-    header = files.read_json(path.with_suffix(".json"))
-    with files.reading(path.with_suffix(".json")):
-        row, static = header["members"].index(member), _static(header, custom_actor)
-    with files.reading(path), safetensors.safe_open(path, "numpy") as file:
-        names = file.keys()
-        rows = {name: file.get_slice(name)[row : row + 1] for name in names}
-        if "checksums" in header and _checksums(rows) != [header["checksums"][row]]:
-            raise ValueError("it fails its checksum")
-        policy = Policy(*static, *_arrays({name: x[0] for name, x in rows.items()}))
-    return _verified(policy, header["network"])
+    return _with_actor(*_read_member(_path(folder, number, which), member), custom_actor)
+
+
+def read_pretrained(folder: Path, number: int, member: int, architecture: str) -> Pretrained:
+    """Reads the arrays of one member's policy and any critics, with no need of their code."""
+    policy = _bare_policy(*_read_member(_path(folder, number, "last"), member))
+    if not (path := _path(folder, number, "critic")).exists():
+        return Pretrained.of_policy(policy)
+    weights, units, *_ = _critic_arrays(_read_member(path, member)[1])
+    return Pretrained.of_networks(policy, weights, units, architecture)
+
+
+def best_return(folder: Path, number: int, member: int) -> float | None:
+    """Returns the score of the best policy that is stored for a member, if there is one."""
+    if not (path := _path(folder, number, "best").with_suffix(".json")).exists():
+        return None
+    header = files.read_json(path)
+    with files.reading(path):
+        return header["returns"][header["members"].index(member)]
+
+
+def read_critic(folder: Path, number: int, member: int, config: Config) -> QFunction | None:
+    """Reads one member's critics, if they are kept."""
+    if not (path := _path(folder, number, "critic")).exists():
+        return None
+    if isinstance(config.critic, Missing):
+        raise config.critic.error("critic")
+    header, tensors = _read_member(path, member)
+    (observations, actions), arrays = _packings(header), _critic_arrays(tensors)
+    q = QFunction(Critics.of(config), observations, actions, *arrays)
+    return _verified(q, header["network"])
 
 
 def serialized(policy: Policy) -> bytes:
@@ -59,24 +96,51 @@ def serialized(policy: Policy) -> bytes:
 
 def read_one(path: Path, custom_actor: object) -> Policy:
     """Reads a file from `serialized`. One with a custom actor needs that as `custom_actor`."""
+    header, tensors = _read_file(path)
+    is_custom = header["network"]["kind"] == "own"
+    if is_custom and not custom_actor:
+        raise InputError(f"{path} needs your own {header['network']['name']}: pass it as `actor`.")
+    return _with_actor(header, tensors, custom_actor if is_custom else None)
+
+
+def read_one_pretrained(path: Path) -> Pretrained:
+    """Reads the arrays of a file from `serialized`, with no code."""
+    return Pretrained.of_policy(_bare_policy(*_read_file(path)))
+
+
+def _path(folder: Path, number: int, which: str) -> Path:
+    suffix = "" if which == "last" else f"-{which}"
+    return folder / NAME / f"{number:06}{suffix}.safetensors"
+
+
+def _row[Stack](stack: Stack, index: int) -> Stack:
+    return jax.tree.map(lambda x: x[index], stack)
+
+
+def _read_member(path: Path, member: int) -> tuple[Json, _Tensors]:
+    header = files.read_json(path.with_suffix(".json"))
+    with files.reading(path.with_suffix(".json")):
+        row = header["members"].index(member)
+        _packings(header)
+    with files.reading(path), safetensors.safe_open(path, "numpy") as file:
+        names = file.keys()
+        rows = {name: file.get_slice(name)[row : row + 1] for name in names}
+        if "checksums" in header and _checksums(rows) != [header["checksums"][row]]:
+            raise ValueError("it fails its checksum")
+    return header, _row(rows, 0)
+
+
+def _read_file(path: Path) -> tuple[Json, _Tensors]:
     with files.reading(path), safetensors.safe_open(path, "numpy") as file:
         files.check_version(path, int(file.metadata()["format_version"]))
         header, names = json.loads(file.metadata()["policy"]), file.keys()
-        arrays = _arrays({name: file.get_tensor(name) for name in names})
-        is_custom = header["network"]["kind"] == "own"
-        actor = custom_actor if is_custom else None
-        static = None if is_custom and not actor else _static(header, actor)
-    if static is None:
-        raise InputError(f"{path} needs your own {header['network']['name']}: pass it as `actor`.")
-    return _verified(Policy(*static, *arrays), header["network"])
+        tensors = {name: file.get_tensor(name) for name in names}
+        _bare_policy(header, tensors)  # So that a damaged file is named.
+    return header, tensors
 
 
-def _path(folder: Path, number: int) -> Path:
-    return folder / NAME / f"{number:06}.safetensors"
-
-
-def _tensors(policy: Policy) -> dict[str, np.ndarray]:
-    tensors = traverse_util.flatten_dict(serialization.to_state_dict(policy), sep="/")
+def _tensors(trained: Policy | QFunction) -> _Tensors:
+    tensors = traverse_util.flatten_dict(serialization.to_state_dict(trained), sep="/")
     return {name: np.array(x, order="C") for name, x in tensors.items() if x is not None}
 
 
@@ -88,53 +152,85 @@ def _with_metadata(tensors: dict[str, np.ndarray], **metadata: str) -> bytes:
     return safetensors.numpy.save(tensors, {"format_version": str(files.VERSION), **metadata})
 
 
-def _arrays(tensors: dict[str, np.ndarray]) -> tuple[Params, Units]:
-    tree = traverse_util.unflatten_dict(tensors, sep="/")
-    units = tree["units"]
+def _units(stored: dict[str, Any]) -> Units:
     observations, rewards = [
-        RunningStatistics(**units[n]) if n in units else None for n in ("observations", "rewards")
+        RunningStatistics(**stored[x]) if x in stored else None for x in ("observations", "rewards")
     ]
-    return tree["weights"], Units(AffineBijector(**units["bounds"]), observations, rewards)
+    extremes = Extremes(**stored["extremes"]) if "extremes" in stored else None
+    return Units(AffineBijector(**stored["bounds"]), observations, rewards, extremes)
 
 
-def _header(policy: Policy) -> dict[str, Any]:
+def _critic_arrays(tensors: _Tensors) -> tuple[Params, Units, Any, Any]:
+    """Returns the weights, the units, the unit of value and any support."""
+    tree = traverse_util.unflatten_dict(tensors, sep="/")
+    weights = tuple(tree["weights"][str(i)] for i in range(len(tree["weights"])))
+    return weights, _units(tree["units"]), tree["value_unit"], tree.get("support")
+
+
+def _bare_policy(header: Json, tensors: _Tensors) -> Policy:
+    """Returns a policy that lacks its network."""
+    tree = traverse_util.unflatten_dict(tensors, sep="/")
+    return Policy(None, *_packings(header), tree["weights"], _units(tree["units"]))
+
+
+def _with_actor(header: Json, tensors: _Tensors, custom_actor: object) -> Policy:
+    policy, spec = _bare_policy(header, tensors), header["network"]
+    if custom_actor:
+        network = modules.as_linen(custom_actor, action_size=policy.actions.size)
+    elif spec["kind"] == "batch_norm":
+        network = BatchRenormNetwork(spec["action_size"], tuple(spec["hidden"]))
+    else:
+        network = Actor(spec["action_size"], tuple(spec["hidden"]), spec["kind"] == "residual")
+    return _verified(policy.replace(network=network), spec)
+
+
+def _header(trained: Policy | QFunction) -> dict[str, Any]:
     return {
-        "network": _describe_network(policy),
-        "observations": _describe(policy.observations),
-        "actions": _describe(policy.actions),
+        "network": _describe_network(trained),
+        "observations": _describe(trained.observations),
+        "actions": _describe(trained.actions),
     }
 
 
-def _static(header: dict[str, Any], custom_actor: object) -> tuple[object, Packing, Packing]:
-    """Rebuilds a policy's static fields: its network, observations and actions."""
-    spec, actor = header["network"], custom_actor
-    if not actor:
-        actor = Actor(spec["action_size"], tuple(spec["hidden"]), spec["kind"] == "residual")
-    observations = _packing("observation", header["observations"])
-    return actor, observations, _packing("action", header["actions"])
+def _packings(header: Json) -> tuple[Packing, Packing]:
+    return _packing("observation", header["observations"]), _packing("action", header["actions"])
 
 
-def _verified(policy: Policy, network: dict[str, Any]) -> Policy:
-    """Refuses a custom actor that computes something other than the trained one did."""
+def _verified[T: (Policy, QFunction)](trained: T, network: dict[str, Any]) -> T:
+    """Refuses a custom network that computes something other than the trained one did."""
     if network["kind"] != "own":
-        return policy
-    if digests.differ(network["programs"], _digests(policy)):
+        return trained
+    if digests.differ(network["programs"], _digests(trained)):
         raise InputError(
             f"This {network['name']} does not compute what the one that was trained did."
         )
-    return policy.versioned()
+    return trained.versioned()
 
 
-def _digests(policy: Policy) -> dict[str, str]:
-    obs = np.zeros((1, policy.observations.size), np.float32)
-    return digests.of(lambda weights, obs: policy.network.apply(weights, obs), policy.weights, obs)
+def _digests(trained: Policy | QFunction) -> dict[str, str]:
+    obs, action = (np.zeros((1, x.size), "f") for x in (trained.observations, trained.actions))
+    if isinstance(trained, Policy):
+        return digests.of(
+            lambda x, obs: modules.apply(trained.network, x, obs), trained.weights, obs
+        )
+    return digests.of(
+        lambda *inputs: trained.network.outputs(*inputs), trained.weights, obs, action
+    )
 
 
-def _describe_network(policy: Policy) -> dict[str, Any]:
-    if type(network := policy.network) is not Actor:
-        return {"kind": "own", "name": name_of(network), "programs": _digests(policy)}
-    kind = "residual" if network.residual else "relu"
-    return {"kind": kind, "action_size": network.action_size, "hidden": network.hidden}
+def _describe_network(trained: Policy | QFunction) -> dict[str, Any]:
+    network = trained.network
+    if isinstance(trained, QFunction):
+        if trained.version is None:
+            return {"kind": "critics"}  # The configuration says which.
+        network = network.module
+    elif type(network) is BatchRenormNetwork:
+        return {"kind": "batch_norm", "action_size": network.outputs, "hidden": network.hidden}
+    elif type(network) is Actor:
+        kind = "residual" if network.residual else "relu"
+        return {"kind": kind, "action_size": network.action_size, "hidden": network.hidden}
+    name = name_of(network.make if isinstance(network, modules.FromNNX) else network)
+    return {"kind": "own", "name": name, "programs": _digests(trained)}
 
 
 def _describe(packing: Packing) -> list[dict[str, Any]]:

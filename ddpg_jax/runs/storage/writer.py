@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.algorithm.policy import Trained
 from ddpg_jax.runs.storage import policies
 from ddpg_jax.runs.storage.checkpoints import Checkpoints
 from ddpg_jax.runs.storage.results import Cost, Results, Table, joined
@@ -21,7 +21,7 @@ class Writer:
 
     Attributes:
         results: All the results that have been committed, by earlier calls too.
-        policies: Used without a folder. For each member, a stack of policies and its index in that.
+        policies: Used without a folder. For each member, the stack that holds it and its index.
     """
 
     def __init__(
@@ -34,8 +34,8 @@ class Writer:
     ) -> None:
         """Members that reach the end of `leg` count as finished."""
         self.folder, self.results = folder, results
-        self.checkpoints, self.policies = checkpoints, dict[int, tuple[Policy, int]]()
-        self._pending: collections.deque[tuple[Sequence[int], Table, Policy]] = collections.deque()
+        self.checkpoints, self.policies = checkpoints, dict[int, tuple[Trained, int]]()
+        self._pending: collections.deque[tuple[Sequence[int], Table, Trained]] = collections.deque()
         self._last_leg, self._lock = leg, threading.Lock()
         self._leg = np.full(members, -1)
         np.maximum.at(self._leg, results.table["member"], results.table["leg"])
@@ -46,7 +46,7 @@ class Writer:
         if self.checkpoints:
             self.checkpoints.prune(members, self._is_finished)
 
-    def add(self, members: Sequence[int], rows: Table, stacked: Policy) -> None:
+    def add(self, members: Sequence[int], rows: Table, stacked: Trained) -> None:
         """Holds finished members until the next commit."""
         self._pending.append((members, rows, stacked))
 
@@ -80,7 +80,7 @@ class Writer:
             self.prune(finished)
 
     def _store_policies(
-        self, number: int, waves: Sequence[Sequence[int]], stacks: Sequence[Policy]
+        self, number: int, waves: Sequence[Sequence[int]], stacks: Sequence[Trained]
     ) -> None:
         if self.folder:
             members = [member for wave in waves for member in wave]

@@ -54,7 +54,14 @@ class PopulationBased(Method):
         return plan
 
     def first_work(self, sweeper: Sweeper) -> Work:
-        return sweeper.work(lockstep=True)
+        work = sweeper.work(lockstep=True)
+        static = {f"extra.{x}" for job in work.jobs for x in job.group.example.config.static_extras}
+        for name in sorted(static & self.search.ranges.keys()):
+            raise InputError(
+                f"{name} is static, so population-based training cannot change it in a run. "
+                f"List its values, as a grid axis."
+            )
+        return work
 
     def run(self, sweeper: Sweeper, plan: Plan) -> bool:
         work = self.first_work(sweeper)

@@ -18,10 +18,12 @@ from stable_baselines3.common.noise import NormalActionNoise
 
 
 def agent(package, env, hidden, preset="plain", **settings):
-    if preset != "sac":
+    if preset not in ("sac", "crossq"):
         shape = gymnasium.make(env).action_space.shape
         settings["action_noise"] = NormalActionNoise(np.zeros(shape), np.full(shape, 0.1))
-    name = "DDPG" if preset == "plain" else preset.upper()
+    name = {"plain": "DDPG", "crossq": "CrossQ"}.get(preset, preset.upper())
+    if preset == "crossq":
+        hidden = {"pi": [min(width, 256) for width in hidden], "qf": hidden}
     return getattr(importlib.import_module(package), name)(
         "MlpPolicy",
         env,
