@@ -127,10 +127,14 @@ class BatchRenormNetwork(nn.Module):
     def __call__(self, *inputs: Array, train: bool = False) -> Float[Array, "*batch outputs"]:
         x = jnp.concatenate(inputs, -1)
         params = _parameters(self, _chain([x.shape[-1], *self.hidden], self.outputs))
-        for layer in range(1, len(self.hidden) + 1):
-            x = _dense(params, layer, BatchRenorm(name=f"norm{layer}")(x, train), relu=True)
         last = len(self.hidden) + 1
-        return _output(params, last, BatchRenorm(name=f"norm{last}")(x, train))
+        for layer in range(1, last):
+            norm = BatchRenorm(may_be_offset=layer == 1, name=f"norm{layer}")(x, train)
+            x = _dense(params, layer, norm(x), relu=True)
+        # The last layer is narrow, so scaling its weights is far cheaper than scaling the batch.
+        norm = BatchRenorm(may_be_offset=False, name=f"norm{last}")(x, train)
+        weights, bias = norm.folded_into(params[f"W{last}"], params[f"b{last}"])
+        return dense(x.astype(jnp.float32), weights, bias, False)
 
 
 def apply_critics(

@@ -331,7 +331,7 @@ def packages():
 def crossq():
     """One agent on each side, with actors at most 256 wide. SBX's own critics are 1,024 wide."""
     header("Critics' width", "Batch", "Ours", "SBX", "Ratio")
-    for width, batch, updates in [(64, 128, 1500), (256, 256, 300), (1024, 256, 30)]:
+    for width, batch, updates in [(64, 128, 600), (256, 256, 180), (1024, 256, 24)]:
         workload = SINGLE._replace(hidden=width, batch=batch, updates=updates)
         config = workload.config("crossq", steps=10**9, actor_hidden=(min(width, 256),) * 2)
         ours = workload.rate(engine(workload, config))

@@ -374,6 +374,40 @@ def test_a_stored_folder_opens_and_trains_on(name, tmp_path):
     assert len(sweep("Pendulum-v1", runs.config(0), SPACE, 2, folder, dry_run=True).plan) == 4
 
 
+def test_a_folder_of_format_5_has_its_variants_best_policies_and_critics():
+    folder, obs = TESTS / "folders" / "format-5", [0.6, 0.8, -1]
+    expected, runs = json.loads((folder / "expected.json").read_text()), dj.load(folder)
+    assert runs.members.variant.tolist() == list(expected["space"]["variant"])
+    for member, right in enumerate(expected["members"]):
+        actions = [runs.policy(member, which)(obs).item() for which in ("last", "best")]
+        found = [*actions, runs.q(member)(obs, [1])]
+        np.testing.assert_allclose(found, [right[x] for x in ("last", "best", "q")], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_folder_of_format_5_trains_on(tmp_path):
+    folder = shutil.copytree(TESTS / "folders" / "format-5", tmp_path / "a")
+    expected = json.loads((folder / "expected.json").read_text())
+    runs = sweep("Pendulum-v1", expected["base"] | {"steps": 240}, expected["space"], out=folder)
+    for member, right in enumerate(expected["members"]):
+        assert runs.policy(member)([0.6, 0.8, -1]) == pytest.approx(right["at_240"], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_folder_from_before_best_policies_trains_on_and_never_gives_a_false_one(tmp_path):
+    old = dj.load(folder := shutil.copytree(TESTS / "folders" / "format-4", tmp_path / "a"))
+    with pytest.raises(dj.InputError, match="from before those were kept"):
+        old.policy(0, "best")
+    runs = sweep("Pendulum-v1", old.config(0).replace(steps=2000), SPACE, out=folder)
+    for member, step in runs.members.best_step.items():
+        if step > old.curves.step.max():
+            runs.policy(member, "best")
+        else:
+            with pytest.raises(dj.InputError, match="from before those were kept"):
+                runs.policy(member, "best")
+    assert dj.train("Pendulum-v1", old.config(0), init=old).steps[-1] == old.config(0).steps
+
+
 def test_a_folder_of_format_2_opens_with_its_search_and_discrete_policy():
     folder = TESTS / "folders" / "format-2"
     expected, runs = json.loads((folder / "expected.json").read_text()), dj.load(folder)
