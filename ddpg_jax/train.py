@@ -116,8 +116,7 @@ def _train(
     member = Member(prepared, root)
     _check_memory(env, schedule, member, prior)
     run = _Run(env, schedule, member, prior, _tiling(env, member, state, prior), state, callback)
-    with config.naming_missing_extras():
-        final, evaluations, trained = run.train()
+    final, evaluations, trained = run.train()
 
     returns, metrics, diverged = evaluations
     steps, last = schedule.eval_steps[: len(returns)], schedule.stops[len(returns) - 1]

@@ -18,6 +18,8 @@ PAGES = {
 }
 MANY_COMPILES = [
     "coming-from.md",
+    "custom-algorithms.md",
+    "pretraining.md",
     "index.md",
     "accelerators.md",
     "environments.md",
@@ -52,7 +54,15 @@ def test_a_pages_examples_run(name):
 @pytest.mark.parametrize(
     "name",
     pages_with(
-        COMMAND, ["accelerators.md", "environments.md", "index.md", "policies.md", "sweeps.md"]
+        COMMAND,
+        [
+            "accelerators.md",
+            "environments.md",
+            "index.md",
+            "policies.md",
+            "pretraining.md",
+            "sweeps.md",
+        ],
     ),
 )
 def test_a_pages_commands_run(name):

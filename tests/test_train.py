@@ -223,7 +223,7 @@ def test_training_holds_under_64_bit_mode_and_strict_rank_promotion():
     [
         ({"steps": 2**30, "buffer_size": 2**30}, "8.6 TB for 1,073,741,824 transitions"),
         ({"batch_size": 10**9}, "TB to work in"),
-        ({"hidden": (10**6, 10**6)}, "32.0 TB for its networks"),
+        ({"hidden": (10**6, 10**6)}, "36.0 TB for its networks"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [

@@ -171,7 +171,7 @@ def with_variation(config: Config, checked: Variation, static: Iterable[str] = (
         checked: Its environment parameters, already checked.
         static: The whole numbers in `extra` that its custom parts need to be static.
     """
-    changes = checked._asdict() | {"extra": Extra(config.extra, static)}
+    changes = checked._asdict() | {"extra": Extra.of(config.extra, static)}
     if not config.own_parts():  # Custom code may read these fields.
         changes |= {"steps": 1, "warmup_steps": None, "evals": 1, "buffer_size": 1}
     return config.replace(**changes).as_arrays()
@@ -199,6 +199,8 @@ def init(
     learned = learner.init(config, learner_key, *specs, prior.pretrained)
     if prior.data is not None:
         learned = observe_data(config, learned, prior.data)
+        if prior.pretrained is not None:  # Its networks need the statistics that they learned with.
+            learned = learned.replace(units=prior.pretrained.loaded_into(learned).units)
     sizes = config.vector_size, task.observations.size, task.actions.size
     has_parameter_noise = config.parameter_noise is not None
     return AgentState(
@@ -256,6 +258,10 @@ def act(
         assert draws.noise_key is not None
         key = jax.random.fold_in(draws.noise_key, _PARAMETER_NOISE_STREAM)
         perturbation = perturbation.redrawn(key, state.episodes.length == 0)
+        if state.warms_up_with_policy:  # No update has adapted the scale yet.
+            scale = perturbation.adapted_scale(config, state.learner, obs, jax.random.split(key)[0])
+            scale = jnp.where(context.warming_up, scale, perturbation.scale)
+            perturbation = perturbation.replace(scale=scale)
         action = perturbation.act(config, state.learner, obs)
     if not state.warms_up_with_policy:
         random_action = noise.warmup_actions(config, epsilon, draws.noise)

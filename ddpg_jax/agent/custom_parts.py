@@ -27,6 +27,7 @@ from ddpg_jax.algorithm import (
     sampling,
 )
 from ddpg_jax.algorithm.averages import Averages
+from ddpg_jax.algorithm.losses import LossAndInfo
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.backends import digests, keys, programs
@@ -79,7 +80,7 @@ def static_extras(
             return False
         return True
 
-    static = frozenset(Extra(config.extra).whole_numbers if config.own_parts() else ())
+    static = frozenset(Extra.of(config.extra).whole_numbers if config.own_parts() else ())
     if not static or can_trace(()):
         return frozenset()
     for name in sorted(static):
@@ -112,7 +113,7 @@ def depend_on(env: StaticEnv, config: Config, name: str, values: Iterable[object
     field, _, entry = name.partition(".")
     if field == "extra":
         static = config.static_extras
-        values = [Extra(config.extra | {entry: x}, static) for x in values if entry in static]
+        values = [Extra.of(config.extra | {entry: x}, static) for x in values if entry in static]
     others = (config.replace(**{field: value}).as_arrays() for value in values)
     by_structure = {programs.structure(other): other for other in others}
     return any(_without_dead_code(env, other)[0] != fingerprint for other in by_structure.values())
@@ -153,8 +154,7 @@ def _without_dead_code(env: StaticEnv, config: Config) -> tuple[Fingerprint, lis
 
 
 def _traced(task: Task, config: Config) -> ClosedJaxpr:
-    with config.naming_missing_extras():
-        return traced(functools.partial(_outputs, task), config)[0]
+    return traced(functools.partial(_outputs, task), config)[0]
 
 
 def _outputs(task: Task, config: Config) -> dict[str, PyTree]:
@@ -173,9 +173,13 @@ def _outputs(task: Task, config: Config) -> dict[str, PyTree]:
         outputs["critic: outputs"] = models.outputs(config, critic, batch.obs, batch.action)
     for name, weights in [("actor_loss", actor), ("critic_loss", critic)]:
         if getattr(config, name) is not None:
-            grad_fn = jax.value_and_grad(getattr(learner, name), has_aux=True, allow_int=True)
-            (value, info), gradient = grad_fn(modules.in_training(weights), config, state, batch)
-            outputs |= {f"{name}: value": value, f"{name}: gradient": modules.trainable(gradient)}
+
+            def loss(weights: Params, name: str = name) -> tuple[Array, LossAndInfo]:
+                value, info = getattr(learner, name)(weights, config, state, batch)
+                return value, (value, info)
+
+            gradient, _, (value, info) = modules.gradient_and_changes(loss, weights)
+            outputs |= {f"{name}: value": value, f"{name}: gradient": gradient}
             outputs |= {f"{name}: {key}": info[key] for key in ("error", "log_prob") if key in info}
             outputs |= {f"{name}: scalar {k}": x.value for k, x in averages.scalars(info).items()}
     outputs |= _outputs_of_hooks(config, state, batch)
@@ -203,7 +207,7 @@ def _outputs_of_hooks(config: Config, state: LearnerState, batch: Batch) -> dict
     outputs = {"init_state: extra": state.extra} if config.init_state else {}
     states = {}
     if config.update is not None:
-        states["update"], info = hooks.update(config, state, batch)
+        states["update"], info = hooks.update(config, state, batch, learner.update)
         outputs["update: scalars"] = averages.of_update(config, info)
     if config.after_update is not None:
         states["after_update"] = hooks.after_update(config, state, batch)

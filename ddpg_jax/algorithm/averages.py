@@ -68,8 +68,8 @@ def as_metrics(averages: Averages, taken: Collection[str]) -> dict[str, Array]:
     metrics = {}
     for source, means in averages.items():
         for name, (value, size) in means.items():
-            is_taken = name in taken or names.count(name) > 1
-            metrics[f"{source}/{name}" if is_taken else name] = jnp.where(size > 0, value, jnp.nan)
+            clashes = name in taken or names.count(name) > 1
+            metrics[f"{source}/{name}" if clashes else name] = jnp.where(size > 0, value, jnp.nan)
     return metrics
 
 

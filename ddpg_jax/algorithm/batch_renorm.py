@@ -56,7 +56,7 @@ class BatchRenorm(nn.Module):
         bias = self.variable("params", "bias", jnp.zeros, size, jnp.float32).value
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, size, jnp.float32)
         running_variance = self.variable("batch_stats", "variance", jnp.ones, size, jnp.float32)
-        passes = self.variable("batch_stats", "passes", jnp.zeros, (), jnp.int32)
+        passes = self.variable("batch_stats", "passes", jnp.zeros, (), jnp.float32)
         running_factor = jax.lax.rsqrt(running_variance.value + _EPSILON)
         if not train:
             return Affine(running_mean.value, scale * running_factor, bias)

@@ -57,6 +57,13 @@ class ReturnRange(struct.PyTreeNode):
         """Returns the range before any reward."""
         return cls(jnp.zeros(num_envs, jnp.float32), jnp.float32(0), jnp.float32(0))
 
+    @classmethod
+    def with_ends(cls, lowest: float, highest: float) -> Self:
+        """Inverts `ends`, for no environments."""
+        return cls(
+            jnp.zeros(0, jnp.float32), *(jnp.float32(x / _MARGIN) for x in (lowest, highest))
+        )
+
     def update(
         self, reward: Float[Array, " envs"], terminated: Bool[Array, " envs"], gamma: float
     ) -> Self:

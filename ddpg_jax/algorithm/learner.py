@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool
 from ddpg_jax.algorithm import averages, hooks, losses, models, modules, optimization
 from ddpg_jax.algorithm.categorical import ReturnRange
 from ddpg_jax.algorithm.losses import Info, LossAndInfo
-from ddpg_jax.algorithm.models import Critics, LearnerState
+from ddpg_jax.algorithm.models import Critics, LearnerState, Value
 from ddpg_jax.algorithm.normalize import Extremes, RunningStatistics, Units
 from ddpg_jax.algorithm.optimization import Network, checked_loss, minimize, polyak_update
 from ddpg_jax.algorithm.optimization import step as optimizer_step
@@ -50,6 +50,7 @@ __all__ = [
     "polyak_update",
     "q_function",
     "reset",
+    "temperature_step",
     "update",
 ]
 
@@ -112,10 +113,10 @@ def masked_update(
         updates_actor: Whether the actor, the temperature and the target networks are updated too.
         is_taken: If false, the update is masked out and the state does not change.
     """
-    if config.update is None:
+    if config.update is None or config.update is update:
         state, info = _builtin_update(config, state, batch, updates_actor, is_taken)
     else:
-        new, info = hooks.update(config, state, batch)
+        new, info = hooks.update(config, state, batch, builtin=update)
         state = loops.kept_if(is_taken, new, state)
     if config.priority_exponent is not None:
         part = "critic_loss" if config.update is None else "update"
@@ -148,9 +149,7 @@ def _builtin_update(
         loss = functools.partial(actor_loss, config=config, state=current, batch=batch)
         actor, info = minimize(config, loss, actor, config.actor_lr, config.tau, is_taken)
         if temperature is not None:
-            grad_fn = jax.grad(losses.temperature_loss)
-            gradient = grad_fn(temperature.weights, config, current, batch, info["log_prob"])
-            updated = optimization.adam_step(temperature, gradient, config.temperature_lr)
+            updated = temperature_step(config, current, batch, info["log_prob"])
             temperature = loops.kept_if(is_taken, updated, temperature)
         return actor, temperature, averages.scalars(info)
 
@@ -164,6 +163,17 @@ def _builtin_update(
     )
     info = info | {averages.ACTOR: means} if means else info
     return state.replace(actor=actor, temperature=temperature), info
+
+
+def temperature_step(config: Config, state: LearnerState, batch: Batch, log_prob: Value) -> Network:
+    """Returns `state.temperature` after one step towards the target entropy.
+
+    `log_prob` is that of the actor's samples, from its loss's dict.
+    """
+    assert state.temperature is not None
+    grad_fn = jax.grad(losses.temperature_loss)
+    gradient = grad_fn(state.temperature.weights, config, state, batch, log_prob)
+    return optimization.adam_step(state.temperature, gradient, config.temperature_lr)
 
 
 def init(
@@ -185,13 +195,16 @@ def init(
     actions, observations = Packing.of_action(action_spec), Packing.of_observation(observation_spec)
     config.as_arrays()  # Raises if a hyperparameter is invalid.
     scales_obs, scales_rewards = config.normalize_observations, config.reward_scale is not None
+    key, actor_observations = keys.key_of(seed), observations.for_actor(config.actor_observation)
+    statistics = RunningStatistics.empty((observations.size,))
+    if actor_observations.size < observations.size:  # A pretrained policy knows only its part.
+        statistics = statistics.replace(unseen=statistics.mean)
     units = Units(
         bounds=AffineBijector(*flat_bounds(action_spec, actions.size)),
-        observations=RunningStatistics.empty((observations.size,)) if scales_obs else None,
+        observations=statistics if scales_obs else None,
         rewards=RunningStatistics.empty(()) if scales_rewards else None,
         extremes=Extremes.empty(observations.size) if scales_obs or scales_rewards else None,
     )
-    key, actor_observations = keys.key_of(seed), observations.for_actor(config.actor_observation)
     tracks_returns = config.atoms and config.value_min is None
     state = LearnerState(
         **_new_networks(config, key, observations, actor_observations, actions),
@@ -310,7 +323,7 @@ def policy_arrays(state: LearnerState) -> tuple[Params, Units]:
     units = state.units.replace(extremes=None)
     if stats := units.observations:
         select = functools.partial(state.observations.select, subset=state.actor_observations)
-        stats = stats.replace(mean=select(stats.mean), variance=select(stats.variance))
+        stats = RunningStatistics(stats.count, select(stats.mean), select(stats.variance))
         units = units.replace(observations=stats)
     return modules.at_rest(state.actor.weights), units
 

@@ -5,10 +5,10 @@ entries keep a loss a plain function of the weights, whatever the module needs:
 
 - "random_key" is the key of a module that draws random numbers. Each optimiser step renews it.
 - "training" marks a module that has a `train` flag or other collections. It is empty, except in
-  the weights that a loss is differentiated by. There it switches training mode on, and its
-  gradient carries the collections' changes out of the loss, through any `vmap` or `scan` in it.
+  the weights that a loss is differentiated by, where it is a `_Training`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -31,11 +31,26 @@ _FLAGS, _KEYS = {"train", "training"}, {"key", "rng"}
 type _Variables = dict[str, PyTree]
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Training:
+    """Switches training mode on. It has no leaves, so a loss that sums the weights cannot see it.
+
+    Attributes:
+        report: Zeros whose gradient carries the collections' changes out of the loss. Unlike a
+            side effect, that passes through any `vmap` or `scan` in it.
+    """
+
+    report: PyTree
+
+
 def init(module: Any, key: PRNGKey, *inputs: PyTree) -> Params:
     """Returns a flax module's initial weights, for `apply` and `dj.learner.Network.of`."""
     module = as_linen(module)
     arguments = _arguments(module, False, key)
     variables = dict(module.init(key, *inputs, **arguments))
+    for name in _sown(module, variables, inputs, arguments | {"rngs": {"params": key}}):
+        del variables[name]
     if variables.keys() - {"params"} or arguments.keys() & _FLAGS:
         variables[_TRAINING] = {}
     if arguments.keys() & _KEYS or _draws_random_numbers(module, variables, inputs):
@@ -54,18 +69,18 @@ def apply(module: Any, weights: Params, *inputs: PyTree, train: bool | None = No
             with those in training mode also updates their batch statistics and other collections.
     """
     module, variables = as_linen(module), dict(weights)
-    report, words = variables.pop(_TRAINING, None), variables.pop(RANDOM_KEY, None)
+    mode, words = variables.pop(_TRAINING, None), variables.pop(RANDOM_KEY, None)
     key = None if words is None else keys.wrap(words)
-    train = bool(report) if train is None else train
+    train = isinstance(mode, _Training) if train is None else train
     arguments, collections = _arguments(module, train, key), _collections(variables)
     if key is not None:
         arguments["rngs"] = {"params": key}  # flax takes this for any stream that it lacks.
     if not collections:
         return module.apply(variables, *inputs, **arguments)
     output, after = module.apply(variables, *inputs, **arguments, mutable=list(collections))
-    if not (train and report):
+    if not (train and isinstance(mode, _Training) and mode.report):
         return output
-    return _reported(output, report["changes"], jax.tree.map(_change, collections, after))
+    return _reported(output, mode.report, jax.tree.map(_change, collections, after))
 
 
 def trainable(weights: Params) -> Params:
@@ -83,36 +98,46 @@ def with_trainable(weights: Params, trained: Params) -> Params:
     return _map_modules(lambda old, new: old | new, weights, trained, others=lambda _, new: new)
 
 
-def in_training(weights: Params) -> Params:
-    """Returns the weights to differentiate a loss by."""
+def in_training(weights: Params, reports: PyTree = None) -> Params:
+    """Returns the weights with training mode on, for the modules that have one."""
 
-    def marked(variables: _Variables) -> _Variables:
-        if _TRAINING not in variables:
-            return variables
-        blank = jax.tree.map(lambda x: jnp.zeros((2, *x.shape), "f"), _collections(variables))
-        return variables | {_TRAINING: {"changes": blank}}
+    def marked(variables: _Variables, report: PyTree = None) -> _Variables:
+        return variables | {_TRAINING: _Training(report)} if _TRAINING in variables else variables
 
-    return _map_modules(marked, weights)
+    return _map_modules(marked, weights, *([] if reports is None else [reports]))
 
 
-def at_rest(weights: Params) -> Params:
-    """Returns one module's weights as a policy holds and stores them."""
-    return {name: tree for name, tree in weights.items() if name != _TRAINING}
+def gradient_and_changes(
+    loss: Callable[[Params], tuple[Array, PyTree]], weights: Params
+) -> tuple[Params, Params, PyTree]:
+    """Differentiates a loss in training mode.
 
+    Returns:
+        The gradient by the `trainable` weights, the weights with their other collections moved by
+        the mean of the changes that the loss's passes made, and the loss's second result.
+    """
 
-def with_changes(weights: Params, gradient: Params) -> Params:
-    """Updates the collections by the mean of the changes that a loss's passes made to them."""
+    def blank(variables: _Variables) -> PyTree:
+        return jax.tree.map(lambda x: jnp.zeros((2, *x.shape), "f"), _collections(variables))
+
+    def of_params(params: Params, reports: PyTree) -> tuple[Array, PyTree]:
+        return loss(in_training(with_trainable(weights, params), reports))
 
     def changed(old: Array, report: Array) -> Array:
         total, passes = report
         return old + (total / jnp.maximum(passes, 1)).astype(old.dtype)
 
-    def of_module(variables: _Variables, gradient: _Variables) -> _Variables:
-        if not (report := gradient.get(_TRAINING)):
-            return variables
-        return variables | jax.tree.map(changed, _collections(variables), report["changes"])
+    def with_changes(variables: _Variables, report: PyTree) -> _Variables:
+        return variables | jax.tree.map(changed, _collections(variables), report)
 
-    return _map_modules(of_module, weights, gradient)
+    inputs = trainable(weights), _map_modules(blank, weights)
+    (gradient, reports), info = jax.grad(of_params, (0, 1), has_aux=True)(*inputs)
+    return gradient, _map_modules(with_changes, weights, reports), info
+
+
+def at_rest(weights: Params) -> Params:
+    """Returns one module's weights as a policy holds and stores them."""
+    return {name: tree for name, tree in weights.items() if name != _TRAINING}
 
 
 def with_new_keys(weights: Params, source: Params, stream: int) -> Params:
@@ -150,8 +175,11 @@ class FromNNX(nn.Module):
         sizes = {"obs_size": inputs[0].shape[-1], **dict(self.sizes)}
         sizes = {name: size for name, size in sizes.items() if name in parameters_of(self.make)}
         # Made anew in each pass, for its random streams. XLA drops the initialisers.
-        rngs = nnx.Rngs(self.make_rng("params"))
+        rngs = nnx.Rngs(self.make_rng("params") if self.has_rng("params") else 0)
         module, stored = self.make(rngs=rngs, **sizes), {}
+        names = parameters_of(module.__call__)
+        if names & {"rngs", *_KEYS} or jax.tree.leaves(nnx.state(module, nnx.RngState)):
+            self.make_rng("params")  # Raises if there is no key, which tells `init` to keep one.
 
         def arrays() -> dict[tuple[str, tuple[Any, ...]], Array]:
             groups = nnx.state(module, nnx.RngState, nnx.Param, ...)[1:]
@@ -167,7 +195,7 @@ class FromNNX(nn.Module):
         nnx.update(module, nnx.from_flat_state({x[1]: y.value for x, y in stored.items()}))
         module.train() if train else module.eval()
         arguments = _arguments(module, train, rngs())
-        if "rngs" in parameters_of(module.__call__):
+        if "rngs" in names:
             arguments["rngs"] = rngs
         output = module(*inputs, **arguments)
         for (collection, path), array in arrays().items():
@@ -181,9 +209,25 @@ def _arguments(module: Any, train: bool, key: PRNGKey | None) -> dict[str, Any]:
     return dict.fromkeys(names & _FLAGS, train) | dict.fromkeys(names & _KEYS, key)
 
 
+def _sown(
+    module: Any, variables: _Variables, inputs: PyTree, arguments: dict[str, Any]
+) -> list[str]:
+    """Finds the collections that grow with each pass, as `sow` makes them. They are no state."""
+    if not (before := _collections(variables)) or _is_builtin(module):
+        return []
+    one_pass = functools.partial(module.apply, **arguments, mutable=list(before))
+    after, count = jax.eval_shape(one_pass, variables, *inputs)[1], jax.tree.leaves
+    return [name for name in before if len(count(after[name])) > len(count(before[name]))]
+
+
+def _is_builtin(module: Any) -> bool:
+    """Those need no probing, which would slow every start."""
+    return type(module).__module__ == "ddpg_jax.algorithm.networks"
+
+
 def _draws_random_numbers(module: Any, variables: _Variables, inputs: PyTree) -> bool:
-    if type(module).__module__.startswith("ddpg_jax.algorithm.networks"):
-        return False  # Tracing them again would slow every start.
+    if _is_builtin(module):
+        return False
     try:
         jax.eval_shape(functools.partial(apply, module, train=True), variables, *inputs)
     except InvalidRngError:
@@ -225,6 +269,6 @@ def _reported(output: PyTree, _report: PyTree, _changes: PyTree) -> PyTree:
 
 
 _reported.defvjp(
-    lambda output, _report, changes: (output, changes),
+    lambda output, report, changes: (_reported(output, report, changes), changes),
     lambda changes, cotangent: (cotangent, changes, None),
 )

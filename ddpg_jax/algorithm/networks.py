@@ -138,7 +138,11 @@ class BatchRenormNetwork(nn.Module):
 
 
 def apply_critics(
-    critic: nn.Module, weights: Sequence[Params], obs: Obs, action: Action, train: bool | None
+    critic: nn.Module,
+    weights: Sequence[Params],
+    obs: Obs,
+    action: Action,
+    train: bool | None = None,
 ) -> list[PyTree]:
     """Applies a critic with each of `weights`. Fused kernels do it all in one launch."""
     if type(critic) is Critic and not critic.residual and len(weights) > 1:

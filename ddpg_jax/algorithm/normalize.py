@@ -37,6 +37,8 @@ class RunningStatistics(struct.PyTreeNode):
     count: Float[Array, ""]
     mean: Float[Array, "*features"]
     variance: Float[Array, "*features"]
+    # Of `count`, the samples that each feature has not seen. None stands for zeros.
+    unseen: Float[Array, "*features"] | None = None
 
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> Self:
@@ -47,17 +49,22 @@ class RunningStatistics(struct.PyTreeNode):
     def update(self, batch: Float[Array, " batch *features"], valid: Bool[Array, " batch"]) -> Self:
         """Merges in the rows of `batch` that are `valid`."""
         valid = jnp.expand_dims(valid, range(1, batch.ndim))
-        count = self.count + valid.sum(dtype=jnp.float32)
-        weight = 1 / jnp.maximum(count, 1)
+        new = self.replace(count=self.count + valid.sum(dtype=jnp.float32))
+        weight = 1 / jnp.maximum(new.samples, 1)
         shift = weight * jnp.where(valid, batch - self.mean[None], 0).sum(0)
         mean = self.mean + shift
         squares = jnp.where(valid, (batch - mean[None]) ** 2, 0).sum(0)
-        variance = weight * self.count * (self.variance + shift**2) + weight * squares
-        return type(self)(count, mean, variance)
+        variance = weight * self.samples * (self.variance + shift**2) + weight * squares
+        return new.replace(mean=mean, variance=variance)
+
+    @property
+    def samples(self) -> Array:
+        """How many samples each feature has seen."""
+        return self.count if self.unseen is None else self.count - self.unseen
 
     def standardize(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         """Returns (x - mean) / std, clipped to [-10, 10]."""
-        factor = jnp.where(self.count > 0, 1 / self._std, 1)
+        factor = jnp.where(self.samples > 0, 1 / self._std, 1)
         mean, factor = (jnp.broadcast_to(value, x.shape) for value in (self.mean, factor))
         return jnp.clip((x - mean) * factor, -_MAX_STDS, _MAX_STDS)
 
@@ -66,7 +73,7 @@ class RunningStatistics(struct.PyTreeNode):
 
         Until the standard deviation can be trusted, they are judged by the range `low` to `high`.
         """
-        settled = (self.count >= _SETTLED_COUNT) & (self.variance > 0)
+        settled = (self.samples >= _SETTLED_COUNT) & (self.variance > 0)
         std_margin, range_margin = _MAX_STDS * self._std, _MAX_RANGES * (high - low)
         lower = jnp.where(settled, self.mean - std_margin, low - range_margin)
         upper = jnp.where(settled, self.mean + std_margin, high + range_margin)

@@ -81,17 +81,24 @@ def minimize(
     Returns:
         The new network, and the loss's dict.
     """
-    grad_fn = jax.grad(lambda x: checked_loss("A loss", loss(x)), has_aux=True, allow_int=True)
-    weights = modules.in_training(network.weights)
+
+    def checked(weights: Params) -> tuple[jax.Array, PyTree]:
+        return checked_loss("A loss", loss(weights))
+
+    grad_fn = jax.grad(lambda x: checked(modules.in_training(x)), has_aux=True)
     options = config.optimizer, config.gradient_clip, config.adam_beta1
+    weights, is_plain_adam = network.weights, all(option is None for option in options)
     with matmuls.multiplying_in(config.precision):
-        if perceptron.using.value and all(option is None for option in options):
+        if not modules.has_only_params(weights):
+            gradient, weights, info = modules.gradient_and_changes(checked, weights)
+        elif perceptron.using.value and is_plain_adam:
             gradient, info = stepping.gradient_or_last_pass(grad_fn, weights)
         else:
             gradient, info = grad_fn(weights)
     if isinstance(gradient, stepping.LastPass):
         return _fused_step(gradient, network, lr, tau, config.weight_decay, is_taken), info
-    return loops.kept_if(is_taken, step(config, network, gradient, lr, tau), network), info
+    stepped = step(config, network.replace(weights=weights), gradient, lr, tau)
+    return loops.kept_if(is_taken, stepped, network), info
 
 
 def step(
@@ -109,14 +116,11 @@ def step(
     params, target = modules.trainable((network.weights, network.target))
     trained = network.replace(weights=params, target=target)
     trained = _step_of_params(config, trained, modules.trainable(gradient), lr, tau)
-    if modules.has_only_params(network.weights):
-        return trained
-    changed = network.replace(weights=modules.with_changes(network.weights, gradient))
-    changed = polyak_update(changed, tau)
-    weights = modules.with_trainable(changed.weights, trained.weights)
+    weights = modules.with_trainable(network.weights, trained.weights)
     if target is not None:
-        target = modules.with_trainable(changed.target, trained.target)
-        target = modules.with_new_keys(target, weights, 3)
+        is_plain = modules.has_only_params(weights)
+        others = network.target if is_plain else polyak_update(network, tau).target
+        target = modules.with_new_keys(modules.with_trainable(others, trained.target), weights, 3)
     return trained.replace(weights=modules.with_new_keys(weights, weights, 2), target=target)
 
 

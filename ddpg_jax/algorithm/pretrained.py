@@ -5,15 +5,17 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from ddpg_jax.algorithm import modules
+from ddpg_jax.algorithm.categorical import ReturnRange
 from ddpg_jax.algorithm.models import LearnerState
-from ddpg_jax.algorithm.normalize import Units
-from ddpg_jax.algorithm.policy import Policy
+from ddpg_jax.algorithm.normalize import RunningStatistics
+from ddpg_jax.algorithm.policy import Policy, QFunction
 from ddpg_jax.algorithm.structure import first_misfit, leaves_by_path
 from ddpg_jax.backends import keys
-from ddpg_jax.backends.types import AnyArray, Params, PyTree
+from ddpg_jax.backends.types import AnyArray, PyTree
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.packing import Packing
 
@@ -26,6 +28,8 @@ _OPTIONAL = (
     *(".actor.target", ".critic.target", ".temperature.weights"),
     *(".returns.low", ".returns.high", ".extra"),
 )
+# So that a float32 count goes on rising, for the features that start from no samples.
+_LARGEST_COUNT = 2.0**22
 
 
 class Pretrained(struct.PyTreeNode):
@@ -50,9 +54,11 @@ class Pretrained(struct.PyTreeNode):
         return cls(_without_keys(_leaves(trees)), policy.observations, policy.actions)
 
     @classmethod
-    def of_networks(cls, policy: Policy, critics: Params, units: Units, architecture: str) -> Self:
-        """Takes an actor, its critics' weights and their units."""
-        trees = {".actor.weights": policy.weights, ".critic.weights": critics, ".units": units}
+    def of_networks(cls, policy: Policy, q: QFunction, architecture: str) -> Self:
+        """Takes an actor and its critics, with their units and the range of any atoms."""
+        trees = {".actor.weights": policy.weights, ".critic.weights": q.weights, ".units": q.units}
+        if q.support is not None:
+            trees[".returns"] = ReturnRange.with_ends(*q.support[np.array([0, -1])] * q.value_unit)
         return cls.of_policy(policy).with_learner(_leaves(trees), architecture)
 
     @classmethod
@@ -72,9 +78,10 @@ class Pretrained(struct.PyTreeNode):
         self._check_specs(state)
         arrays, leaves, sections = dict(self.arrays), leaves_by_path(state), [*_OF_ACTOR]
         if self.architecture is None:
-            arrays |= _for_whole_observation(_under(arrays, _STATISTICS), state)
+            arrays |= _for_whole_observation(arrays, state)
         else:
             sections += _OF_CRITIC
+            arrays = _under(leaves, f"{_STATISTICS}.unseen") | arrays  # Format 4 has none.
         for network in (".actor", ".critic"):  # A target that is new starts as a copy.
             copies = _under(arrays, f"{network}.weights").items()
             arrays = {x.replace(".weights", ".target", 1): y for x, y in copies} | arrays
@@ -115,18 +122,25 @@ def _without_keys(leaves: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
 
 
 def _for_whole_observation(
-    statistics: Mapping[str, AnyArray], state: LearnerState
+    arrays: Mapping[str, AnyArray], state: LearnerState
 ) -> dict[str, AnyArray]:
-    """Widens a policy's statistics. What only the critics see has mean 0 and variance 1."""
-    size = state.observations.size
-    if not statistics or state.actor_observations.size == size:
+    """Widens a policy's statistics. What only the critics see keeps those of `state`."""
+    own, count = state.units.observations, arrays.get(f"{_STATISTICS}.count")
+    if own is None or own.unseen is None or count is None:
         return {}
-    seen = state.observations.select(jnp.arange(size, dtype=jnp.float32), state.actor_observations)
-    fills = {f"{_STATISTICS}.mean": 0.0, f"{_STATISTICS}.variance": 1.0}
-    return {
-        path: jnp.full(size, fill, jnp.float32).at[seen.astype(jnp.int32)].set(statistics[path])
-        for path, fill in fills.items()
-    }
+    everything = jnp.arange(state.observations.size, dtype=jnp.float32)
+    seen = state.observations.select(everything, state.actor_observations).astype(jnp.int32)
+    count = jnp.minimum(count, _LARGEST_COUNT)
+    return _leaves(
+        {
+            _STATISTICS: RunningStatistics(
+                count=count,
+                mean=own.mean.at[seen].set(arrays[f"{_STATISTICS}.mean"]),
+                variance=own.variance.at[seen].set(arrays[f"{_STATISTICS}.variance"]),
+                unseen=(count - own.samples).at[seen].set(0),
+            )
+        }
+    )
 
 
 def _as_data(leaves: Mapping[str, AnyArray]) -> dict[str, AnyArray]:

@@ -1,10 +1,8 @@
 """Everything that defines a run, apart from its environment and seed."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
-import traceback
 from collections.abc import Iterator
 from typing import Any, Literal, Self, cast, get_args
 
@@ -237,16 +235,6 @@ class Config(struct.PyTreeNode):
             is_builtin = getattr(self, part) is None
             needs[f"the built-in {part}, or a custom one that reads it"] = is_builtin, names
         return {name: need for need, (met, names) in needs.items() if not met for name in names}
-
-    @contextlib.contextmanager
-    def naming_missing_extras(self) -> Iterator[None]:
-        """While custom parts are traced, turns a `KeyError` from `extra` into a clear error."""
-        try:
-            yield
-        except KeyError as error:
-            if "extra" not in (traceback.extract_tb(error.__traceback__)[-1].line or "extra"):
-                raise
-            raise unknown_name("entry of config.extra", error.args[0], self.extra) from error
 
     def at(self, steps: Scalar) -> Self:
         """Returns the configuration with its schedules applied after `steps` environment steps.

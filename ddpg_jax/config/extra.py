@@ -1,16 +1,22 @@
 """`Config.extra`: the hyperparameters of custom parts, of which some may be static."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
 
-from ddpg_jax.errors import InputError
+from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.spaces.specs import as_array
 
 type _Names = tuple[str, ...]
 type _Static = tuple[tuple[str, Hashable], ...]
+
+
+class MissingExtraError(InputError, KeyError):
+    """A custom part asked for an entry that `extra` lacks."""
+
+    __str__ = BaseException.__str__  # A `KeyError` would quote the message.
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -22,12 +28,20 @@ class Extra(dict[str, Any]):
 
     def __init__(self, entries: Mapping[str, Any] = {}, static: Iterable[str] = ()) -> None:
         super().__init__(entries)
-        self.static = frozenset([*static, *(name for name in self if _is_choice(self[name]))])
-        self.update({name: _hashable(self[name]) for name in self.static})
+        self.static = frozenset(static)
+
+    @classmethod
+    def of(cls, entries: Mapping[str, Any], static: Iterable[str] = ()) -> Self:
+        """Makes text and None static, and the entries that are named."""
+        static = {*static, *(name for name, value in entries.items() if _is_choice(value))}
+        return cls({**entries, **{name: _hashable(entries[name]) for name in static}}, static)
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise MissingExtraError(*unknown_name("entry of config.extra", name, self).args)
 
     @property
     def whole_numbers(self) -> list[str]:
-        """The names of the entries that may be counts: Python's integers, or lists of those."""
+        """The names of the entries that may be counts: integers, or lists of those."""
         return sorted(name for name, value in self.items() if _is_whole(value))
 
     def as_arrays(self) -> Self:
@@ -55,11 +69,13 @@ def _is_choice(value: object) -> bool:
 def _is_whole(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_whole, value))
-    return isinstance(value, int)
+    return isinstance(value, int | np.integer | np.bool)
 
 
 def _hashable(value: Any) -> Hashable:
-    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _as_float32(name: str, value: object) -> np.ndarray | jax.Array:

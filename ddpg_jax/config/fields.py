@@ -104,7 +104,12 @@ def checked(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
             raise InputError(f"{name} must be a dict such as {{'g': 9.8}}, got {value!r}.")
         if "extra" in limits:
-            return Extra(_built_in(value), value.static if isinstance(value, Extra) else ())
+            # JAX rebuilds an `Extra` around placeholders, None among them, which are not static.
+            return (
+                Extra(value, value.static)
+                if isinstance(value, Extra)
+                else Extra.of(_built_in(value))
+            )
         return _built_in(value)
     if "part" in limits and not ("choices" in limits and isinstance(value, str)):
         return parts.checked(name, value, limits["part"])

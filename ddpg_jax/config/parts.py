@@ -162,6 +162,8 @@ def name_of(part: object) -> str:
 
 def _schedule_name(schedule: object) -> str:
     """optax names every schedule `schedule`, so this names the functions that made them."""
+    if isinstance(schedule, dict):
+        return _schedule_name(list(schedule.items()))
     if isinstance(schedule, list | tuple):
         return f"[{', '.join(map(_schedule_name, schedule))}]"
     if not inspect.isfunction(schedule) or not schedule.__module__.startswith("optax."):

@@ -20,8 +20,8 @@ from ddpg_jax.errors import InputError
 
 _BLOCK_BYTES = 2**26
 _PRIORITIES, _LARGEST = "priorities", "largest_priority"
-# These start afresh where a snapshot lacks them, as a `TrainState` and a format before 5 do.
-_RECORDS = (".averages", ".best")
+# These start afresh where a snapshot lacks them, as one in a format before 5 does.
+_OPTIONAL = (".averages", ".best", ".learner.units.observations.unseen")
 
 # Evaluation results by name: "step", "return", "diverged" and the metrics.
 type History = dict[str, Shaped[np.ndarray, "members evals"]]
@@ -93,8 +93,13 @@ def joined(snapshots: Sequence[Snapshot]) -> Snapshot:
     """Concatenates the members of several snapshots that were taken at the same step."""
     if len(snapshots) == 1:
         return snapshots[0]
-    parts = [(snapshot.history, snapshot.arrays) for snapshot in snapshots]
-    history, arrays = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+    def join(dicts: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """One in an earlier format may lack some."""
+        names = [name for name in dicts[0] if all(name in each for each in dicts)]
+        return {name: np.concatenate([each[name] for each in dicts]) for name in names}
+
+    history, arrays = join([x.history for x in snapshots]), join([x.arrays for x in snapshots])
     replay = _joined_blocks([iter(snapshot.replay) for snapshot in snapshots])
     return snapshots[0]._replace(history=history, arrays=arrays, replay=replay)
 
@@ -124,7 +129,7 @@ def restore(blank: AgentState, snapshot: Snapshot) -> AgentState:
 
     def like(name: str, leaf: Array) -> Array:
         array, data = snapshot.arrays.get(name), keys.as_data(leaf)
-        if array is None and name.startswith(_RECORDS):
+        if array is None and name.startswith(_OPTIONAL):
             return leaf
         if array is None or (array.shape[1:], array.dtype) != (data.shape[1:], data.dtype):
             raise InputError(f"The stored state does not fit this run: {name} differs.")

@@ -14,6 +14,7 @@ from jaxtyping import Int
 
 from ddpg_jax import envs
 from ddpg_jax.agent import agent
+from ddpg_jax.agent.prior import Prior
 from ddpg_jax.algorithm.policy import Policy, QFunction, Trained
 from ddpg_jax.algorithm.pretrained import Pretrained
 from ddpg_jax.backends import keys
@@ -243,7 +244,7 @@ class Runs(Tables):
             policy, _, _, q = self._in_memory(member)
             if q is None:
                 return Pretrained.of_policy(policy)
-            return Pretrained.of_networks(policy, q.weights, q.units, architecture)
+            return Pretrained.of_networks(policy, q, architecture)
         stored = self.folder, self._policy_file(member), int(member)
         pretrained = policies.read_pretrained(*stored, architecture)
         if not self.manifest.keep_state:
@@ -304,7 +305,9 @@ class Runs(Tables):
         """Returns a member's final state, for `train` to continue. It needs `keep_state`."""
         resolved, config, root = self._member_setup(member, env)
         saved, config = self._final_state(member), agent.prepare(resolved, config)
-        blank = jax.tree.map(lambda x: x[None], agent.init(resolved, saved.capacity, config, root))
+        has_init = self.plan.place(int(member))[1] in self.manifest.priors.get("init", ())
+        new = agent.init(resolved, saved.capacity, config, root, Prior(None, None, has_init))
+        blank = jax.tree.map(lambda x: x[None], new)
         state = jax.tree.map(lambda x: x[0], snapshot.restore(blank, saved))
         return agent.TrainState(state.without_records(), saved.steps, saved.cursor)
 

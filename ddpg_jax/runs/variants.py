@@ -9,6 +9,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, S
 from typing import NamedTuple
 
 from ddpg_jax.config.config import Config, or_default
+from ddpg_jax.config.parts import is_part
 from ddpg_jax.config.presets import preset_settings
 from ddpg_jax.config.settings import as_plain, identity, nearest_preset, shown
 from ddpg_jax.errors import InputError, unknown_name
@@ -144,7 +145,14 @@ def _beyond(config: Config, base: Changes, swept: Collection[str]) -> Changes:
     """
     own, values = Changes.of(config), dotted(config.settings())
     differing = [k for k, x in base.settings.items() if identity(x) != identity(values.get(k))]
-    repeated = own.settings.keys() & base.settings.keys() - set(differing)
+    repeated = (own.settings.keys() & base.settings.keys()) - set(differing)
+    for name in differing:
+        is_removed = is_part(base.settings[name]) and name not in own.settings
+        if is_removed and own.preset == base.preset:
+            raise InputError(
+                f"It lacks config's {name}, which it may be meant to inherit or to remove. Give "
+                f"the variant as a dict of changes, with {{{name!r}: None}} to remove it."
+            )
     if repeated and own.preset == base.preset:
         for name in differing:
             if not (name in own.settings or name.startswith("extra.") or axis_of(name, swept)):
@@ -196,7 +204,7 @@ def _check_one_source(
 ) -> None:
     """Refuses a setting for which a variant and an environment disagree."""
     for env, settings in shared.items():
-        for name in own.keys() & settings.keys() - own_per_env[env].keys():
+        for name in (own.keys() & settings.keys()) - own_per_env[env].keys():
             if identity(own[name]) != identity(settings[name]):
                 raise InputError(
                     f"{name} is {shown(own[name])}, but per_env has {shown(settings[name])} for "

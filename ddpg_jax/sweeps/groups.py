@@ -186,12 +186,12 @@ def grouped(plan: Plan, envs: Mapping[str, StaticEnv], priors: Priors | None = N
         with_static = functools.partial(agent.with_variation, config, checked[key])
         static, prepared = frozenset[str](), with_static()
         # A static value may lead the code to need another, so each structure is asked in turn.
-        while config.extra and Extra(config.extra).whole_numbers:
-            if (key := (env, programs.structure(prepared))) not in static_extras:
-                static_extras[key] = custom_parts.static_extras(envs[env], config, with_static)
-            if static_extras[key] <= static:
+        while config.extra and Extra.of(config.extra).whole_numbers:
+            if (form := (env, programs.structure(prepared))) not in static_extras:
+                static_extras[form] = custom_parts.static_extras(envs[env], config, with_static)
+            if static_extras[form] <= static:
                 break
-            prepared = with_static(static := static | static_extras[key])
+            prepared = with_static(static := static | static_extras[form])
         return prepared
 
     def prior_of(env: str, prepared: Config) -> Prior:

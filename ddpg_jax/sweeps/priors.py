@@ -13,7 +13,7 @@ from ddpg_jax.backends.types import PyTree
 from ddpg_jax.buffers.replay import Replay
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs.task import Task
-from ddpg_jax.errors import unknown_name
+from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.results.starting_point import pretrained_of
 
 
@@ -62,6 +62,8 @@ def _by_env[T](
         return {} if given is None else dict.fromkeys(envs, read(given))
     for unknown in given.keys() - set(envs):
         raise unknown_name(f"environment in {name}", unknown, envs)
+    for env in sorted(set(envs) - given.keys()):
+        raise InputError(f"{name} has nothing for {env}. If that is meant, give it None.")
     return {env: read(source) for env, source in given.items() if source is not None}
 
 

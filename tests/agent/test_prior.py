@@ -24,13 +24,16 @@ from toys import (
 import ddpg_jax as dj
 from ddpg_jax import envs
 from ddpg_jax.agent import agent, logged_data
+from ddpg_jax.agent.prior import Prior
 from ddpg_jax.algorithm import sampling
+from ddpg_jax.algorithm.policy import Trained
 from ddpg_jax.backends import keys
 from ddpg_jax.cli import main
 from ddpg_jax.envs.task import Task
 from ddpg_jax.population.placement import Placement
 from ddpg_jax.results.starting_point import pretrained_of
 from ddpg_jax.runs.plan import Plan
+from ddpg_jax.runs.storage import policies
 from ddpg_jax.sweeps.groups import grouped
 from ddpg_jax.sweeps.priors import Priors
 
@@ -79,13 +82,36 @@ def test_a_folder_gives_what_it_keeps(first, keep, tmp_path):
         assert_same_bits(new.critic, started(TINY, None).critic)
 
 
-def test_a_policy_leaves_the_critics_free_and_what_only_they_see_unscaled():
-    old = started(TINY, None, Privileged())
-    stats = old.units.observations.replace(mean=jnp.arange(6.0), variance=1 + jnp.arange(6.0))
+def test_a_policy_leaves_the_critics_free_and_what_only_they_see_to_be_learned():
+    old, spread = started(TINY, None, Privileged()), jnp.arange(6.0)
+    stats = old.units.observations.replace(count=jnp.float32(1e6), mean=spread, variance=1 + spread)
     policy = dj.learner.policy(TINY, old.replace(units=old.units.replace(observations=stats)))
-    new = started(TINY.replace(critics=2, atoms=5, architecture="plain"), policy, Privileged())
-    assert new.units.observations.mean.tolist() == [0, 0, 0, 3, 4, 5]
-    assert new.units.observations.variance.tolist() == [1, 1, 1, 4, 5, 6]
+    config = TINY.replace(critics=2, atoms=5, architecture="plain", num_envs=500)
+    obs = np.float32(np.random.default_rng(0).normal(100, 20, (500, 6)))
+    step = dj.Transition.of(obs, obs[:, :1], obs[:, 0], obs, False)
+    new = dj.learner.observe(config, started(config, policy, Privileged()), step).units.observations
+    assert_close(new.mean, np.float32([*obs.mean(0)[:3], 3, 4, 5]), 0.01)
+    assert_close(new.variance[:3], obs.var(0)[:3], 1e-3)
+
+
+def test_a_stored_categorical_critic_keeps_its_values_and_data_leaves_its_normalisers(
+    first, tmp_path
+):
+    config, given = TINY.replace(atoms=5, data_share=0.5), ([0.5, 0], [0.1])
+    old = started(config, first.policy)
+    old = dj.learner.observe(config, old, first.transitions.as_steps(4))
+    critic = old.critic.replace(weights=jax.tree.map(lambda x: 30 * x, old.critic.weights))
+    q = dj.learner.q_function(config, old.replace(critic=critic))
+    stack = jax.tree.map(lambda x: np.asarray(x)[None], Trained(first.policy, first.policy, 0.0, q))
+    (tmp_path / "policies").mkdir()
+    policies.write(tmp_path, 1, [0], [stack])
+    pretrained, env = policies.read_pretrained(tmp_path, 1, 0, "layer_norm"), envs.resolve(ENV)
+    new = dj.learner.init(config, 0, *dj.specs_of(ENV), pretrained)
+    assert_close(dj.learner.q_function(config, new)(*given), q(*given))
+
+    prior = Prior.of(pretrained, logged_data.as_replay(marked_log(), Task.of(env, TINY)))
+    with_data = agent.init(env, 400, agent.prepare(env, config), keys.root(0), prior)
+    assert_same_bits(with_data.learner.units, new.units)
 
 
 def test_init_state_sees_the_pretrained_networks_and_a_pretrained_extra_is_kept(first):
@@ -141,6 +167,8 @@ def test_other_misuses_of_init_and_data_are_named(first, tmp_path):
         for run in dj.train, sweep:
             with pytest.raises(dj.InputError, match=message):
                 run(ENV, config, **arguments)
+    with pytest.raises(dj.InputError, match="init has nothing for b"):
+        sweep({"a": ENV, "b": ENV}, TINY, init={"a": first})
     with pytest.raises(dj.InputError, match="not both"):
         dj.train(ENV, TINY.replace(steps=800), 0, state=first.state, init=first)
 
@@ -279,9 +307,9 @@ def test_a_sweep_resumes_only_with_the_same_init_and_data(first, tmp_path):
 @pytest.mark.slow
 def test_agents_under_vmap_share_the_data_and_start_from_their_own_policies(first):
     config, log = FROZEN.replace(data_share=0.5), first.transitions
-    policies = jax.tree.map(lambda x: jnp.stack([x, 2 * x]), first.policy)
-    trained = jax.vmap(lambda init: dj.train(ENV, config, 0, init=init, data=log).policy)(policies)
-    assert_same_bits(trained.weights, policies.weights)
+    starts = jax.tree.map(lambda x: jnp.stack([x, 2 * x]), first.policy)
+    trained = jax.vmap(lambda init: dj.train(ENV, config, 0, init=init, data=log).policy)(starts)
+    assert_same_bits(trained.weights, starts.weights)
 
 
 @pytest.mark.slow

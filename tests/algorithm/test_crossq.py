@@ -63,7 +63,7 @@ def test_updates_equal_the_numpy_oracle_across_the_end_of_the_warm_up():
 
     def scrambled(path, x):
         if (name := path[-1].key) == "passes":
-            return np.int32(99_999)
+            return np.float32(99_999)
         low, high = {"variance": (0.01, 2), "scale": (0.5, 1.5)}.get(name, (-0.5, 0.5))
         return np.float32(rng.uniform(low, high, x.shape))
 

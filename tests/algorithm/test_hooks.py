@@ -132,7 +132,8 @@ def test_an_update_built_from_the_public_pieces_is_the_built_in_one():
 
 @pytest.mark.slow
 def test_an_update_that_wraps_the_built_in_one_runs_each_hook_once_and_keeps_the_curves():
-    wrapped, plain = (dj.train(ENV, HOOKED.replace(update=x), 0) for x in (dj.learner.update, None))
+    wrapped = dj.train(ENV, HOOKED.replace(update=lambda *args: dj.learner.update(*args)), 0)
+    plain = dj.train(ENV, HOOKED, 0)
     assert wrapped.metrics["updates"].tolist() == [40, 90]
     assert_same_bits(wrapped.metrics["counted"], plain.metrics["counted"])
     assert_close(wrapped.policy, plain.policy)
@@ -171,6 +172,7 @@ def listed(config, state, batch):
         ({"after_update": changing(new=1)}, r"extra\['new'\] is \(\) and should be absent"),
         ({"after_update": changing(updates=0.5)}, r"\['updates'\] is float32 and should be int32"),
         ({"after_update": lambda *_: None}, "after_update must return the learner's state"),
+        ({"after_update": lambda *args: dj.learner.update(*args)[0]}, "cannot call `dj.learner"),
         ({"after_update": listed}, r"state.critic.weights is a list"),
         (
             {"update": lambda _, state, *__: (state.replace(temperature=jnp.ones(2)), {})},
@@ -221,8 +223,20 @@ def subset_loss(weights, config, state, batch):
 
 
 STATIC = TINY.replace(
-    critic_loss=subset_loss, extra={"rows": 3, "how": "max", "weight": 2, "negate": False}
+    critic_loss=subset_loss, extra={"rows": np.int64(3), "how": "max", "weight": 2, "negate": False}
 )
+
+
+def test_a_config_of_axes_can_stand_for_one_with_extras_under_vmap():
+    config = dj.Config(gamma=np.float32([0.5, 0.9]), extra={"a": 2.0, "how": "max"})
+    axes = jax.tree.map(lambda _: None, config).replace(gamma=0)
+    assert jax.vmap(lambda c: c.gamma * c.extra["a"], (axes,))(config)[0] == 1
+
+
+def test_a_typo_in_the_state_is_not_blamed_on_the_configuration():
+    config = TINY.replace(init_state=lambda *_: {}, metrics=lambda _, state, __: state.extra["a"])
+    with pytest.raises(KeyError, match=r"^'a'"):
+        dj.train(ENV, config, 0)
 
 
 def test_only_the_whole_numbers_that_cannot_be_traced_are_static():

@@ -1,5 +1,7 @@
 """Networks with batch statistics, dropout and flags, in linen and in NNX."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -97,6 +99,36 @@ def test_statistics_are_the_mean_over_a_custom_losss_passes_even_under_vmap():
     assert_close(running_mean(state.critic.weights[0])[:4], 0.1 * (BATCH.obs.mean(0) + 3), 1e-5)
 
 
+def test_statistics_survive_a_gradient_penalty_and_a_penalty_on_every_leaf():
+    def loss(weights, config, state, batch):
+        value = functools.partial(dj.losses.value, config, state, weights, batch.obs)
+        q, pull_back = jax.vjp(value, batch.action)
+        sizes = sum(jnp.float32(abs(x)).sum() for x in jax.tree.leaves(weights))
+        return q.sum() + (pull_back(jnp.ones_like(q))[0] ** 2).sum() + sizes
+
+    _, state = updated(RAW.replace(critic=Linen(), critic_loss=loss))
+    assert_close(running_mean(state.critic.weights[0])[:4], 0.1 * BATCH.obs.mean(0), 1e-5)
+
+
+def test_weight_norm_is_stored_what_is_sown_is_dropped_and_a_key_is_kept_only_if_used(tmp_path):
+    class Normed(nn.Module):
+        @nn.compact
+        def __call__(self, obs):
+            self.sow("features", "obs", obs)
+            return nn.WeightNorm(nn.Dense(3))(obs)
+
+    class Plain(nnx.Linear):
+        def __init__(self, rngs):
+            super().__init__(4, 1, rngs=rngs)
+
+    _, state = updated(config := RAW.replace(actor=Normed()))
+    dj.export(policy := dj.learner.policy(config, state), tmp_path / "a.safetensors")
+    assert_same_bits(dj.load_policy(tmp_path / "a.safetensors", Normed()).weights, policy.weights)
+    assert list(policy.weights) == ["params"]
+    shapes = jax.eval_shape(lambda: dj.networks.init(Plain, jax.random.key(0), BATCH.obs))
+    assert len(jax.tree.leaves(shapes)) == 2
+
+
 def test_a_flag_is_true_only_in_the_networks_own_loss_and_a_key_is_passed_by_name():
     class Told(nn.Module):
         @nn.compact
@@ -151,6 +183,11 @@ def test_a_critic_of_any_shape_has_the_mean_of_its_outputs_for_a_value():
     obs, action = BATCH.obs[:2], BATCH.action[:2]  # As many rows as heads.
     heads = Heads().apply(state.critic.weights[0], obs, state.units.bounds.inverse(action))
     assert_close(dj.learner.q_function(config, state)(obs, action), heads.mean((0, 2)), 1e-5)
+
+    def update(config, state, batch, step):
+        return state, {"sum": heads_loss(state.critic.weights, config, state, batch)}
+
+    updated(RAW.replace(critic=Heads(), update=update))
     with pytest.raises(dj.InputError, match="need a custom critic_loss and actor_loss"):
         updated(config.replace(actor_loss=None))
     with pytest.raises(dj.InputError, match=r"gives shape \(2, 12, 3\)"):

@@ -81,7 +81,7 @@ OWN = {
     "shifted": ({"critic_loss": at_shifted_weights}, 1),
     "a gradient penalty": ({"critic_loss": with_a_gradient_penalty}, 1),
     "a hook": ({"after_update": halve_targets}, 2),
-    "a custom update": ({"update": dj.learner.update}, 2),
+    "a custom update": ({"update": lambda *args: dj.learner.update(*args)}, 2),
     "a schedule": ({"critic_lr": optax.linear_schedule(0.01, 0, 3)}, 2),
     "no targets": ({"tau": None}, 2),
     "clipped": ({"gradient_clip": 0.1}, 0),

@@ -40,6 +40,9 @@ def policy_for(config, observation, action):
     bounds = dj.AffineBijector(*flat_bounds(action, policy.actions.size))
     units = policy.units.replace(bounds=bounds, rewards=None)
     weights = jax.tree.map(lambda x: x / 9 if x.ndim == 1 else x, weights)
+    weights = jax.tree.map_with_path(
+        lambda path, x: abs(x) if "variance" in str(path) else x, weights
+    )
     return policy.replace(
         weights=weights, units=units.replace(observations=units.observations and moments)
     )

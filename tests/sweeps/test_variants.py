@@ -150,6 +150,10 @@ def test_a_new_preset_draws_no_config_away_from_the_first_ones(monkeypatch):
             "Two different values of metrics are both called <lambda>",
         ),
         (
+            {"config": dj.Config(critic_loss=doubled), "variants": {"a": dj.Config(), "b": {}}},
+            "It lacks config's critic_loss",
+        ),
+        (
             {"variants": {"a": {}, "b": {"steps": 800}}, "search": {"halving": 2, "finalists": 1}},
             "halving compares variants after equal training, but their steps differ on near",
         ),

@@ -18,7 +18,7 @@ from ddpg_jax.algorithm.normalize import Extremes, RunningStatistics, Units
 from ddpg_jax.algorithm.policy import Policy, QFunction, Trained
 from ddpg_jax.algorithm.pretrained import Pretrained
 from ddpg_jax.backends import digests
-from ddpg_jax.backends.types import Json, Params
+from ddpg_jax.backends.types import Json
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.parts import Missing, name_of
 from ddpg_jax.errors import InputError
@@ -43,8 +43,12 @@ def write(folder: Path, number: int, members: Sequence[int], stacks: Sequence[Tr
         ("best", best, {"returns": returns}),
         ("critic", q, {}),
     ]:
-        if stacked is not None:
-            path, header = _path(folder, number, which), _header(_row(stacked, 0))
+        path = _path(folder, number, which)
+        if stacked is None:
+            with files.writing(path):  # Withdrawn members may have had this number.
+                path.unlink(missing_ok=True)
+        else:
+            header = _header(_row(stacked, 0))
             files.write(path, _with_metadata(tensors := _tensors(stacked)))
             index = {"members": list(members), "checksums": _checksums(tensors)}
             files.write_json(path.with_suffix(".json"), header | index | more)
@@ -64,8 +68,7 @@ def read_pretrained(folder: Path, number: int, member: int, architecture: str) -
     policy = _bare_policy(*_read_member(_path(folder, number, "last"), member))
     if not (path := _path(folder, number, "critic")).exists():
         return Pretrained.of_policy(policy)
-    weights, units, *_ = _critic_arrays(_read_member(path, member)[1])
-    return Pretrained.of_networks(policy, weights, units, architecture)
+    return Pretrained.of_networks(policy, _bare_critic(*_read_member(path, member)), architecture)
 
 
 def best_return(folder: Path, number: int, member: int) -> float | None:
@@ -84,9 +87,9 @@ def read_critic(folder: Path, number: int, member: int, config: Config) -> QFunc
     if isinstance(config.critic, Missing):
         raise config.critic.error("critic")
     header, tensors = _read_member(path, member)
-    (observations, actions), arrays = _packings(header), _critic_arrays(tensors)
-    q = QFunction(Critics.of(config), observations, actions, *arrays)
-    return _verified(q, header["network"])
+    return _verified(
+        _bare_critic(header, tensors).replace(network=Critics.of(config)), header["network"]
+    )
 
 
 def serialized(policy: Policy) -> bytes:
@@ -140,8 +143,12 @@ def _read_file(path: Path) -> tuple[Json, _Tensors]:
 
 
 def _tensors(trained: Policy | QFunction) -> _Tensors:
-    tensors = traverse_util.flatten_dict(serialization.to_state_dict(trained), sep="/")
-    return {name: np.array(x, order="C") for name, x in tensors.items() if x is not None}
+    """Names each array by its path. A key may hold a slash, as those of flax's WeightNorm do."""
+    return {
+        "/".join(key.replace("/", "%2F") for key in path): np.array(array, order="C")
+        for path, array in traverse_util.flatten_dict(serialization.to_state_dict(trained)).items()
+        if array is not None
+    }
 
 
 def _checksums(tensors: dict[str, np.ndarray]) -> list[int]:
@@ -160,17 +167,24 @@ def _units(stored: dict[str, Any]) -> Units:
     return Units(AffineBijector(**stored["bounds"]), observations, rewards, extremes)
 
 
-def _critic_arrays(tensors: _Tensors) -> tuple[Params, Units, Any, Any]:
-    """Returns the weights, the units, the unit of value and any support."""
-    tree = traverse_util.unflatten_dict(tensors, sep="/")
-    weights = tuple(tree["weights"][str(i)] for i in range(len(tree["weights"])))
-    return weights, _units(tree["units"]), tree["value_unit"], tree.get("support")
+def _tree(tensors: _Tensors) -> dict[str, Any]:
+    """Inverts `_tensors`."""
+    paths = (tuple(key.replace("%2F", "/") for key in name.split("/")) for name in tensors)
+    return traverse_util.unflatten_dict(dict(zip(paths, tensors.values(), strict=True)))
 
 
 def _bare_policy(header: Json, tensors: _Tensors) -> Policy:
     """Returns a policy that lacks its network."""
-    tree = traverse_util.unflatten_dict(tensors, sep="/")
+    tree = _tree(tensors)
     return Policy(None, *_packings(header), tree["weights"], _units(tree["units"]))
+
+
+def _bare_critic(header: Json, tensors: _Tensors) -> QFunction:
+    """Returns critics that lack their network."""
+    tree, (observations, actions) = _tree(tensors), _packings(header)
+    weights = tuple(tree["weights"][str(i)] for i in range(len(tree["weights"])))
+    scales = _units(tree["units"]), tree["value_unit"], tree.get("support")
+    return QFunction(None, observations, actions, weights, *scales)
 
 
 def _with_actor(header: Json, tensors: _Tensors, custom_actor: object) -> Policy:
