@@ -99,7 +99,7 @@ def _rule(
         return UnsupportedTypeAnnotationError(())
     if NoiseProcess in get_args(info.type):
         return _one_word(f"{{{','.join(get_args(Noise))}}}", str, str)
-    if info.type == LearningRate:
+    if info.type == LearningRate.__value__:
         return _one_word("FLOAT", float, float)
     if info.type is int:
         # A fraction gets through, for `Config` to refuse in its own words.

@@ -25,7 +25,7 @@ Noise = Literal["gaussian", "pink"]
 Precision = Literal["default", "float32", "bfloat16"]
 Kernels = Literal["auto", "fused", "xla"]
 Decay = Literal["linear", "cosine"]
-LearningRate = float | optax.Schedule
+type LearningRate = float | optax.Schedule
 
 
 class Config(struct.PyTreeNode):

@@ -20,6 +20,7 @@ from ddpg_jax.algorithm.pretrained import Pretrained
 from ddpg_jax.backends import keys
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.fields import whole_number
+from ddpg_jax.config.parts import RateSchedule
 from ddpg_jax.config.settings import identity, shown
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.errors import FolderError, InputError, unknown_name
@@ -58,10 +59,16 @@ def load(folder: str | os.PathLike[str], parts: object = ()) -> "Runs":
     """
     manifest, results = run_folder.read(path := run_folder.path_of(folder))
     stored = [(field, shown(part)) for field, part in manifest.plan.parts()]
+
+    def as_stored(part: object) -> object:
+        """A schedule goes by another name as a learning rate than as a plain function."""
+        rates = [name for field, name in stored if field.endswith("_lr")]
+        return schedule if shown(schedule := RateSchedule.of(part)) in rates else part
+
     if isinstance(parts, Mapping):
-        custom = list(parts.items())
+        custom = [(field, as_stored(part)) for field, part in parts.items()]
     else:
-        listed = parts if isinstance(parts, list | tuple) else [parts]
+        listed = [*map(as_stored, parts if isinstance(parts, list | tuple) else [parts])]
         if len(set(map(shown, listed))) < len(set(listed)):
             raise InputError("Two parts have one name. Pass a dict by field, as in {'actor': ...}.")
         fields = {part: [f for f, name in stored if name == shown(part)] or [""] for part in listed}

@@ -38,7 +38,7 @@ from timing import (
     serving,
     take_turns,
 )
-from workloads import BETWEEN, MANY, SINGLE, SMALL, WIDE, engine, matmul_peak
+from workloads import BETWEEN, MANY, SINGLE, SMALL, WIDE, engine, matmul_peak, started
 
 import ddpg_jax as dj
 from ddpg_jax.backends.devices import cores
@@ -127,6 +127,39 @@ def cost():
         ("`ddpg-jax --help`", "jax, flax, optax", (process(*COMMAND[1:], "--help"), bare), 1.5),
     ]:
         row(name, against, take_turns(*sides)[2], f"{limit}x")
+
+
+def options():
+    """The time of an update with each option, against the same agent without it."""
+    workload, rows = SINGLE._replace(updates=3000), 10**6
+    obs = np.random.default_rng(0).normal(size=(rows + 1, 3))
+    log = dj.Transition.of(obs[:-1], np.zeros((rows, 1)), obs[1:, 0], obs[1:], False)
+
+    def timed(**changes):
+        config = workload.config(steps=10**9, **changes)
+        advance = started(workload, *compiled(config, 1, data=log))
+        return lambda: seconds(advance)
+
+    def count(config, state, batch):
+        return state.replace(extra=state.extra + 1)
+
+    def logged(*arguments):
+        loss, info = dj.losses.critic_loss(*arguments)
+        return loss, info | {"loss": loss}
+
+    header("Option", "Time against none")
+    plain = timed()
+    for name, changes in {
+        "Hooks and a curve": {
+            "init_state": lambda *_: 0,
+            "after_update": count,
+            "critic_loss": logged,
+        },
+        "`update` that calls the built-in one": {"update": lambda *x: dj.learner.update(*x)},
+        "`data_share=0.5`, of 1M rows": {"data_share": 0.5},
+        "`parameter_noise`": {"parameter_noise": 0.2},
+    }.items():
+        row(name, take_turns(timed(**changes), plain)[2])
 
 
 def waiting():
@@ -387,6 +420,7 @@ SECTIONS = {
         between,
         interfaces,
         cost,
+        options,
         waiting,
         breadth.breadth,
         breadth.afterwards,

@@ -18,6 +18,7 @@ from ddpg_jax.population import kernel_choice, placement
 from ddpg_jax.population.machines import Machines
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.sweeps.groups import grouped
+from ddpg_jax.sweeps.priors import Priors
 
 ENV = "Pendulum-v1"
 TURNS = 5
@@ -59,9 +60,10 @@ def header(*names):
     row(*["---"] * len(names))
 
 
-def compiled(config, count, env=ENV):
+def compiled(config, count, env=ENV, data=None):
     """A population placed as `sweep` would, the members of each wave, and the worker count."""
-    (group,) = grouped(Plan.of(["env"], config, {}, count), {"env": envs.resolve(env)})
+    plan, priors = Plan.of(["env"], config, {}, count), Priors(["env"], data=data)
+    (group,) = grouped(plan, {"env": envs.resolve(env)}, priors)
     devices = available_devices()
 
     def tiling(group, placed):
