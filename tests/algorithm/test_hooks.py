@@ -258,4 +258,6 @@ def test_static_extras_are_swept_stored_and_compiled_once_each(tmp_path, count_c
         sweep(ENV, STATIC, {"extra.name": ["a", "b"]})
     assert len(sweep(ENV, STATIC, {"extra.how": ["mean", "max"]}).members) == 2
     with pytest.raises(dj.InputError, match=r"extra\.rows"):
-        sweep(ENV, STATIC, {"extra.rows": {"integer": [1, 9]}}, search={"method": "pbt"})
+        sweep(
+            ENV, STATIC, {"extra.rows": {"integer": [1, 9]}}, search={"method": "pbt", "trials": 4}
+        )
