@@ -21,7 +21,7 @@ def novelty(predictor, state, obs):
 
 def curious_loss(weights, config, state, batch):
     bonus = novelty(state.extra["predictor"].weights, state, batch.next_obs)
-    batch = batch._replace(reward=batch.reward + config.extra["curiosity"] * bonus / bonus.mean())
+    batch = batch._replace(reward=batch.reward + config.extra["curiosity"] * bonus)
     loss, info = dj.losses.critic_loss(weights, config, state, batch)
     return loss, info | {"novelty": bonus.mean()}
 
@@ -34,6 +34,6 @@ def distil(config, state, batch):
 
 config = dj.Config(init_state=init_state, critic_loss=curious_loss, after_update=distil)
 config = config.replace(noise_correlation=None, noise_scale=0.3)  # Too little to reach the goal.
-runs = dj.sweep("MountainCarContinuous-v0", config, {"extra.curiosity": [0, 1]}, 4, "runs/rnd")
+runs = dj.sweep("MountainCarContinuous-v0", config, {"extra.curiosity": [0, 30]}, 4, "runs/rnd")
 print(runs.summary)
 score = runs.summary.iqm[1]

@@ -274,7 +274,8 @@ def test_an_offline_run_learns_from_the_log_alone_and_goes_on_exactly(env):
     half = dj.train(env, config.replace(steps=500), 0, data=log)
     whole = dj.train(env, config, 0, data=log)
     assert whole.state.agent.learner.critic.optimizer[0].count == whole.steps[-1] == 1000
-    assert whole.returns[-1] > -2  # Doing nothing costs 10.
+    # The log's actions are random. Doing nothing costs 10 on the slider, and 3.5 on the walk.
+    assert sweep(env, config.replace(steps=3000), seeds=5, data=log).summary.iqm[0] > -2
     assert_same_bits(dj.train(env, config, 0, state=half.state, data=log).state, whole.state)
     with pytest.raises(dj.InputError, match="it was 0, got 1"):
         dj.train(env, config.replace(num_envs=1), 0, state=half.state)
