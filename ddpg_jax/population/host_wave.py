@@ -190,6 +190,8 @@ class HostWave(Wave):
 
     def _resume_episodes(self) -> _Actions:
         """Begins or resumes every episode, and returns the first actions."""
+        if self._config.is_offline:
+            return self._turn(Collected.blank(self._task, len(self._gamma)), 0)
         pool, num_envs, episodes = self._collecting, self._schedule.num_envs, self.state.episodes
         replay, cursor = self.state.replay, self._schedule.cursor(self.step)
         lengths = np.array(episodes.length).ravel()
