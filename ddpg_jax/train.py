@@ -19,18 +19,17 @@ import numpy as np
 from ddpg_jax import envs
 from ddpg_jax.agent import agent, custom_parts, logged_data, loop
 from ddpg_jax.agent.agent import AgentState, TrainState
+from ddpg_jax.agent.continuation import continued, resized, within_bounds
 from ddpg_jax.agent.evaluation import Callback, Evaluation, evaluate
 from ddpg_jax.agent.prior import Prior, unused_data_error
 from ddpg_jax.agent.schedule import Schedule, Span
 from ddpg_jax.algorithm import learner
 from ddpg_jax.algorithm.policy import Trained
-from ddpg_jax.algorithm.structure import first_misfit, leaves_by_path
 from ddpg_jax.backends import keys, programs
 from ddpg_jax.backends.devices import available_devices, free_bytes
 from ddpg_jax.backends.kernels import perceptron
 from ddpg_jax.backends.kernels.shapes import Tiling
 from ddpg_jax.backends.types import Jitted, PRNGKey, PyTree
-from ddpg_jax.buffers.replay import Cursor
 from ddpg_jax.config.config import TRACED_FIELDS, Config, or_default
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
@@ -42,7 +41,6 @@ from ddpg_jax.population.placement import Placement, should_tune, tile_under_vma
 from ddpg_jax.population.wave import Member, history_rows
 from ddpg_jax.results.starting_point import pretrained_of
 from ddpg_jax.results.train_result import Origin, Result
-from ddpg_jax.spaces.bijectors import AffineBijector
 
 type _Outcome = tuple[AgentState, Evaluation, Trained]
 # An interval's span to train through, and the empty one at which to evaluate.
@@ -111,7 +109,7 @@ def _train(
         prefilled = max(state.cursor.filled - state.steps, 0) // config.vector_size
         # Rounded up to a power of two, so that many short continuations compile for few sizes.
         capacity = Schedule.capacity_for(config, 1 << (prefilled + schedule.last - 1).bit_length())
-        state = _within_bounds(_resized(state, capacity), Task.of(env, prepared).bounds)
+        state = within_bounds(resized(state, capacity), Task.of(env, prepared).bounds)
         schedule = dataclasses.replace(schedule, capacity=capacity, first_cursor=state.cursor)
     member = Member(prepared, root)
     _check_memory(env, schedule, member, prior)
@@ -125,7 +123,7 @@ def _train(
     is_partial = any(x is not None for x in (state, init, data)) or last != schedule.last
     origin = Origin(name or env, static, steps, is_partial, run.tiling)
     state = TrainState(final.without_records(), steps[-1], schedule.cursor(last))
-    state = _resized(state, Schedule.capacity_for(config, prefilled + last))
+    state = resized(state, Schedule.capacity_for(config, prefilled + last))
     policy, best_policy, _, q = trained
     assert q is not None
     return Result(returns, metrics, diverged, policy, best_policy, q, state, root, numbers, origin)
@@ -172,7 +170,7 @@ class _Run:
         start = None
         if state is not None:
             shapes = agent.init.eval_shape(env, schedule.capacity, *member, self.prior)
-            start = _continued(state.agent, shapes)
+            start = continued(state.agent, shapes)
         if envs.is_hosted(env):
             return self._on_host(placement)
         return self._on_device(placement, start)
@@ -259,7 +257,7 @@ def _run(
 ) -> _Outcome:
     """A whole run as a pure function: it trains through each interval, and evaluates after it."""
     init = functools.partial(agent.init, env, capacity, *member, prior)
-    state = init() if state is None else _continued(state, jax.eval_shape(init))
+    state = init() if state is None else continued(state, jax.eval_shape(init))
 
     def interval(state: AgentState, pair: _Spans) -> tuple[AgentState, Evaluation]:
         state = loop.advance(env, *member, state, pair[0], prior.data)
@@ -307,13 +305,6 @@ def _evaluations(history: snapshot.History) -> Evaluation:
     return jax.device_put(Evaluation(returns, columns, diverged.any()))
 
 
-def _continued(state: AgentState, new: AgentState) -> AgentState:
-    """Checks a user's state against the shapes of a new one, and readies it for training."""
-    _check_fits(state, new.without_records())
-    # A continuation may have other environment parameters than the cached episodes had.
-    return state.replace(stock=state.stock and state.stock.emptied()).with_new_records(new)
-
-
 def _unbatched(batch: AgentState) -> AgentState:
     return jax.tree.map(lambda x: jnp.asarray(x[0]), batch)
 
@@ -344,37 +335,3 @@ def _check_memory(env: envs.StaticEnv, schedule: Schedule, member: Member, prior
         shapes = agent.init.eval_shape(env, schedule.capacity, *member, prior)
         footprint = Footprint.of(config, schedule, shapes)
         footprint.check_fits(free_bytes(available_devices()[:1]))
-
-
-def _resized(state: TrainState, capacity: int) -> TrainState:
-    if capacity == state.agent.replay.capacity:
-        return state
-    replay = state.agent.replay.resized(state.cursor, capacity)
-    cursor = Cursor().advance(min(state.cursor.filled, capacity), capacity)
-    return state.replace(agent=state.agent.replace(replay=replay), cursor=cursor)
-
-
-def _within_bounds(state: TrainState, bounds: AffineBijector) -> TrainState:
-    """Drops the stored transitions whose actions are outside bounds that have narrowed."""
-    before = state.agent.learner.units.bounds
-    if before.low.shape != bounds.low.shape:  # `_check_fits` says what is wrong.
-        return state
-    ends = [before.low, before.high], [bounds.low, bounds.high]
-    if not programs.is_traced(ends) and np.array_equal(*ends):
-        return state
-    low = jnp.where(bounds.low > before.low, bounds.low, -jnp.inf)
-    high = jnp.where(bounds.high < before.high, bounds.high, jnp.inf)
-    replay = state.agent.replay.drop_outside(low, high)
-    return state.replace(agent=state.agent.replace(replay=replay))
-
-
-def _check_fits(state: AgentState, expected: AgentState) -> None:
-    """Raises `InputError` unless a state to continue from has the structure of a new one."""
-    if misfit := first_misfit(leaves_by_path(state), leaves_by_path(expected)):
-        raise InputError(
-            f"state does not fit this run: state.agent{misfit}. The environment's shapes, the "
-            f"networks, noise and the other parts that hold state cannot change in a run."
-        )
-    structures: list[Any] = [jax.tree.structure(tree.learner) for tree in (state, expected)]
-    if structures[0] != structures[1]:
-        raise InputError("The architecture, the optimiser and the specs cannot change in a run.")

@@ -139,16 +139,8 @@ def sweep(*args, **kwargs):
 
 def stored(result):
     """The columns of a run's replay buffer, as NumPy arrays."""
-    replay = result.state.agent.replay
-    size, rows = replay.obs_size, np.asarray(replay.rows)[: result.state.cursor.filled]
-    obs, action, reward, outcome, next_obs = np.split(rows, [size, -size - 2, -size - 1, -size], 1)
-    return {
-        "obs": obs,
-        "action": action,
-        "reward": reward[:, 0],
-        "outcome": outcome[:, 0],
-        "next_obs": next_obs,
-    }
+    rows = result.state.agent.replay.unpacked()._asdict()
+    return {name: np.asarray(x)[: result.state.cursor.filled] for name, x in rows.items()}
 
 
 def assert_same_bits(first, second):

@@ -70,7 +70,9 @@ class AgentState(struct.PyTreeNode):
         dropped: How many transitions have been dropped for an invalid number.
         stock: Start states computed ahead, if resets are costly. Checkpoints store this name.
         perturbation: The state of parameter noise, if there is any.
-        averages: The means of the custom losses' scalars since the last evaluation.
+        returns: The return so far of each episode that is under way, or NaN if it is unknown.
+        averages: The means since the last evaluation: the return of training's episodes, and the
+            custom losses' scalars.
         best: The best policy so far.
         warms_up_with_policy: Whether the warm-up explores with the actor, and not at random.
         is_offline: Whether it collects nothing, so that its replay buffer is only a placeholder.
@@ -83,6 +85,7 @@ class AgentState(struct.PyTreeNode):
     dropped: Counter
     stock: rollout.ResetCache | None
     perturbation: Perturbation | None
+    returns: Float[Array, "*members envs"]
     averages: Averages | None
     best: Best | None
     warms_up_with_policy: bool = struct.field(pytree_node=False)
@@ -211,7 +214,8 @@ def init(
         dropped=Counter.at(0),
         stock=rollout.ResetCache.empty(draws.resets) if task.env.costly_reset else None,
         perturbation=Perturbation.init(config, learned) if has_parameter_noise else None,
-        averages=custom_parts.empty_averages(config, learned),
+        returns=jnp.zeros(config.vector_size, jnp.float32),
+        averages=custom_parts.empty_averages(config, learned) | averages.of_no_episodes(),
         best=Best.of(learned),
         warms_up_with_policy=prior.warms_up_with_policy,
         is_offline=config.is_offline,
@@ -266,7 +270,9 @@ def act(
     if not state.warms_up_with_policy:
         random_action = noise.warmup_actions(config, epsilon, draws.noise)
         action = jnp.where(context.warming_up, random_action, action)
-    return state.replace(noise=noise_state, perturbation=perturbation), task.to_env_action(action)
+    returns = jnp.where(state.episodes.length == 0, 0, state.returns)
+    state = state.replace(noise=noise_state, perturbation=perturbation, returns=returns)
+    return state, task.to_env_action(action)
 
 
 def store(
@@ -279,7 +285,11 @@ def store(
     observed = learner.observe(config, state.learner, transition)
     observed = loops.kept_if(is_taken, observed, state.learner)
     dropped = state.dropped.plus(((transition.outcome == int(Outcome.DROPPED)) & is_taken).sum())
-    return state.replace(learner=observed, replay=replay, dropped=dropped), cursor
+    returns = loops.kept_if(is_taken, state.returns + transition.reward, state.returns)
+    finished = averages.of_episodes(returns, transition.has_finished)
+    means = state.averages and averages.merged(state.averages, finished, is_taken)
+    changes = {"returns": returns, "averages": means, "dropped": dropped}
+    return state.replace(learner=observed, replay=replay, **changes), cursor
 
 
 def update(

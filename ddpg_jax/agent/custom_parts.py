@@ -89,17 +89,17 @@ def static_extras(
     return static
 
 
-def empty_averages(config: Config, state: LearnerState) -> Averages | None:
+def empty_averages(config: Config, state: LearnerState) -> Averages:
     """Returns a mean of no numbers for each scalar that a custom loss or update returns."""
     if not (config.actor_loss or config.critic_loss or config.update):
-        return None
+        return {}
 
     def scalars() -> Averages:
         info = learner.masked_update(config, state, _batch(config, state), True)[1]
         return averages.of_update(config, info)
 
     shapes = jax.eval_shape(scalars)
-    return averages.emptied(shapes) if jax.tree.leaves(shapes) else None
+    return averages.emptied(shapes) if jax.tree.leaves(shapes) else {}
 
 
 def depend_on(env: StaticEnv, config: Config, name: str, values: Iterable[object]) -> bool:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 from ddpg_jax.agent import rollout
 from ddpg_jax.agent.agent import AgentState, Root
 from ddpg_jax.agent.schedule import Span, first_update_number
+from ddpg_jax.agent.scores import Scores
 from ddpg_jax.algorithm import averages, learner, models, modules, sampling
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys
@@ -63,7 +64,7 @@ def evaluate(
     state: AgentState,
     span: Span,
     data: Replay | None = None,
-    scores: rollout.Scores | None = None,
+    scores: Scores | None = None,
 ) -> Evaluation:
     """Evaluates the agent at step `span.start`, without exploration noise.
 
@@ -78,14 +79,17 @@ def evaluate(
     play_key, *words = keys.words(key, (2,), *sampling.shapes(config, task.actions))
     act = functools.partial(learner.behaviour_action, config, learner_state)
     if scores is None:
-        scores = rollout.play(task, keys.wrap(play_key), act, config.eval_episodes, config.gamma)
+        played = Task.of(env.for_evaluation, config)
+        scores = rollout.play(played, keys.wrap(play_key), act, config.eval_episodes, config.gamma)
 
     def q_in_reward_units(obs: Obs, action: Action) -> Float[Array, "*batch"]:
         q = models.value(config, learner_state, critic, obs, action)
         return units.value_unit(config.reward_scale) * q
 
     ends = jnp.concatenate([scores.first_obs, scores.last_obs])
-    first_q, last_q = q_in_reward_units(units.normalize_obs(ends), act(ends)).reshape(2, -1)
+    first_q, last_q = q_in_reward_units(models.observed(learner_state, ends), act(ends)).reshape(
+        2, -1
+    )
 
     # The batch is uniform even with prioritised replay, so every importance weight is 1.
     draws = sampling.draws(config, state.replay.capacity, *words)._replace(uniforms=None)

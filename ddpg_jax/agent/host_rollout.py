@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ddpg_jax.agent.rollout import Scores, Tally
+from ddpg_jax.agent.scores import Scores, Tally
 from ddpg_jax.backends.keys import Purpose
 from ddpg_jax.buffers.transitions import Transition, is_valid
 from ddpg_jax.envs.host.environment import HostEnvironment
@@ -129,6 +129,8 @@ def play(
             actions = np.asarray(act(obs.reshape(members, width, -1))).reshape(len(obs), -1)
             pool.step(np.flatnonzero(tally.running).tolist(), actions)
             outcome = pool.reward, pool.terminated, pool.truncated
-            tally = tally.after(obs := pool.obs(), *outcome, gamma.repeat(width) * pool.discount)
+            tally = tally.after(
+                obs := pool.obs(), *outcome, gamma.repeat(width) * pool.discount, {}
+            )
         rounds.append(jax.tree.map(lambda x: x.reshape(members, width, *x.shape[1:]), tally.scores))
     return jax.tree.map(lambda *leaves: np.concatenate(leaves, 1)[:, :count], *rounds)

@@ -1,24 +1,19 @@
 """Running JAX environments: collecting transitions, restarting episodes and playing whole ones."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from ddpg_jax.agent import rollout
+from ddpg_jax.agent.scores import Scores, Tally
 from ddpg_jax.backends import keys, loops
 from ddpg_jax.backends.counter import Counter
 from ddpg_jax.backends.types import PRNGKey, PyTree, Scalar
-from ddpg_jax.buffers.transitions import Action, Obs, Transition, is_valid
+from ddpg_jax.buffers.transitions import Action, Obs, Transition
 from ddpg_jax.envs.task import Episode, Task
-
-# One value for each episode. The arrays are JAX's, or NumPy's where the host plays the episodes.
-type Flags = Bool[Any, " episodes"]
-type Numbers = Float[Any, " episodes"]
-type Observations = Float[Any, "episodes obs"]
 
 # With fewer cached resets, some member of a large population would run out on nearly every step.
 _MIN_CACHED = 8
@@ -29,7 +24,7 @@ def collect(
     task: Task, keys: PRNGKey, episodes: Episode, action: Float[Array, "envs action"]
 ) -> tuple[Episode, Transition]:
     """Steps each environment with its own key. The caller restarts the episodes that end."""
-    after, reward, terminated, truncated = jax.vmap(task.step)(keys, episodes, action)
+    after, reward, terminated, truncated, _ = jax.vmap(task.step)(keys, episodes, action)
     return after, Transition.of(episodes.obs, action, reward, after.obs, terminated, truncated)
 
 
@@ -85,80 +80,10 @@ class ResetCache(struct.PyTreeNode):
             index = size - full.left + jnp.cumsum(done, dtype=jnp.int32) - 1
             fresh = jax.tree.map(lambda x: x.at[index].get(mode="clip"), full.episodes)
             rest = full.replace(left=full.left - needed, restarts=cache.restarts.plus(needed))
-            return rollout.where(done, fresh, episodes), rest
+            return where(done, fresh, episodes), rest
 
         is_any_done = loops.for_any_member(done.any())
         return jax.lax.cond(is_any_done, replace_done, lambda cache, x: (x, cache), self, episodes)
-
-
-class Scores(NamedTuple):
-    """The results of evaluation episodes.
-
-    Attributes:
-        returns: The undiscounted returns.
-        broken: Whether an invalid reward or observation made the return unknowable.
-        discounted: The discounted returns.
-        tail: The discount on what would follow the last step, which is 0 after termination. So
-            `discounted + tail * V(last_obs)` estimates `V(first_obs)`.
-        first_obs: The first observations.
-        last_obs: The last observations.
-    """
-
-    returns: Numbers
-    broken: Flags
-    discounted: Numbers
-    tail: Numbers
-    first_obs: Observations
-    last_obs: Observations
-
-    def mean_return(self) -> Float[Array, ""]:
-        """Returns NaN if any episode broke: those may be the hard ones, so the rest are biased."""
-        return jnp.where(self.broken.any(), jnp.nan, self.returns.mean())
-
-    def mean(self, values: Numbers) -> Float[Array, ""]:
-        """Averages a diagnostic over the episodes that did not break, or gives NaN if all did."""
-        return jnp.mean(values, where=~self.broken)
-
-
-class Tally(NamedTuple):
-    """The scores so far of episodes that are being played.
-
-    An episode breaks at an invalid reward, or at an invalid observation from which it does not
-    recover at the next step.
-
-    Attributes:
-        running: Whether the episode has neither ended nor broken.
-        bad_obs: Whether its latest observation was invalid.
-        scores: The totals so far.
-    """
-
-    running: Flags
-    bad_obs: Flags
-    scores: Scores
-
-    @classmethod
-    def start(cls, obs: Observations) -> "Tally":
-        """Returns the tally of episodes that begin at `obs`."""
-        xp = obs.__array_namespace__()
-        false, zeros = xp.zeros(len(obs), bool), xp.zeros(len(obs), xp.float32)
-        return cls(~false, false, Scores(zeros, false, zeros, zeros + 1, obs, obs))
-
-    def after(
-        self, obs: Observations, reward: Numbers, terminated: Flags, truncated: Flags, gamma: Scalar
-    ) -> "Tally":
-        """Returns the tally after one more step of each episode that is still running."""
-        xp, running, so_far = obs.__array_namespace__(), self.running, self.scores
-        bad_obs, ended = ~is_valid(obs).all(1), terminated | truncated
-        breaks = running & (~is_valid(reward) | (bad_obs & (self.bad_obs | ended)))
-        reward = xp.where(running & ~breaks, reward, 0)
-        scores = so_far._replace(
-            returns=so_far.returns + reward,
-            broken=so_far.broken | breaks,
-            discounted=so_far.discounted + so_far.tail * reward,
-            tail=so_far.tail * xp.where(running, xp.where(terminated, 0, gamma), 1),
-            last_obs=xp.where(running[:, None], obs, so_far.last_obs),
-        )
-        return Tally(running & ~ended & ~breaks, bad_obs, scores)
 
 
 def play(
@@ -173,12 +98,14 @@ def play(
         index, episodes, tally = carry
         keys = jax.random.split(jax.random.fold_in(step_key, index), count)
         action = task.to_env_action(act(episodes.obs))
-        after, reward, terminated, truncated = jax.vmap(task.step)(keys, episodes, action)
-        return index + 1, after, tally.after(after.obs, reward, terminated, truncated, gamma)
+        after, reward, terminated, truncated, info = jax.vmap(task.step)(keys, episodes, action)
+        return index + 1, after, tally.after(after.obs, reward, terminated, truncated, gamma, info)
 
     reset_key, step_key = jax.random.split(key)
     episodes = jax.vmap(task.reset)(jax.random.split(reset_key, count))
-    start = jnp.int32(0), episodes, Tally.start(episodes.obs)
+    first = jax.tree.map(lambda x: x[0], episodes)
+    names = jax.eval_shape(task.step, key, first, task.bounds.low).info
+    start = jnp.int32(0), episodes, Tally.start(episodes.obs, names)
     return jax.lax.while_loop(lambda carry: carry[2].running.any(), step, start)[2].scores
 
 

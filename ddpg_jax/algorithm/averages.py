@@ -1,11 +1,11 @@
-"""The running means of the scalars that custom losses and updates return in their dicts."""
+"""Running means between evaluations: of training's returns, and of custom losses' scalars."""
 
 from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from ddpg_jax.algorithm.losses import Info
 from ddpg_jax.backends import keys
@@ -30,7 +30,7 @@ class Mean(NamedTuple):
         return Mean(self.value + change, self.size + added)
 
 
-# The means by source, which is "critic", "actor" or "update", and then by name.
+# The means by source, which is "episodes", "critic", "actor" or "update", and then by name.
 type Averages = dict[str, dict[str, Mean]]
 
 
@@ -49,10 +49,23 @@ def of_update(config: Config, info: Info) -> Averages:
     return {source: scalars(info), "actor": info.get(ACTOR, {})}
 
 
+def of_episodes(returns: Float[Array, " envs"], has_finished: Bool[Array, " envs"]) -> Averages:
+    """Returns the mean return of the episodes that finished in one vector step."""
+    is_counted = has_finished & ~jnp.isnan(returns)
+    count = is_counted.sum(dtype=jnp.int32)
+    mean = jnp.where(is_counted, returns, 0).sum() / jnp.float32(jnp.maximum(count, 1))
+    return {"episodes": {"train_return": Mean(mean, count)}}
+
+
+def of_no_episodes() -> Averages:
+    """Returns what `of_episodes` is merged into."""
+    return of_episodes(jnp.zeros(1, jnp.float32), jnp.zeros(1, bool))
+
+
 def merged(averages: Averages, new: Averages, is_taken: Predicate) -> Averages:
-    """Adds one update's scalars, if `is_taken`. It may lack the actor's."""
+    """Adds `new`, which may lack some of the means, if `is_taken`."""
     return {
-        source: means | {name: means[name].merged(x, is_taken) for name, x in new[source].items()}
+        source: means | {k: means[k].merged(x, is_taken) for k, x in new.get(source, {}).items()}
         for source, means in averages.items()
     }
 
@@ -68,7 +81,7 @@ def as_metrics(averages: Averages, taken: Collection[str]) -> dict[str, Array]:
     metrics = {}
     for source, means in averages.items():
         for name, (value, size) in means.items():
-            clashes = name in taken or names.count(name) > 1
+            clashes = source != "episodes" and (name in taken or names.count(name) > 1)
             metrics[f"{source}/{name}" if clashes else name] = jnp.where(size > 0, value, jnp.nan)
     return metrics
 

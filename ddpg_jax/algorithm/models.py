@@ -92,6 +92,11 @@ def samples_actions(config: Config, actions: Packing) -> bool:
     return config.temperature is not None or actions.choices is not None
 
 
+def observed(state: LearnerState, obs: Obs) -> Float[Array, "*batch features"]:
+    """Maps flat raw observations to what the actor and the critics take."""
+    return state.units.normalize_obs(obs)
+
+
 def choose(
     config: Config,
     state: LearnerState,

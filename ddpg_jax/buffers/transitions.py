@@ -95,6 +95,12 @@ class Transition(NamedTuple):
         discount = 1 - jnp.floor(outcome / len(Outcome)) / _DISCOUNT_LEVELS
         return jnp.where(outcome == float(Outcome.TERMINATED), 0, discount)
 
+    @property
+    def has_finished(self) -> Bool[Array, "*batch"]:
+        """Whether the episode terminated or was truncated at this step."""
+        kind = jnp.asarray(self.outcome, jnp.int32) % len(Outcome)
+        return (kind == int(Outcome.TERMINATED)) | (kind == int(Outcome.TRUNCATED))
+
     def as_steps(self, num_envs: int) -> "Transition":
         """Cuts a log `[rows]` into vector steps `[steps, num_envs]`, padded with dropped rows.
 

@@ -18,6 +18,7 @@ from ddpg_jax.config.extra import Extra
 from ddpg_jax.config.parts import NoiseProcess, Part
 from ddpg_jax.config.presets import preset_settings
 from ddpg_jax.errors import InputError, unknown_name
+from ddpg_jax.spaces.framing import Framing
 
 Architecture = Literal["layer_norm", "plain", "paper", "residual", "batch_norm"]
 Reduction = Literal["min", "mean", "first"]
@@ -90,6 +91,10 @@ class Config(struct.PyTreeNode):
     """The actor's widths. None: those in hidden."""
     actor_observation: tuple[str, ...] | None = fields.key_names()
     """Keys of a dict observation that the actor sees, or "*". None: all but privileged_state."""
+    frame_stack: int = fields.count(1, most=64)
+    """How many of the environment's latest observations the agent sees, on a new first axis."""
+    action_repeat: int = fields.count(1, most=1000)
+    """How many of the environment's steps each action is held for. They count as one step."""
     critics: int = fields.count(1, most=64)
     """How many critics learn side by side."""
     target_reduction: Reduction = fields.choice("min", get_args(Reduction))
@@ -155,6 +160,8 @@ class Config(struct.PyTreeNode):
     """The precision of an update's matmuls. By default the device's: float32, TF32 or bfloat16."""
     kernels: Kernels = fields.choice("auto", get_args(Kernels))
     """Run the networks on fused GPU kernels or on XLA's. auto: those that the GPU runs faster."""
+    workers: int | None = fields.count(None, least=0, most=4096)
+    """Worker processes for a host environment's simulators. 0: none. None: as many as pay."""
 
     # Custom parts, which replace or extend the built-in ones. docs/own-parts.md describes each.
     actor: Part | None = fields.part(parts.MODULE)
@@ -196,6 +203,11 @@ class Config(struct.PyTreeNode):
     def static_extras(self) -> frozenset[str]:
         """The names of the entries of `extra` that are not traced."""
         return cast(Extra, self.extra).static
+
+    @property
+    def framing(self) -> Framing:
+        """How the agent's steps are made from the environment's."""
+        return Framing(self.frame_stack, self.action_repeat)
 
     @property
     def is_offline(self) -> bool:
@@ -377,6 +389,8 @@ _ONLINE = [
     *("warmup_steps", "buffer_size"),
 ]
 _NUMBERS, _PARTS = _having("number"), _having("part")
+# These say how a machine runs the agent, so a sweep may be resumed with others.
+MACHINE_FIELDS = ("kernels", "workers")
 TRACED_FIELDS = [*_NUMBERS, *_having("named")]
 
 

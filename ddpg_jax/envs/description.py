@@ -159,7 +159,7 @@ def _play_on_device(env: StaticEnv, variation: Variation) -> Float[Array, "2 epi
         def step(episode: Episode, inputs: tuple[keys.KeyData, AnyArray]) -> tuple[Episode, Array]:
             episode = episode.replace(state=jax.tree.map(perturb, episode.state))
             action = task.to_env_action(inputs[1] + error)
-            episode, *outcome = task.step(keys.wrap(inputs[0]), episode, action)
+            episode, *outcome, _ = task.step(keys.wrap(inputs[0]), episode, action)
             return episode, _row(episode.obs, outcome)
 
         start = task.reset(keys.wrap(words[0]))

@@ -1,6 +1,7 @@
 """The interface between an environment and the trainer."""
 
 import abc
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -28,6 +29,7 @@ class Step(NamedTuple):
         reward: One number, of shape `()` or `(1,)`.
         terminated: Whether the episode reached a terminal state, whose value is zero.
         truncated: Whether the episode was cut short, so that its value is still bootstrapped.
+        info: Numbers about the step, by name, such as "success". Each becomes a curve.
     """
 
     obs: Observation
@@ -35,6 +37,7 @@ class Step(NamedTuple):
     reward: ArrayLike
     terminated: ArrayLike
     truncated: ArrayLike = False
+    info: Mapping[str, PyTree] | None = None
 
 
 class Environment(abc.ABC):

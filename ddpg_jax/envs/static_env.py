@@ -25,10 +25,12 @@ class StaticEnv:
     Attributes:
         env: The environment itself, which takes no part in comparisons.
         fingerprints: The environment's own, then those of any custom parts traced with it.
+        evaluation: Another environment with the same specs, on which to evaluate.
     """
 
     env: Environment = dataclasses.field(compare=False)
     fingerprints: tuple[Fingerprint, ...]
+    evaluation: "StaticEnv | None" = None
 
     @classmethod
     def of(cls, env: Environment) -> "StaticEnv":
@@ -39,6 +41,11 @@ class StaticEnv:
             fingerprint = Fingerprint.unique()
         # A copy, so that later changes to its attributes do not reach a run that has begun.
         return cls(copy.copy(env), (fingerprint,))
+
+    @property
+    def for_evaluation(self) -> "StaticEnv":
+        """The environment in which evaluation plays its episodes."""
+        return self.evaluation or self
 
     @property
     def has_tracers(self) -> bool:

@@ -1,5 +1,7 @@
 """An environment bound to its parameters, with flat observations and actions and a time limit."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,17 +10,20 @@ from jax.tree_util import KeyPath
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from ddpg_jax.backends import keys
+from ddpg_jax.backends import keys, loops
 from ddpg_jax.backends.fingerprints import Fingerprint, traced
 from ddpg_jax.backends.programs import is_traced, is_under_jit, is_under_shard_map
 from ddpg_jax.backends.types import PRNGKey, PyTree
+from ddpg_jax.buffers.transitions import Action, Obs
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import validity
 from ddpg_jax.envs.params import Overrides, Variation, override
 from ddpg_jax.envs.protocol import Environment, EnvParams, EnvState, Hosted, Observation, Step
 from ddpg_jax.envs.static_env import StaticEnv, read_specs, retrace_if_changed
 from ddpg_jax.errors import InputError
+from ddpg_jax.spaces import framing
 from ddpg_jax.spaces.bijectors import AffineBijector
+from ddpg_jax.spaces.framing import Framing
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import flat_bounds
 
@@ -29,7 +34,7 @@ class Episode(struct.PyTreeNode):
     Attributes:
         state: The environment's own state.
         obs: The latest observation, flattened.
-        length: The number of steps taken so far.
+        length: The number of steps that the environment has taken so far.
         drawn: The parameters that were sampled from `env_ranges` for this episode.
     """
 
@@ -39,19 +44,38 @@ class Episode(struct.PyTreeNode):
     drawn: Overrides
 
 
+class Stepped(NamedTuple):
+    """The result of one of the agent's steps.
+
+    Attributes:
+        info: The single numbers in the environment's info. A nested one has a name such as "a/b".
+    """
+
+    episode: Episode
+    reward: Float[Array, ""]
+    terminated: Bool[Array, ""]
+    truncated: Bool[Array, ""]
+    info: dict[str, Float[Array, ""]]
+
+
 class Task:
     """An environment as the trainer sees it, with every result checked against the specs.
 
     Attributes:
         params: The environment's default parameters, with `env_params` applied.
-        observations: Converts between the environment's observations and flat vectors.
+        frames: Converts between the environment's observations and flat vectors.
+        observations: The same for the agent's observations, which may be stacks of those frames.
         actions: Converts between the environment's actions and flat vectors.
     """
 
-    def __init__(self, env: Environment, variation: Variation) -> None:
-        self.env, self.variation = env, variation
+    def __init__(
+        self, env: Environment, variation: Variation, framing: Framing | None = None
+    ) -> None:
+        self.env, self.variation, self.framing = env, variation, framing or Framing()
         self.params, specs = read_specs(env, variation.env_params)
-        self.observation_spec, self.action_spec = specs
+        self.frame_spec, self.action_spec = specs
+        self.frames = Packing.of_observation(self.frame_spec)
+        self.observation_spec = self.framing.stacked_spec(self.frame_spec)
         self.observations = Packing.of_observation(self.observation_spec)
         self.actions = Packing.of_action(self.action_spec)
         if not self.observations.size or not self.actions.size:
@@ -60,7 +84,7 @@ class Task:
     @classmethod
     def of(cls, env: StaticEnv, config: Config) -> "Task":
         """Builds the task for a prepared config, whose parameters have already been validated."""
-        return cls(env.env, Variation.of(config))
+        return cls(env.env, Variation.of(config), config.framing)
 
     @classmethod
     def checked(cls, env: StaticEnv, variation: Variation) -> "Task":
@@ -112,9 +136,10 @@ class Task:
             key, *subkeys = jax.random.split(key, 1 + len(ranges))
             drawn = self.variation.sample(lambda shape: jax.random.uniform(subkeys.pop(), shape))
         obs, state = self.env.reset(key, override(self.params, drawn))
-        episode = Episode(state, self.observations.pack(obs), jnp.int32(0), drawn)
+        obs = framing.stack(self.frames, [self.frames.pack(obs)] * self.framing.frame_stack)
+        episode = Episode(state, obs, jnp.int32(0), drawn)
         # A loop's carry needs one type, and `reset` often gives 0 where `step` gives a float.
-        stepped = jax.eval_shape(self.step, key, episode, self.bounds.low)[0].state
+        stepped = jax.eval_shape(self._take, key, episode, self.bounds.low, obs).episode.state
         before: object = jax.tree.structure(state)
         if before != (after := jax.tree.structure(stepped)):
             raise InputError(
@@ -122,20 +147,39 @@ class Task:
             )
         return episode.replace(state=jax.tree.map_with_path(_as_stepped, state, stepped))
 
-    def step(
-        self, key: PRNGKey, episode: Episode, action: Float[Array, " action"]
-    ) -> tuple[Episode, Float[Array, ""], Bool[Array, ""], Bool[Array, ""]]:
-        """Takes a flat action, and returns `(episode, reward, terminated, truncated)`."""
+    def step(self, key: PRNGKey, episode: Episode, action: Float[Array, " action"]) -> Stepped:
+        """Holds a flat action for `action_repeat` steps, or to the episode's end.
+
+        The rewards of those steps are summed, and the info is that of the last.
+        """
+
+        def take(key: PRNGKey, before: Episode) -> Stepped:
+            return self._take(key, before, action, episode.obs)
+
+        def repeat(index: Int[Array, ""], so_far: Stepped) -> Stepped:
+            after = take(jax.random.fold_in(key, index), so_far.episode)
+            after = after._replace(reward=so_far.reward + after.reward)
+            return loops.kept_if(so_far.terminated | so_far.truncated, so_far, after)
+
+        if self.framing.action_repeat == 1:
+            return take(key, episode)
+        # Every step is in the loop, so that physics is compiled once.
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(take, key, episode)[1:])
+        return jax.lax.fori_loop(0, self.framing.action_repeat, repeat, Stepped(episode, *blank))
+
+    def _take(self, key: PRNGKey, episode: Episode, action: Action, stack: Obs) -> Stepped:
+        """Takes one step of the environment, and pushes its frame onto `stack`."""
         params = self.params_of(episode)
         step = Step(*self.env.step(key, episode.state, self.actions.unpack(action), params))
-        length = episode.length + 1
+        obs = framing.pushed(self.frames, stack, self.frames.pack(step.obs))
+        state, length = jax.tree.map(_strongly_typed, step.state), episode.length + 1
         is_out_of_time = length >= self.env.time_limit(params)
-        state = jax.tree.map(_strongly_typed, step.state)
-        return (
-            Episode(state, self.observations.pack(step.obs), length, episode.drawn),
+        return Stepped(
+            Episode(state, obs, length, episode.drawn),
             _scalar("reward", step.reward, jnp.float32),
             _scalar("terminated", step.terminated, jnp.bool_),
             _scalar("truncated", step.truncated, jnp.bool_) | is_out_of_time,
+            _numbers_in(step.info),
         )
 
 
@@ -220,6 +264,14 @@ def _scalar(name: str, value: ArrayLike, dtype: DTypeLike) -> Shaped[Array, ""]:
     if jnp.size(value) != 1:
         raise InputError(f"{name} must have shape () or (1,), but has shape {jnp.shape(value)}.")
     return jnp.asarray(value).astype(dtype).reshape(())
+
+
+def _numbers_in(info: PyTree) -> dict[str, Float[Array, ""]]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): _scalar("info", x, jnp.float32)
+        for path, x in jax.tree.leaves_with_path(dict(info or {}))
+        if jnp.size(x) == 1 and not keys.is_key(jnp.asarray(x))
+    }
 
 
 def _strongly_typed(leaf: ArrayLike) -> jax.Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ddpg_jax.agent import host_rollout, rollout
+from ddpg_jax.agent.scores import Scores, Tally
 from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.counter import Counter
@@ -86,7 +87,9 @@ def render_episode(
         yield functools.partial(task.env.render, episode.state, task.params_of(episode))
         if any(ends):
             return
-        episode, _, *ends = step(jax.random.fold_in(key, episode.length), episode, act(episode.obs))
+        episode, _, *ends, _ = step(
+            jax.random.fold_in(key, episode.length), episode, act(episode.obs)
+        )
 
 
 def task_for(env: StaticEnv, policy: object, env_params: EnvParams, env_ranges: EnvParams) -> Task:
@@ -144,7 +147,7 @@ def _env_action(env: StaticEnv, variation: Variation, policy: Policy, obs: jax.A
 @retrace_if_changed
 def _play(
     env: StaticEnv, episodes: int, variation: Variation, policy: Policy, root: keys.KeyData
-) -> rollout.Scores:
+) -> Scores:
     task, key = Task(env.env, variation), _key(root)
     return rollout.play(task, key, functools.partial(_unit_action, task, policy), episodes)
 
@@ -178,7 +181,7 @@ def _flat(part: Part, action: np.ndarray) -> Float[np.ndarray, " action"]:
     return part.flat(np.where(values % 1 == 0, values, np.nan) if part.choices else values, ())
 
 
-def _play_script(task: Task, key: PRNGKey, script: Script, count: int) -> rollout.Scores:
+def _play_script(task: Task, key: PRNGKey, script: Script, count: int) -> Scores:
     """Plays the same `count` episodes that `rollout.play` would for this key."""
     (reset_key, step_key), act = jax.random.split(key), _script_acting(task, script)
 
@@ -191,13 +194,13 @@ def _play_script(task: Task, key: PRNGKey, script: Script, count: int) -> rollou
         step_keys = jax.random.split(jax.random.fold_in(step_key, episode.length), count)
         return task.step(step_keys[index], episode, action)
 
-    def play_one(index: int) -> rollout.Scores:
+    def play_one(index: int) -> Scores:
         episode = reset(index)
-        tally = rollout.Tally.start(obs := np.asarray(episode.obs)[None])
+        tally = Tally.start(obs := np.asarray(episode.obs)[None])
         while tally.running[0]:
-            episode, *outcome = step(index, episode, act(obs[0]))
+            episode, *outcome, _ = step(index, episode, act(obs[0]))
             obs, reward, *ends = (np.asarray(x)[None] for x in (episode.obs, *outcome))
-            tally = tally.after(obs, reward, ends[0], ends[1], 1.0)
+            tally = tally.after(obs, reward, ends[0], ends[1], 1.0, {})
         return tally.scores
 
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *map(play_one, range(count)))

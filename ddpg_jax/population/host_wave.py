@@ -18,8 +18,8 @@ from ddpg_jax.agent.agent import AgentState, StepContext
 from ddpg_jax.agent.best import Best
 from ddpg_jax.agent.host_rollout import Collected, playing_at_once
 from ddpg_jax.agent.prior import Prior
-from ddpg_jax.agent.rollout import Scores, Tally
 from ddpg_jax.agent.schedule import Schedule, Span
+from ddpg_jax.agent.scores import Scores, Tally
 from ddpg_jax.algorithm import learner
 from ddpg_jax.algorithm.averages import Averages
 from ddpg_jax.algorithm.models import LearnerState

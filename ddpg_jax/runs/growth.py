@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
+from ddpg_jax.config.config import MACHINE_FIELDS
 from ddpg_jax.config.settings import identity, shown
 from ddpg_jax.runs.axes import dotted
 from ddpg_jax.runs.plan import Plan
@@ -44,8 +45,7 @@ def differences(
             yield f"{name} had {values}, which this sweep lacks"
 
     def changes(names: Iterable[str], before: Settings, after: Settings) -> Iterator[str]:
-        # Which kernels run is a matter of the machine, and a sweep may go on with another.
-        for name in (x for x in names if x not in {*stored.space, *asked.space, "kernels"}):
+        for name in (x for x in names if x not in {*stored.space, *asked.space, *MACHINE_FIELDS}):
             old, new = before.get(name, "not set"), after.get(name, "not set")
             is_longer = name == "steps" and new > old and not competed
             if identity(old) != identity(new) and not (is_longer and kept_state):
@@ -76,7 +76,8 @@ def as_variant(stored: Plan, asked: Plan) -> Plan:
         return stored
 
     def key(plan: Plan, variant: str) -> object:
-        return identity([plan.settings_in(variant, env) | {"kernels": None} for env in stored.envs])
+        any_machine = dict.fromkeys(MACHINE_FIELDS)
+        return identity([plan.settings_in(variant, env) | any_machine for env in stored.envs])
 
     for name in asked.space[VARIANT]:
         if key(asked, name) == key(stored, UNNAMED):
@@ -98,7 +99,7 @@ def grown(stored: Plan, asked: Plan) -> Plan:
     *space, envs, seeds = [(*old, *_without(new, old)) for _, old, new in _axes(stored, asked)]
     plan = dataclasses.replace(
         stored,
-        config=stored.config | {"kernels": asked.config["kernels"]},
+        config=stored.config | {name: asked.config[name] for name in MACHINE_FIELDS},
         envs=envs,
         presets=asked.presets | stored.presets,
         space=dict(zip(stored.space, space, strict=True)),

@@ -173,8 +173,14 @@ class Packing:
         paths, wanted = ([part.path for part in x.parts] for x in (self, subset))
         if paths == wanted:
             return flat
-        pieces = jnp.split(flat, np.cumsum([part.size for part in self.parts])[:-1], -1)
-        return jnp.concatenate([pieces[paths.index(path)] for path in wanted], -1)
+        by_path = {part.path: piece for part, piece in self.pieces(flat).items()}
+        return jnp.concatenate([by_path[path] for path in wanted], -1)
+
+    def pieces(self, flat: Float[AnyArray, "*batch size"]) -> dict[Part, AnyArray]:
+        """Cuts flat vectors into those of each part."""
+        ends = np.cumsum([part.size for part in self.parts])
+        pieces = flat.__array_namespace__().split(flat, ends[:-1], -1)
+        return dict(zip(self.parts, pieces, strict=True))
 
     def pack(self, tree: PyTree, *, batched: bool = False) -> Float[Array, "*batch size"]:
         """Flattens a pytree into a vector. It may have leading batch axes only if `batched`."""
@@ -204,8 +210,7 @@ class Packing:
 
     def split(self, flat: Float[np.ndarray, "*batch size"]) -> list[np.ndarray]:
         """Inverts `join`, giving an array for each part."""
-        pieces = np.split(flat, np.cumsum([part.size for part in self.parts])[:-1], -1)
-        return [part.unflat(x) for part, x in zip(self.parts, pieces, strict=True)]
+        return [part.unflat(piece) for part, piece in self.pieces(flat).items()]
 
     def entries(self, arrays: Sequence[np.ndarray]) -> Float[np.ndarray, "*batch entries"]:
         """Like `join`, but in float64 and without one-hot encoding, for checking the values."""

@@ -95,7 +95,7 @@ def test_the_five_value_step_tells_a_time_limit_from_a_real_end():
             name: jnp.full_like(getattr(start.state, name), x) for name, x in changes.items()
         }
         episode = start.replace(state=start.state.replace(**changes))
-        after, _, *got = step(key, episode, jnp.float32([1, 0]))
+        after, _, *got, _ = step(key, episode, jnp.float32([1, 0]))
         assert got == [bool(end) for end in ends]
         assert_close(after.obs[0], episode.state.x, 0.01)  # Never a reset's observation.
 

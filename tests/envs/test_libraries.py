@@ -85,7 +85,7 @@ def test_physics_with_a_slim_state_steps_as_the_bare_environment_does(name):
     assert len(jax.tree.leaves(ours)) < len(jax.tree.leaves(theirs)) / 4
     our_step, their_step = jax.jit(task.step), jax.jit(adapter.env.step)
     for action in task.action_spec.sample(KEY, (20,)):
-        ours, reward, terminated, _ = our_step(KEY, ours, action)
+        ours, reward, terminated, *_ = our_step(KEY, ours, action)
         theirs = their_step(theirs, action)
         assert_close((ours.obs, reward, terminated), (theirs.obs, theirs.reward, theirs.done), 1e-3)
 

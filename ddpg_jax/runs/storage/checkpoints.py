@@ -33,6 +33,7 @@ _CHECKSUMS = "crc32"
 _LAST_WITH_ORBAX = 2
 _LAST_WITHOUT_EXTREMES = 3
 _LAST_WITH_BARE_CRITIC = 4
+_LAST_WITH_FLOAT_REPLAY = 5
 
 # Orbax numbers its operations in a global counter.
 _orbax_lock = threading.Lock()
@@ -112,6 +113,8 @@ class Checkpoint:
             arrays |= _extremes_for(arrays)
         if version <= _LAST_WITH_BARE_CRITIC:
             arrays = _with_critic_in_tuple(arrays)
+        if version <= _LAST_WITH_FLOAT_REPLAY:  # The episodes under way have unknown returns.
+            arrays[".returns"] = np.where(arrays[".episodes.length"], np.float32("nan"), 0)
         return Snapshot(*position, history, arrays, (part(name)["rows"] for name in blocks))
 
 

@@ -16,7 +16,7 @@ from jaxtyping import Shaped, UInt8
 from ddpg_jax.backends.types import Json
 from ddpg_jax.errors import FolderError, InputError, StorageError
 
-VERSION = 5
+VERSION = 6
 _FIRST_WITH_CHECKSUMS = 3
 PARTIAL = ".partial"
 
