@@ -229,7 +229,8 @@ def behaviour_action(
 def policy(config: Config, state: LearnerState) -> Policy:
     """Returns the current actor as a function from raw observations to actions, without noise."""
     network = models.actor_module(config, state.actions)
-    policy = Policy(network, state.actor_observations, state.actions, *policy_arrays(state))
+    packings = state.actor_observations, state.actions
+    policy = Policy(network, *packings, *policy_arrays(state), framing=config.framing)
     return policy if config.actor is None else policy.versioned()
 
 

@@ -17,6 +17,7 @@ from ddpg_jax.backends.matmuls import multiplying_in
 from ddpg_jax.backends.types import Params, PRNGKey, PyTree
 from ddpg_jax.buffers.transitions import Action, Obs
 from ddpg_jax.errors import InputError
+from ddpg_jax.spaces.framing import Framing
 from ddpg_jax.spaces.packing import Packing
 
 
@@ -60,7 +61,13 @@ class _Trained(struct.PyTreeNode):
 
 
 class Policy(_Trained):
-    """A trained actor without exploration noise. It is a pytree, so it works under `jit`."""
+    """A trained actor without exploration noise. It is a pytree, so it works under `jit`.
+
+    Attributes:
+        framing: The frame stack that it takes, and the steps for which to hold each action.
+    """
+
+    framing: Framing = struct.field(pytree_node=False, default=Framing(), kw_only=True)
 
     def __call__(self, obs: PyTree, key: int | PRNGKey | None = None) -> Any:
         """Maps a raw observation, or a batch with any leading axes, to actions within bounds.

@@ -26,6 +26,7 @@ from ddpg_jax.runs.axes import Setting
 from ddpg_jax.runs.storage import files
 from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.choices import Choices
+from ddpg_jax.spaces.framing import Framing
 from ddpg_jax.spaces.packing import Packing, Part
 
 NAME = "policies"
@@ -175,8 +176,8 @@ def _tree(tensors: _Tensors) -> dict[str, Any]:
 
 def _bare_policy(header: Json, tensors: _Tensors) -> Policy:
     """Returns a policy that lacks its network."""
-    tree = _tree(tensors)
-    return Policy(None, *_packings(header), tree["weights"], _units(tree["units"]))
+    tree, framing = _tree(tensors), Framing(**header.get("framing", {}))
+    return Policy(None, *_packings(header), tree["weights"], _units(tree["units"]), framing=framing)
 
 
 def _bare_critic(header: Json, tensors: _Tensors) -> QFunction:
@@ -203,7 +204,7 @@ def _header(trained: Policy | QFunction) -> dict[str, Any]:
         "network": _describe_network(trained),
         "observations": _describe(trained.observations),
         "actions": _describe(trained.actions),
-    }
+    } | ({"framing": vars(trained.framing)} if isinstance(trained, Policy) else {})
 
 
 def _packings(header: Json) -> tuple[Packing, Packing]:
