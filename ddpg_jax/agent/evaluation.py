@@ -1,5 +1,6 @@
 """Evaluating an agent, with random numbers that its training never uses."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from ddpg_jax.agent import rollout
 from ddpg_jax.agent.agent import AgentState, Root
 from ddpg_jax.agent.schedule import Span, first_update_number
-from ddpg_jax.agent.scores import Scores
+from ddpg_jax.agent.scores import Scores, unused_name
 from ddpg_jax.algorithm import averages, learner, models, modules, sampling
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys
@@ -29,7 +30,9 @@ type Callback = Callable[[dict[str, Any]], Any]
 # An action beyond this, or a discrete choice with a higher probability, counts as saturated.
 _SATURATED = 0.99
 # The columns of the result tables, whose names a custom metric may not take.
-_COLUMNS = ("member", "seed", "env", "step", "leg", "return", "diverged", "policy_file")
+_COLUMNS = ("member", "seed", "env", "step", "leg", "return", "diverged", "policy_file", "variant")
+# What a table may have a column for, if it is swept.
+_SETTINGS = ("preset", *(field.name for field in dataclasses.fields(Config)))
 
 
 class Evaluation(NamedTuple):
@@ -48,6 +51,13 @@ class Evaluation(NamedTuple):
     def columns(self) -> dict[str, Any]:
         """Returns the values under the names that they have in a table of results."""
         return {"return": self.mean_return, **self.metrics, "diverged": self.diverged}
+
+    def with_info(self, scores: Scores) -> "Evaluation":
+        """Adds `scores.info_curves()` to the metrics, under names that no other column has."""
+        metrics = dict(self.metrics)
+        for name, curve in scores.info_curves().items():
+            metrics[unused_name(name, {*metrics, *_COLUMNS, *_SETTINGS})] = curve
+        return self._replace(metrics=metrics)
 
 
 def score(returns: np.ndarray, diverged: np.ndarray) -> Float[np.ndarray, "*members"]:
@@ -108,6 +118,7 @@ def evaluate(
         # The critic looks past a time limit, so what it expects from there on is subtracted.
         "predicted_return": scores.mean(first_q - scores.tail * last_q),
         "discounted_return": scores.mean(scores.discounted),
+        "episode_length": scores.mean(scores.length),
         "saturation": jnp.mean(extremity > _SATURATED, where=valid[:, None], dtype=jnp.float32),
         "dropped": state.dropped.as_float(),
         "broken_episodes": scores.broken.sum(dtype=jnp.int32),
@@ -117,11 +128,12 @@ def evaluate(
     if state.perturbation is not None:
         metrics["parameter_noise_scale"] = state.perturbation.scale
     if config.metrics is not None:
-        metrics |= _checked(config.metrics(config, learner_state, batch), {*metrics, *_COLUMNS})
-    metrics |= averages.as_metrics(state.averages or {}, {*metrics, *_COLUMNS, "variant"})
+        reserved = {*metrics, *_COLUMNS, "train_return"}
+        metrics |= _checked(config.metrics(config, learner_state, batch), reserved)
+    metrics |= averages.as_metrics(state.averages or {}, {*metrics, *_COLUMNS})
     diverged = learner.has_diverged(learner_state)
     diverged |= ~(config.in_range() & (task.bounds.scale >= 0).all())
-    return Evaluation(scores.mean_return(), metrics, diverged)
+    return Evaluation(scores.mean_return(), metrics, diverged).with_info(scores)
 
 
 def _losses(config: Config, state: LearnerState, batch: Batch) -> dict[str, Array]:

@@ -1,6 +1,6 @@
 """The results of evaluation episodes, tallied step by step on a device or on the host."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from ddpg_jax.buffers.transitions import is_valid
 type Flags = Bool[Any, " episodes"]
 type Numbers = Float[Any, " episodes"]
 type Observations = Float[Any, "episodes obs"]
+
+# The keys of an info that say whether the task is solved, in order of preference.
+_SUCCESS_KEYS = ("success", "is_success")
 
 
 class InfoTotals(NamedTuple):
@@ -61,6 +64,32 @@ class Scores(NamedTuple):
     def mean(self, values: Numbers) -> Float[Array, ""]:
         """Averages a diagnostic over the episodes that did not break, or gives NaN if all did."""
         return jnp.mean(values, where=~self.broken)
+
+    def info_curves(self) -> dict[str, Float[Any, "*members"]]:
+        """Averages the info over the last axis, that of the episodes.
+
+        `success` is taken at an episode's last step and `success_once` at its best. Any other
+        number gives its last value under its own name, and its sum as `NAME_sum`. Like the return,
+        each is NaN if an episode broke. It is also NaN if no episode reported the number.
+        """
+        xp, others = self.broken.__array_namespace__(), dict(self.info)
+
+        def mean(values: Float[Any, "*members episodes"], silence_is_zero: bool) -> Any:
+            reported = (~xp.isnan(values)).sum(-1, dtype=xp.float32)
+            count = values.shape[-1] if silence_is_zero else xp.maximum(reported, 1)
+            is_known = (reported > 0) & ~self.broken.any(-1)
+            return xp.where(is_known, xp.nansum(values, -1) / count, xp.nan).astype(xp.float32)
+
+        curves = {}
+        if key := next((key for key in _SUCCESS_KEYS if key in others), None):
+            success = others.pop(key)
+            curves["success"] = mean(success.last, silence_is_zero=True)
+            curves["success_once"] = mean(success.highest, silence_is_zero=True)
+        for name, totals in sorted(others.items()):
+            curves[unused_name(name, curves)] = mean(totals.last, silence_is_zero=False)
+        for name, totals in sorted(others.items()):
+            curves[unused_name(f"{name}_sum", curves)] = mean(totals.sum, silence_is_zero=True)
+        return curves
 
 
 class Tally(NamedTuple):
@@ -115,6 +144,13 @@ class Tally(NamedTuple):
             info=so_far.info | totals,
         )
         return Tally(running & ~ended & ~breaks, bad_obs, scores)
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """Returns the name for a curve of the info, which begins "info/" if the plain one is taken."""
+    while name in taken:
+        name = f"info/{name}"
+    return name
 
 
 def _unreported(like: Numbers) -> InfoTotals:

@@ -220,10 +220,11 @@ class Wave(AbstractContextManager["Wave"]):
         """Returns all evaluations so far."""
 
         def column(chunk: History, name: str) -> np.ndarray:
-            """A checkpoint in an earlier format may lack a metric."""
+            """An earlier format may lack a metric, and a simulator's info may come and go."""
             return chunk[name] if name in chunk else np.full(chunk["step"].shape, np.nan, "f")
 
-        chunks, names = self._history, self._history[-1] if self._history else ()
+        chunks = self._history
+        names = dict.fromkeys(name for chunk in reversed(chunks) for name in chunk)
         return {name: np.concatenate([column(x, name) for x in chunks], 1) for name in names}
 
 
