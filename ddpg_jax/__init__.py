@@ -8,6 +8,7 @@ from ddpg_jax.algorithm.policy import Policy
 from ddpg_jax.buffers.transitions import Batch, Transition
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs import Environment, Step
+from ddpg_jax.envs.wrappers import Wrapper, make
 from ddpg_jax.errors import InputError, PeerError, SimulatorError, StorageError
 from ddpg_jax.policies.exporting import export, load_policy
 from ddpg_jax.policies.playing import evaluate
@@ -40,6 +41,7 @@ __all__ = [
     "TanhBijector",
     "TrainState",
     "Transition",
+    "Wrapper",
     "check",
     "connect",
     "evaluate",
@@ -48,6 +50,7 @@ __all__ = [
     "load",
     "load_policy",
     "losses",
+    "make",
     "networks",
     "prefill",
     "record",

@@ -120,8 +120,9 @@ class PhysicsEnvironment(Environment):
         return renderer.render()
 
     def _factors(self, params: EnvParams) -> dict[str, Scalar]:
-        """Returns only the overridden parameters, so the rest of the model is constant for XLA."""
-        return {name: x for name, x in params.items() if x is not self.default_params[name]}
+        """Returns the factors that may differ from 1, so the rest of the model is constant."""
+        factors = {name: params[name] for name in _SCALED_FIELDS if name in params}
+        return {name: x for name, x in factors.items() if not (type(x) is float and x == 1)}
 
     def _scaled_env(self, factors: dict[str, Scalar]) -> PhysicsEnv:
         """Returns the library's environment, with its MJX model scaled by these factors."""
