@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ddpg_jax.agent.scores import Scores, Tally
+from ddpg_jax.agent.scores import InfoTotals, Scores, Tally
 from ddpg_jax.backends.keys import Purpose
 from ddpg_jax.buffers.transitions import Transition, is_valid
 from ddpg_jax.envs.host.environment import HostEnvironment
@@ -130,7 +130,11 @@ def play(
             pool.step(np.flatnonzero(tally.running).tolist(), actions)
             outcome = pool.reward, pool.terminated, pool.truncated
             tally = tally.after(
-                obs := pool.obs(), *outcome, gamma.repeat(width) * pool.discount, {}
+                obs := pool.obs(), *outcome, gamma.repeat(width) * pool.discount, pool.info()
             )
         rounds.append(jax.tree.map(lambda x: x.reshape(members, width, *x.shape[1:]), tally.scores))
+    # A name may have been reported in only some of the rounds.
+    absent = InfoTotals(*np.full((3, members, width), np.nan, np.float32))
+    unreported = {name: absent for scores in rounds for name in scores.info}
+    rounds = [scores._replace(info=unreported | scores.info) for scores in rounds]
     return jax.tree.map(lambda *leaves: np.concatenate(leaves, 1)[:, :count], *rounds)

@@ -58,8 +58,9 @@ def is_hosted(env: StaticEnv) -> bool:
 
 
 def single_instance_reason(env: StaticEnv) -> str | None:
-    """Returns why two instances of the environment cannot be open at once, or None if they can."""
-    return env.env.single_instance_reason if isinstance(env.env, HostEnvironment) else None
+    """Returns why the environment or its evaluation's allows only one open instance, or None."""
+    hosts = (x.env for x in (env, env.for_evaluation) if isinstance(x.env, HostEnvironment))
+    return next(filter(None, (host.single_instance_reason for host in hosts)), None)
 
 
 def is_registered(env: EnvLike) -> bool:

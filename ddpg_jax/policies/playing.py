@@ -103,6 +103,7 @@ def task_for(env: StaticEnv, policy: object, env_params: EnvParams, env_ranges: 
     if not isinstance(policy, Policy):
         return task
     policy.check_one_agent()
+    task = Task(env.env, task.variation, policy.framing)
     pairs = (task.observations, policy.observations), (task.actions, policy.actions)
     for actual, trained in pairs:
         if not actual.covers(trained):
@@ -139,7 +140,7 @@ def _unit_action(task: Task, policy: Policy, obs: Float[Array, "*batch obs"]) ->
 @functools.partial(jax.jit, static_argnums=0)
 @retrace_if_changed
 def _env_action(env: StaticEnv, variation: Variation, policy: Policy, obs: jax.Array) -> jax.Array:
-    task = Task(env.env, variation)
+    task = Task(env.env, variation, policy.framing)
     return task.to_env_action(_unit_action(task, policy, obs))
 
 
@@ -148,7 +149,7 @@ def _env_action(env: StaticEnv, variation: Variation, policy: Policy, obs: jax.A
 def _play(
     env: StaticEnv, episodes: int, variation: Variation, policy: Policy, root: keys.KeyData
 ) -> Scores:
-    task, key = Task(env.env, variation), _key(root)
+    task, key = Task(env.env, variation, policy.framing), _key(root)
     return rollout.play(task, key, functools.partial(_unit_action, task, policy), episodes)
 
 

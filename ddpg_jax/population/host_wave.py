@@ -1,6 +1,7 @@
 """Training a wave on host environments, alternating compiled calls with simulator steps."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
 import time
@@ -79,7 +80,8 @@ class HostPopulation(Population):
         obs = np.zeros((config.eval_episodes, task.observations.size), np.float32)
         rows = Collected.blank(task, config.vector_size)
         state = agent.init.eval_shape(env, schedule.capacity, *example, prior)
-        shapes = state, rows, obs[: playing_at_once(task, len(obs))], Tally.start(obs).scores
+        width = playing_at_once(Task.of(env.for_evaluation, config), len(obs))
+        shapes = state, rows, obs[:width], Tally.start(obs).scores
         members, (state, rows, obs, scores) = placement.wave_shapes((example, shapes))
         prior = placement.shared_shapes(prior)
         shared = np.zeros(6, np.uint32), prior.data
@@ -121,8 +123,9 @@ class HostWave(Wave):
         self._open()
 
     def _open(self) -> None:
-        self._collecting = self._pool(self._config.vector_size)
-        self._playing = self._pool(playing_at_once(self._task, self._config.eval_episodes))
+        self._collecting = self._pool(self._task, self._config.vector_size)
+        task = Task.of(self.population.env.for_evaluation, self._config)
+        self._playing = self._pool(task, playing_at_once(task, self._config.eval_episodes))
         self._actions: _Actions | None = None
 
     def reassign(self, members: Sequence[Member]) -> None:
@@ -179,9 +182,11 @@ class HostWave(Wave):
             self._collecting.close()
         with self._using(self._playing) as pool:
             scores = host_rollout.play(pool, act, self._config.eval_episodes, *when, self._gamma)
-        inputs = self._members, self.state, scores
+        inputs = self._members, self.state, scores._replace(info={})
         evaluation, averages, best = self._programs["evaluate"](self._shared(0), *inputs)
         self.state = self.state.replace(averages=averages, best=best)
+        # The names in a simulator's info are not known when the program is compiled.
+        evaluation = evaluation.with_info(scores)
         return self._record(jax.tree.map(lambda x: np.asarray(x)[:, None], evaluation), [self.step])
 
     def _shared(self, steps: int) -> _Shared:
@@ -194,7 +199,7 @@ class HostWave(Wave):
             return self._turn(Collected.blank(self._task, len(self._gamma)), 0)
         pool, num_envs, episodes = self._collecting, self._schedule.num_envs, self.state.episodes
         replay, cursor = self.state.replay, self._schedule.cursor(self.step)
-        lengths = np.array(episodes.length).ravel()
+        lengths = np.array(episodes.length).ravel() // self._config.action_repeat
         depth = min(int(lengths.max()), cursor.filled // num_envs)
         by_member = _newest(replay, cursor, depth)
         newest = jax.tree.map(lambda x: np.concatenate(np.asarray(x), 1), by_member)
@@ -221,12 +226,14 @@ class HostWave(Wave):
             error.index //= len(pool.slots) // self._count
             raise
 
-    def _pool(self, width: int) -> Pool:
+    def _pool(self, task: Task, width: int) -> Pool:
         slots = [owner for owner in self._owners for _ in range(width)]
-        return Pool(self._task, slots, len(self._gamma) * width)
+        return Pool(task, slots, len(self._gamma) * width)
 
 
 def _check_instances(env: StaticEnv, num_envs: int, members: int) -> None:
+    if not single_instance_reason(dataclasses.replace(env, evaluation=None)):
+        num_envs = 1  # Evaluation plays one episode at a time if it has to.
     if (reason := single_instance_reason(env)) and num_envs * members > 1:
         advice = "Set num_envs=1" if num_envs > 1 else "Train one member at a time"
         raise InputError(

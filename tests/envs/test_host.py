@@ -58,6 +58,40 @@ def test_each_style_gives_the_run_that_the_same_task_gives_in_jax(make):
     assert_close((hosted.returns, hosted.metrics), (compiled.returns, compiled.metrics), 1e-3)
 
 
+FRAMED = SHORT.replace(frame_stack=3, action_repeat=2)
+
+
+@pytest.mark.slow
+def test_frames_are_stacked_and_actions_repeated_as_in_jax_and_a_policy_plays_so():
+    make = functools.partial(Walk, start=0.5)
+    hosted, compiled = dj.train(make, FRAMED, 3), dj.train(JaxWalk(), FRAMED, 3)
+    assert_close(hosted.transitions, compiled.transitions)
+    assert_close(hosted.returns, compiled.returns, 1e-3)
+    for env in (make, JaxWalk()):
+        assert_close(dj.evaluate(env, hosted.policy, 1)[0], hosted.returns[-1], 1e-4)
+    half = dj.train(make, FRAMED.replace(steps=56), 3)
+    assert_same_bits(dj.train(make, FRAMED, 3, state=half.state).state, hosted.state)
+
+
+class Reporting(Walk):
+    """Reports the time at each step, and more at an episode's last step only."""
+
+    def __init__(self):
+        super().__init__(edge=99)
+
+    def step(self, action):
+        *outcome, is_last, _ = super().step(action)
+        info = {"clock": {"time": self.obs[1]}, "text": "none", "vector": self.obs}
+        return *outcome, is_last, info | ({"is_success": np.array([True])} if is_last else {})
+
+
+def test_numbers_in_the_info_become_curves():
+    metrics = dj.train(Reporting, TINY, 0).metrics
+    curves = {"clock/time": 7, "clock/time_sum": 28, "success": 1, "episode_length": 7}
+    assert {name: metrics[name][-1] for name in curves} == curves
+    assert not {"text", "vector"} & metrics.keys()
+
+
 def test_episodes_start_afresh_by_the_seed_and_evaluation_changes_no_learning():
     first, other = dj.train(Walk, TINY, 0), dj.train(Walk, TINY, 1)
     starts = [obs[obs[:, 1] == 0, 0] for obs in (stored(first)["obs"], stored(other)["obs"])]

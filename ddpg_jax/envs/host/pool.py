@@ -16,14 +16,20 @@ from ddpg_jax.backends import keys
 from ddpg_jax.envs.host import closing
 from ddpg_jax.envs.host.closing import OpenEnvs, SimulatorThread
 from ddpg_jax.envs.host.environment import HostEnvironment
-from ddpg_jax.envs.host.simulators import ObservationReader, Simulator, describe_error, scalar
+from ddpg_jax.envs.host.simulators import (
+    ObservationReader,
+    Simulator,
+    describe_error,
+    numbers_in,
+    scalar,
+)
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.protocol import Observation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import SimulatorError
 
-# The `(reward, terminated, truncated)` of a step that failed. The NaN makes training drop it.
-_FAILED_STEP: tuple[float, ...] = (np.nan, True, False)
+# The `(reward, terminated, truncated, discount)` of a failed step. The NaN makes training drop it.
+_FAILED_STEP: tuple[float, ...] = (np.nan, True, False, 1.0)
 
 
 class Owner(NamedTuple):
@@ -51,7 +57,7 @@ class Pool:
             is made again. Otherwise it raises a `SimulatorError`.
         reward: The reward of each row's latest step. `terminated`, `truncated` and `discount` are
             of that step too.
-        length: The number of steps in each row's episode so far.
+        length: The number of the environment's steps in each row's episode so far.
     """
 
     def __init__(
@@ -66,8 +72,9 @@ class Pool:
         self.thread = SimulatorThread(in_place=not is_shared)
         new_entry = functools.partial(OpenEnvs, self.thread) if is_shared else OpenEnvs
         self.open_envs = collections.defaultdict[int, OpenEnvs](new_entry)
-        self._reader, parts = ObservationReader(task.observation_spec), task.observations.parts
-        self._columns = [np.zeros((rows, *part.shape), part.read_as) for part in parts]
+        self._reader, parts = ObservationReader(task.frame_spec), task.frames.parts
+        depth = task.framing.frame_stack
+        self._columns = [np.zeros((rows, depth, *part.shape), part.read_as) for part in parts]
         self._limits = [task.env.time_limit(task.params)] * rows
         self.slots, self.tolerates_errors, self._is_closed = range(len(owners)), False, False
         self.reward, self.length = np.zeros(rows, np.float32), np.zeros(rows, np.int32)
@@ -76,7 +83,19 @@ class Pool:
 
     def obs(self) -> Float[np.ndarray, "rows obs"]:
         """Returns a flat copy of each row's latest observation."""
-        return self._task.observations.join(self._columns, self.reward.shape)
+        packing, rows = self._task.observations, len(self.reward)
+        pairs = zip(self._columns, packing.parts, strict=True)
+        return packing.join([x.reshape(rows, *part.shape) for x, part in pairs], (rows,))
+
+    def info(self) -> dict[str, Float[np.ndarray, " rows"]]:
+        """Returns the numbers in the info of each row's latest step, with NaN where it has none."""
+        columns = collections.defaultdict[str, np.ndarray](
+            lambda: np.full_like(self.reward, np.nan)
+        )
+        for slot, simulator in self._simulators.items():
+            for name, value in numbers_in(simulator.info):
+                columns[name][slot] = value
+        return dict(columns)
 
     def reset(self, slot: int, purpose: keys.Purpose, step: int, index: int) -> None:
         """Starts an episode in a slot, seeded by the owner's root key and the other arguments."""
@@ -116,18 +135,29 @@ class Pool:
         for slot in slots:
             if self._is_closed:  # Ctrl-C has reached the caller, and not this thread.
                 raise futures.CancelledError
-            self.length[slot] += 1
             outcome = _FAILED_STEP
             if slot in self._simulators:
                 try:
-                    obs, *results = self._simulators[slot].step(actions[slot])
-                    self._observe(slot, obs)
-                    self.discount[slot] = self._simulators[slot].discount
-                    outcome = tuple(map(scalar, ("reward", "terminated", "truncated"), results))
+                    outcome = self._repeat(slot, actions)
                 except Exception as error:
                     self._fail(slot, error)
-            self.reward[slot], self.terminated[slot], truncated = outcome
-            self.truncated[slot] = truncated or self.length[slot] >= self._limits[slot]
+            self.reward[slot], self.terminated[slot] = outcome[:2]
+            self.truncated[slot], self.discount[slot] = outcome[2:]
+
+    def _repeat(self, slot: int, actions: np.ndarray) -> tuple[float, ...]:
+        simulator, total, discount = self._simulators[slot], 0.0, 1.0
+        for _ in range(self._task.framing.action_repeat):
+            self.length[slot] += 1
+            obs, *results = simulator.step(actions[slot].copy())
+            reward, terminated, truncated = map(
+                scalar, ("reward", "terminated", "truncated"), results
+            )
+            total, discount = total + reward, discount * simulator.discount
+            truncated = truncated or self.length[slot] >= self._limits[slot]
+            if terminated or truncated:
+                break
+        self._observe(slot, obs)
+        return total, terminated, truncated, discount
 
     def render(self, slot: int) -> np.ndarray | None:
         """Returns an image of a slot's current state, or None if it cannot render."""
@@ -149,4 +179,6 @@ class Pool:
     def _observe(self, slot: int, obs: Observation) -> None:
         """Copies an observation at once, since the simulator may reuse its arrays."""
         for column, array in zip(self._columns, self._reader.arrays(obs), strict=True):
-            column[slot] = array
+            kept = column.shape[1] - 1 if self.length[slot] else 0
+            column[slot, :kept] = column[slot, 1 : 1 + kept]
+            column[slot, kept:] = array

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -31,12 +31,16 @@ _LAST = 2
 
 
 class GymnasiumSimulator:
-    """A Gymnasium environment. `TimeStepSimulator` has the same methods."""
+    """A Gymnasium environment. `TimeStepSimulator` has the same methods.
+
+    Attributes:
+        info: The info of the latest step.
+    """
 
     discount = 1.0
 
     def __init__(self, env: RawEnv) -> None:
-        self.env = env
+        self.env, self.info = env, None
         if hasattr(self.env, "single_action_space"):
             raise InputError("Make one environment, not a vector of them: num_envs batches it.")
         layer = self.env
@@ -93,6 +97,7 @@ class GymnasiumSimulator:
                 f"step must return (observation, reward, terminated, truncated, info), as "
                 f"Gymnasium's does; got {len(result)} values."
             )
+        self.info = result[4]
         return result[:4]
 
     def render(self) -> np.ndarray | None:
@@ -108,6 +113,8 @@ class TimeStepSimulator:
     Attributes:
         discount: The discount of the latest step, which weighs all the rewards after it.
     """
+
+    info = None
 
     def __init__(self, env: RawEnv) -> None:
         self.env, self.discount = env, 1.0
@@ -186,6 +193,21 @@ def scalar(name: str, value: Any) -> Any:
     if value is None or np.size(value) != 1:
         raise InputError(f"{name} must be one number, of shape () or (1,); got {value!r}.")
     return np.asarray(value).item()
+
+
+def numbers_in(info: object, prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Yields the single numbers in a step's info. A nested one has a name such as "a/b"."""
+    for key, value in info.items() if isinstance(info, Mapping) else ():
+        if isinstance(value, int | float):
+            yield f"{prefix}{key}", float(value)
+        elif isinstance(value, Mapping):
+            yield from numbers_in(value, f"{prefix}{key}/")
+        elif _is_one_number(value):
+            yield f"{prefix}{key}", float(value.item())
+
+
+def _is_one_number(x: object) -> bool:
+    return isinstance(x, np.ndarray | np.generic) and x.size == 1 and x.dtype.kind in "biuf"
 
 
 def describe_error(error: Exception) -> str:
