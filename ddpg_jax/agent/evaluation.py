@@ -89,7 +89,7 @@ def evaluate(
     play_key, *words = keys.words(key, (2,), *sampling.shapes(config, task.actions))
     act = functools.partial(learner.behaviour_action, config, learner_state)
     if scores is None:
-        played = Task.of(env.for_evaluation, config)
+        played = Task.of(env.for_evaluation, env.evaluation_config(config))
         scores = rollout.play(played, keys.wrap(play_key), act, config.eval_episodes, config.gamma)
 
     def q_in_reward_units(obs: Obs, action: Action) -> Float[Array, "*batch"]:

@@ -14,6 +14,7 @@ import jax
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.fingerprints import Fingerprint, traced, tracing
 from ddpg_jax.backends.types import PyTree
+from ddpg_jax.config.config import Config
 from ddpg_jax.envs.params import Overrides, override
 from ddpg_jax.envs.protocol import Environment, EnvParams, EnvState, Specs, Step
 
@@ -47,10 +48,19 @@ class StaticEnv:
         """The environment in which evaluation plays its episodes."""
         return self.evaluation or self
 
+    def evaluation_config(self, config: Config) -> Config:
+        """Returns the config for `for_evaluation`. A separate one keeps its own parameters."""
+        return config.replace(env_params={}, env_ranges={}) if self.evaluation else config
+
+    @property
+    def all_fingerprints(self) -> tuple[Fingerprint, ...]:
+        """Its `fingerprints`, and those of any environment for evaluation."""
+        return self.fingerprints + (self.evaluation.fingerprints if self.evaluation else ())
+
     @property
     def has_tracers(self) -> bool:
         """Whether its code closes over values of an enclosing `jit` or `vmap`."""
-        return any(fingerprint.has_tracers for fingerprint in self.fingerprints)
+        return any(fingerprint.has_tracers for fingerprint in self.all_fingerprints)
 
     def with_fingerprint(self, fingerprint: Fingerprint) -> "StaticEnv":
         """Returns a copy whose compiled programs are also keyed on `fingerprint`."""
@@ -66,7 +76,7 @@ def retrace_if_changed[Function: Callable[..., Any]](function: Function) -> Func
 
     @functools.wraps(function)
     def wrapper(env: StaticEnv, *args: object) -> PyTree:
-        with tracing(tuple(x for x in env.fingerprints if x.has_inner_traces) or None):
+        with tracing(tuple(x for x in env.all_fingerprints if x.has_inner_traces) or None):
             return function(env, *args)
 
     return cast(Function, wrapper)
