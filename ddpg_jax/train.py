@@ -18,6 +18,7 @@ import numpy as np
 
 from ddpg_jax import envs
 from ddpg_jax.agent import agent, custom_parts, logged_data, loop
+from ddpg_jax.agent import eval_env as eval_envs
 from ddpg_jax.agent.agent import AgentState, TrainState
 from ddpg_jax.agent.continuation import continued, resized, within_bounds
 from ddpg_jax.agent.evaluation import Callback, Evaluation, evaluate
@@ -31,6 +32,7 @@ from ddpg_jax.backends.kernels import perceptron
 from ddpg_jax.backends.kernels.shapes import Tiling
 from ddpg_jax.backends.types import Jitted, PRNGKey, PyTree
 from ddpg_jax.config.config import TRACED_FIELDS, Config, or_default
+from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.population import kernel_choice, snapshot, tiled_vmap
@@ -54,6 +56,7 @@ def train(
     config: Config | None = None,
     seed: int | PRNGKey | None = None,
     *,
+    eval_env: object = None,
     state: TrainState | None = None,
     init: object = None,
     data: object = None,
@@ -65,6 +68,8 @@ def train(
         env: A name, a JAX environment, or a function that makes a host environment.
         config: The hyperparameters. By default `Config()`.
         seed: An integer or a PRNG key. By default 0, but it is required with `state`.
+        eval_env: An environment with the same specs in which to evaluate, in place of `env`.
+            `env_params` and `env_ranges` do not apply to it.
         state: An earlier result's state, to continue from there to `config.steps` in all. With the
             same seed, the run ends as an uninterrupted one would.
         init: A policy, a learner's state, a result or a run folder, whose networks a new run
@@ -82,7 +87,7 @@ def train(
             `evaluations`. They are None, None and empty if training had not begun.
     """
     try:
-        return _train(env, or_default(config), seed, state, init, data, callback)
+        return _train(env, eval_env, or_default(config), seed, state, init, data, callback)
     except KeyboardInterrupt as interrupt:
         vars(interrupt).update({"state": None, "policy": None, "evaluations": []} | vars(interrupt))
         raise
@@ -90,6 +95,7 @@ def train(
 
 def _train(
     env: object,
+    eval_env: object,
     config: Config,
     seed: object,
     state: TrainState | None,
@@ -100,8 +106,9 @@ def _train(
     if state is not None:
         _check_can_continue(config, seed, state, init)
     root, name = keys.root(0 if seed is None else seed), env if isinstance(env, str) else None
-    env = envs.resolve(env)
+    env = eval_envs.resolve(env, eval_env)
     prepared = agent.prepare(env, config)
+    eval_envs.check_specs(env, Variation.of(prepared))
     env = custom_parts.keyed(env, prepared)
     prior = _prior(Task.of(env, prepared), config, state, init, data)
     schedule, prefilled = Schedule.of(config, state.steps if state else 0, allow_finished=True), 0
@@ -121,9 +128,10 @@ def _train(
     static = tuple(item for item in config.settings().items() if item[0] not in TRACED_FIELDS)
     numbers = {field: getattr(prepared, field) for field in TRACED_FIELDS}
     is_partial = any(x is not None for x in (state, init, data)) or last != schedule.last
-    origin = Origin(name or env, static, steps, is_partial, run.tiling)
+    eval_source = eval_env if isinstance(eval_env, str) else env.evaluation
+    origin = Origin(name or env, eval_source, static, steps, is_partial, run.tiling)
     state = TrainState(final.without_records(), steps[-1], schedule.cursor(last))
-    state = resized(state, Schedule.capacity_for(config, prefilled + last))
+    state = resized(state, Schedule.capacity_for(config, max(prefilled + last, 1)))
     policy, best_policy, _, q = trained
     assert q is not None
     return Result(returns, metrics, diverged, policy, best_policy, q, state, root, numbers, origin)
@@ -266,7 +274,7 @@ def _run(
         return state.replace(averages=averages, best=best), evaluation
 
     state, evaluations = jax.lax.scan(interval, state, spans)
-    evaluations = evaluations._replace(diverged=evaluations.diverged.any())
+    evaluations = evaluations.with_gaps()._replace(diverged=evaluations.diverged.any())
     return state, evaluations, agent.trained(member.config, state)
 
 

@@ -29,7 +29,7 @@ def run(name, out, **options):
 
 def stop_after(rows):
     left = iter(range(rows))
-    return lambda _: next(left, None) is None
+    return lambda row: row["step"] > 0 and next(left, None) is None
 
 
 if __name__ == "__main__":

@@ -44,9 +44,13 @@ def test_ctrl_c_while_a_chunk_holds_the_state_waits_for_that_chunk(monkeypatch):
 
 
 def test_ctrl_c_in_a_callback_keeps_that_evaluation():
+    def interrupt(row):
+        if row["step"]:
+            signal.raise_signal(signal.SIGINT)
+
     with pytest.raises(KeyboardInterrupt) as caught:
-        dj.train(Slider(), TINY, 0, callback=lambda _: signal.raise_signal(signal.SIGINT))
-    assert [row["step"] for row in caught.value.evaluations] == [200]
+        dj.train(Slider(), TINY, 0, callback=interrupt)
+    assert [row["step"] for row in caught.value.evaluations] == [0, 200]
     assert_goes_on(caught.value, Slider(), TINY)
 
 

@@ -138,7 +138,7 @@ def test_evaluation_never_disturbs_training(result):
 def test_steps_round_up_to_a_vector_step_and_no_further(steps, num_envs, evals, expected):
     config = TINY.replace(steps=steps, num_envs=num_envs, evals=evals, warmup_steps=None)
     run = dj.train(ENV, config, 0)
-    assert run.steps.tolist() == expected
+    assert run.steps.tolist() == [0, *expected]
     assert run.returns.shape == run.metrics["q"].shape == run.steps.shape
     assert run.state.agent.learner.units.rewards.count == expected[-1]
     assert run.state.agent.replay.capacity == expected[-1]

@@ -17,6 +17,7 @@ from ddpg_jax.agent.scores import Scores, unused_name
 from ddpg_jax.algorithm import averages, learner, models, modules, sampling
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys
+from ddpg_jax.backends.types import AnyArray, Predicate
 from ddpg_jax.buffers.replay import Replay
 from ddpg_jax.buffers.transitions import Action, Batch, Obs
 from ddpg_jax.config.config import Config
@@ -40,7 +41,8 @@ class Evaluation(NamedTuple):
 
     Attributes:
         mean_return: The mean undiscounted return, or NaN if an episode broke.
-        metrics: Diagnostics by name, such as the losses.
+        metrics: Diagnostics by name, such as the losses. One that could not be measured holds the
+            lowest float until `with_gaps`, since a NaN would trip a user's `jax_debug_nans`.
         diverged: Whether the learner diverged, or a traced hyperparameter was out of range.
     """
 
@@ -50,7 +52,18 @@ class Evaluation(NamedTuple):
 
     def columns(self) -> dict[str, Any]:
         """Returns the values under the names that they have in a table of results."""
-        return {"return": self.mean_return, **self.metrics, "diverged": self.diverged}
+        mean_return, metrics, diverged = jax.tree.map(np.asarray, self).with_gaps()
+        return {"return": mean_return, **metrics, "diverged": diverged}
+
+    def with_gaps(self) -> "Evaluation":
+        """Puts NaN in the place of each metric that could not be measured."""
+
+        def with_nan(x: AnyArray) -> AnyArray:
+            if not jnp.issubdtype(x.dtype, jnp.floating):
+                return x
+            return x.__array_namespace__().where(x == jnp.finfo(x.dtype).min, np.nan, x)
+
+        return self._replace(metrics=jax.tree.map(with_nan, self.metrics))
 
     def with_info(self, scores: Scores) -> "Evaluation":
         """Adds `scores.info_curves()` to the metrics, under names that no other column has."""
@@ -58,11 +71,6 @@ class Evaluation(NamedTuple):
         for name, curve in scores.info_curves().items():
             metrics[unused_name(name, {*metrics, *_COLUMNS, *_SETTINGS})] = curve
         return self._replace(metrics=metrics)
-
-
-def score(returns: np.ndarray, diverged: np.ndarray) -> Float[np.ndarray, "*members"]:
-    """Returns the scores that rank members: -inf if one diverged or an episode broke."""
-    return np.where(np.isfinite(returns) & ~diverged, returns.astype(float), -np.inf)
 
 
 @jax.named_scope("evaluation")
@@ -103,7 +111,9 @@ def evaluate(
 
     # The batch is uniform even with prioritised replay, so every importance weight is 1.
     draws = sampling.draws(config, state.replay.capacity, *words)._replace(uniforms=None)
-    batch = sampling.sample(config, state.replay, span.cursor, draws, learner_state, data)
+    has_batch = config.is_offline or span.cursor.filled > 0
+    cursor = span.cursor._replace(filled=jnp.maximum(span.cursor.filled, 1))
+    batch = sampling.sample(config, state.replay, cursor, draws, learner_state, data)
     importance = None if config.priority_exponent is None else jnp.ones_like(batch.weight)
     number = first_update_number(config, span.start)
     batch = batch._replace(importance=importance, steps=steps, update_number=number)
@@ -112,14 +122,16 @@ def evaluate(
     extremity = abs(choice.action)
     if choices := task.actions.choices:
         extremity = choices.per_element(_highest_prob, choice.pre_tanh)
-    metrics = {
+    on_batch = {
         **_losses(config, learner_state, batch),
         "q": jnp.mean(q_in_reward_units(batch.obs, batch.action), where=valid),
+        "saturation": jnp.mean(extremity > _SATURATED, where=valid[:, None], dtype=jnp.float32),
+    }
+    metrics = {
         # The critic looks past a time limit, so what it expects from there on is subtracted.
         "predicted_return": scores.mean(first_q - scores.tail * last_q),
         "discounted_return": scores.mean(scores.discounted),
         "episode_length": scores.mean(scores.length),
-        "saturation": jnp.mean(extremity > _SATURATED, where=valid[:, None], dtype=jnp.float32),
         "dropped": state.dropped.as_float(),
         "broken_episodes": scores.broken.sum(dtype=jnp.int32),
     }
@@ -128,12 +140,18 @@ def evaluate(
     if state.perturbation is not None:
         metrics["parameter_noise_scale"] = state.perturbation.scale
     if config.metrics is not None:
-        reserved = {*metrics, *_COLUMNS, "train_return"}
-        metrics |= _checked(config.metrics(config, learner_state, batch), reserved)
-    metrics |= averages.as_metrics(state.averages or {}, {*metrics, *_COLUMNS})
+        reserved = {*metrics, *on_batch, *_COLUMNS, "train_return"}
+        on_batch |= _checked(config.metrics(config, learner_state, batch), reserved)
+    metrics |= {name: _measured_if(has_batch, x) for name, x in on_batch.items()}
+    means = averages.as_metrics(state.averages or {}, {*metrics, *_COLUMNS})
+    metrics |= {name: _measured_if(~jnp.isnan(x), x) for name, x in means.items()}
     diverged = learner.has_diverged(learner_state)
     diverged |= ~(config.in_range() & (task.bounds.scale >= 0).all())
     return Evaluation(scores.mean_return(), metrics, diverged).with_info(scores)
+
+
+def _measured_if(is_measured: Predicate, value: Float[Array, ""]) -> Float[Array, ""]:
+    return jnp.where(is_measured, value, jnp.finfo(value.dtype).min)
 
 
 def _losses(config: Config, state: LearnerState, batch: Batch) -> dict[str, Array]:

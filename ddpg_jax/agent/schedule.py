@@ -61,7 +61,7 @@ class Schedule:
     Attributes:
         num_envs: The environment steps in one vector step.
         first: The vector step at which training starts or continues.
-        stops: The vector steps at which it evaluates. The last is its end.
+        stops: The vector steps at which it evaluates: 0 in a new run, then each of `ends`.
         warmup: The vector step at which warm-up ends.
         capacity: The rows of the replay buffer.
         first_cursor: The replay buffer's write position at `first`.
@@ -78,7 +78,8 @@ class Schedule:
     def of(cls, config: Config, steps_done: int = 0, allow_finished: bool = False) -> Self:
         """Spaces `config.evals` evaluations evenly from `steps_done` to `config.steps`.
 
-        With `allow_finished`, a run that was stopped after its last step gets its final evaluation.
+        A new run has one more, at step 0. With `allow_finished`, a run that was stopped after its
+        last step gets its final evaluation.
         """
         num_envs = config.vector_size
         first, last = steps_done // num_envs, -(-config.steps // num_envs)
@@ -97,7 +98,8 @@ class Schedule:
             warmup = min(_DEFAULT_WARMUP, config.steps // 2)
         capacity = cls.capacity_for(config, last)
         evals = min(config.evals, max(last - first, 1))
-        stops = tuple(first - (first - last) * i // evals for i in range(1, evals + 1))
+        ends = tuple(first - (first - last) * i // evals for i in range(1, evals + 1))
+        stops = ends if first else (0, *ends)
         return cls(num_envs, first, stops, warmup // num_envs, capacity, Cursor())
 
     def lengthened(self, config: Config) -> Self:
@@ -105,12 +107,22 @@ class Schedule:
         leg = self.of(config, self.last_step)
         return dataclasses.replace(self, stops=self.stops + leg.stops, capacity=leg.capacity)
 
+    def shortened(self, intervals: int) -> Self:
+        """Returns the schedule up to the end of so many intervals."""
+        last = self.ends[intervals - 1]
+        return dataclasses.replace(self, stops=tuple(x for x in self.stops if x <= last))
+
     @staticmethod
     def capacity_for(config: Config, steps: int) -> int:
         """Returns how many rows of the replay buffer `steps` vector steps can fill."""
         if config.is_offline:
             return 1
         return min(-(-config.buffer_size // config.num_envs), steps) * config.num_envs
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        """The end of each interval of training, which is every stop but one at step 0."""
+        return self.stops if self.stops[0] else self.stops[1:]
 
     @property
     def last(self) -> int:

@@ -24,6 +24,7 @@ from ddpg_jax.errors import FolderError, InputError
 from ddpg_jax.policies.exporting import Format, export
 from ddpg_jax.results import report
 from ddpg_jax.results.runs import Runs, load
+from ddpg_jax.runs.objective import Objective, RankBy
 from ddpg_jax.runs.storage.policies import Which
 from ddpg_jax.sweeps.cluster.connection import connect, process_group
 from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS
@@ -36,7 +37,31 @@ _MOST_CACHED_BYTES = 2**30
 
 
 @dataclasses.dataclass(kw_only=True)
-class Training:
+class Ranking:
+    """The flags that say which members are best."""
+
+    rank_by: Annotated[str | None, tyro.conf.arg(metavar="CURVE")] = None
+    """The curve to rank by, such as success. By default the sweep's own, or else the return."""
+    area: _Switch = False
+    """Rank by that curve's mean over training, in place of its last value."""
+    minimize: _Switch = False
+    """Rank its lowest value first."""
+
+    def ranking(self, default: RankBy) -> RankBy:
+        """Returns `rank_by` for Python. Without --rank-by, the switches change `default`."""
+        fields = {} if self.rank_by is not None else dataclasses.asdict(Objective.of(default))
+        given = {"curve": self.rank_by, "area": self.area, "minimize": self.minimize}
+        return fields | {key: x for key, x in given.items() if x not in (None, False)}
+
+    def load(self, folder: Path) -> Runs:
+        """Opens a run folder, ranked as the flags ask."""
+        runs = load(folder)
+        ranking = self.ranking(runs.plan.objective.as_argument())
+        return runs if Objective.of(ranking) == runs.plan.objective else runs.ranked_by(ranking)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Training(Ranking):
     """The flags and steps that `train` and `sweep` share."""
 
     out: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
@@ -46,6 +71,8 @@ class Training:
     """Log each member's curve and settings for TensorBoard."""
     wandb: Annotated[str | None, tyro.conf.arg(metavar="PROJECT")] = None
     """Log them to Weights & Biases."""
+    eval_env: Annotated[str | None, tyro.conf.arg(metavar="ENV")] = None
+    """Evaluate in this environment, to which env_params and env_ranges do not apply."""
     init: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None
     """Start from the best member of this run folder, or from a policy's .safetensors file."""
     data: Annotated[str | None, tyro.conf.arg(metavar="SOURCE")] = None
@@ -89,8 +116,9 @@ class Training:
     def train(self, **arguments: Any) -> Runs:
         """Calls `sweep` with these arguments and the shared flags."""
         names = {field.name for field in dataclasses.fields(Training)}
-        names -= {"coordinator", "processes", "process_id"}
-        return sweep(**arguments, **{name: getattr(self, name) for name in names})
+        names -= {"coordinator", "processes", "process_id", "rank_by", "area", "minimize"}
+        flags = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return sweep(**arguments | flags | {"rank_by": self.ranking(arguments.get("rank_by"))})
 
     def conclude(self, runs: Runs, describe: Callable[[Runs], str]) -> int:
         """Prints the results, and returns the exit code: 1 if every member failed."""
@@ -130,7 +158,8 @@ class Sweep(Training):
     """Run the sweep in a YAML file, or go on with it, and write its report."""
 
     file: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="FILE")]
-    """A YAML file with the keys env, preset, config, per_env, space, seeds and search."""
+    """A YAML file with the keys env, preset, config, per_env, space, seeds, search,
+    rank_by and eval_env."""
     seeds: int | None = None
     """A count of seeds, in place of the file's."""
     steps: int | None = None
@@ -153,21 +182,21 @@ class Sweep(Training):
 
 
 @dataclasses.dataclass
-class Report:
+class Report(Ranking):
     """Write a run folder's report, from the members that have finished."""
 
     folder: _Folder
     """A run folder."""
 
     def __call__(self) -> int:
-        runs = load(self.folder)
+        runs = self.load(self.folder)
         path = report.write(runs, self.folder)
         print(f"{printing.ranking(runs)}\n\nReport: {path}")
         return 0
 
 
 @dataclasses.dataclass
-class Eval:
+class Eval(Ranking):
     """Score stored policies on episodes that had no part in training or ranking."""
 
     folder: _Folder
@@ -186,7 +215,7 @@ class Eval:
     """Each member's last policy, or that of its best evaluation."""
 
     def __call__(self) -> int:
-        runs = load(self.folder)
+        runs = self.load(self.folder)
         if self.video:
             member = self.member[0] if self.member else runs.best_member
             runs.record(self.video, member, self.seed, self.env, self.which)
@@ -197,7 +226,7 @@ class Eval:
 
 
 @dataclasses.dataclass
-class Export:
+class Export(Ranking):
     """Write one stored policy as a file that takes raw observations."""
 
     folder: _Folder
@@ -212,7 +241,7 @@ class Export:
     """Its last policy, or that of its best evaluation."""
 
     def __call__(self) -> int:
-        runs = load(self.folder)
+        runs = self.load(self.folder)
         member = runs.best_member if self.member is None else self.member
         export(policy := runs.policy(member, self.which), self.out, self.format)
         signature = f"from {policy.observations} to {policy.actions}"

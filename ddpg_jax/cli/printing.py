@@ -14,6 +14,7 @@ from ddpg_jax.errors import InputError, counted
 from ddpg_jax.results import stats
 from ddpg_jax.results.report import findings
 from ddpg_jax.results.runs import Runs
+from ddpg_jax.runs.objective import RETURN, SUCCESS, Objective
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,10 +24,14 @@ _MOST_RANKED = 10
 
 def learning(runs: Runs) -> str:
     """Formats one configuration's learning curve over seeds, its final score and its cost."""
-    by_step = runs.curves.assign(score=runs.curve_scores).groupby("step").score
-    rows = [(f"{step:,}", np.median(x), x.min(), x.max()) for step, x in by_step]
-    score = f"Final return {findings.estimate(runs.summary.iloc[0])}."
-    table = _table(["step", "median", "worst", "best"], rows)
+    curves = runs.curves
+    by_step = curves.assign(score=runs.curve_scores(Objective())).groupby("step").score
+    # Beside the return come the medians of any success rate and of the curve that is ranked.
+    others = [x for x in dict.fromkeys([SUCCESS, runs.plan.objective.curve]) if x != RETURN]
+    medians = curves.groupby("step")[[name for name in others if name in curves]].median()
+    rows = [(f"{k:,}", np.median(x), x.min(), x.max(), *medians.loc[k]) for k, x in by_step]
+    table = _table(["step", "median", "worst", "best", *map(shown, medians)], rows)
+    score = findings.lone_score(runs)
     failures = findings.failures(runs.members, "members")
     return "\n".join([table, "", score, *failures, *_drops_and_cost(runs)])
 
@@ -34,6 +39,8 @@ def learning(runs: Runs) -> str:
 def ranking(runs: Runs) -> str:
     """Formats a sweep's best configurations, its verdict and how to train the winner again."""
     lines = [_ranked(runs, runs.summary.head(_MOST_RANKED))]
+    if runs.plan.objective != Objective():
+        lines.insert(0, f"Ranked by the {runs.plan.objective}.")
     if len(runs.summary) > _MOST_RANKED:
         lines.append(f"... and {len(runs.summary) - _MOST_RANKED:,} more.")
     if len(runs.finalists):
@@ -51,7 +58,8 @@ def ranking(runs: Runs) -> str:
 
 
 def _ranked(runs: Runs, table: "pd.DataFrame") -> str:
-    formats = {"rung": "d", "finals_iqm": ".5g", "search_iqm": ".5g", "p_best": ".0%"}
+    formats = {"final_return": ".5g", "final_success": ".3g", "rung": "d"}
+    formats |= {"finals_iqm": ".5g", "search_iqm": ".5g", "p_best": ".0%"}
     extra, rows = [name for name in formats if name in table], []
     for index, row in zip(table.index, table.to_dict("records"), strict=True):
         spread = f"{row['iqm_low']:.5g} to {row['iqm_high']:.5g}"

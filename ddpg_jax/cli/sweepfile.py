@@ -16,6 +16,7 @@ from ddpg_jax.cli import flags
 from ddpg_jax.config.config import Config
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.runs import axes, variants
+from ddpg_jax.runs.objective import Objective
 from ddpg_jax.runs.search_spec import KINDS, Range, Search
 from ddpg_jax.runs.variants import PER_ENV, VARIANT
 
@@ -23,7 +24,7 @@ MOST_BYTES = 2**20
 MOST_DEPTH = 16
 MOST_VALUES = 200_000
 
-_KEYS = ("env", "preset", "config", "space", "seeds", "search", PER_ENV)
+_KEYS = ("env", "preset", "config", "space", "seeds", "search", PER_ENV, "rank_by", "eval_env")
 _MERGE = "<<"
 type _Entries = dict[str, tuple[yaml.Node, yaml.Node]]
 
@@ -36,7 +37,7 @@ class _LineError(InputError):
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Returns `sweep`'s arguments `env`, `config`, `space`, `seeds`, `search` and `per_env`."""
+    """Returns `sweep`'s arguments, which have the names of the file's keys."""
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
@@ -133,6 +134,10 @@ def _arguments(root: yaml.Node | None) -> dict[str, Any]:
         with _at(top["search"][0]):
             Search.of(search := _value(top["search"][1], "search"), ranges)
             arguments["search"] = search
+    if "rank_by" in top:
+        arguments["rank_by"] = _rank_by(*top["rank_by"])
+    if "eval_env" in top:
+        arguments["eval_env"] = _eval_env(top["eval_env"][1])
     if "seeds" in top:
         with _at(top["seeds"][0]):
             arguments["seeds"] = axes.seed_list(_value(top["seeds"][1], "seeds"))
@@ -181,6 +186,37 @@ def _env_names(key: yaml.Node, node: yaml.Node) -> list[str]:
     if not nodes or not all(isinstance(item, yaml.ScalarNode) and item.value for item in nodes):
         raise _LineError(key, "env must be a name such as Pendulum-v1, or a list of names.")
     return [item.value.strip() for item in nodes]
+
+
+def _rank_by(key: yaml.Node, node: yaml.Node) -> object:
+    """A curve's name is always text, even `no` or `1`."""
+
+    def entry(name: str, value: yaml.Node) -> object:
+        is_name = name == "curve" and isinstance(value, yaml.ScalarNode)
+        return value.value if is_name else _value(value, name)
+
+    if isinstance(node, yaml.MappingNode):
+        rank_by: object = {
+            name: entry(name, x) for name, (_, x) in _entries(node, "rank_by").items()
+        }
+    else:
+        rank_by = None if _is_null(node) else entry("curve", node)
+    with _at(key):
+        Objective.of(rank_by)
+    return rank_by
+
+
+def _eval_env(node: yaml.Node) -> object:
+    def name(node: yaml.Node) -> str | None:
+        if not isinstance(node, yaml.ScalarNode):
+            raise _LineError(
+                node, "eval_env must be a name, or hold lines of the form `ENV: name`."
+            )
+        return None if _is_null(node) else node.value.strip()
+
+    if isinstance(node, yaml.MappingNode):
+        return {env: name(x) for env, (_, x) in _entries(node, "eval_env").items()}
+    return name(node)
 
 
 def _settings(node: yaml.Node | None, section: str) -> _Entries:

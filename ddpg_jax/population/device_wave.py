@@ -106,6 +106,8 @@ class DeviceWave(Wave):
         self._planner, self._configs = population.planner, [member.config for member in members]
 
     def train_chunk(self, limit: int | None = None) -> History | None:
+        if self.step == 0 and self.needs_evaluation:
+            return self._record(self._run([0], 0), [0])
         schedule, planner = self._schedule, self._planner
         warming_up, first = self.step < schedule.warmup, self.step
         stops, end = planner.next_chunk(schedule, first, limit)
@@ -201,7 +203,7 @@ def run_intervals(
         return state.replace(averages=averages, best=best), evaluations
 
     blank = jax.tree.map(lambda x: jnp.zeros(_MAX_INTERVALS, x.dtype), shapes)
-    count = (intervals[:, 4] > 0).sum(dtype=jnp.int32)
+    count = ((intervals[:, 4] > 0) | (intervals[:, 6] > 0)).sum(dtype=jnp.int32)
     return jax.lax.fori_loop(0, count, interval, (state, blank))
 
 
@@ -231,7 +233,12 @@ class SingleAgent:
             self.state: AgentState = init(env, schedule.capacity, member, prior)
         else:  # Each chunk donates its state, and this one is the user's.
             self.state = jax.device_put(start, may_alias=False)
-        self._run([], self.step)  # Compile here, where Ctrl-C is not deferred.
+        # This compiles, here where Ctrl-C is not deferred, and evaluates a new run at step 0.
+        stops = [0] if schedule.first == 0 else []
+        evaluations = self._run(stops, self.step)
+        if stops:
+            self._wait()
+            self._evaluated.append((stops, evaluations))
 
     def train_chunk(self, limit: int | None) -> None:
         """Trains one chunk, up to step `limit` at most."""
@@ -239,11 +246,7 @@ class SingleAgent:
         stops, end = self._planner.next_chunk(self._schedule, first, limit)
         with signals.uninterrupted():
             evaluations = self._run(stops, end)
-        # Ctrl-C would not end `block_until_ready`, and one evaluation can take many seconds.
-        ready = self._waiter.submit(self.state.dropped.low.block_until_ready)
-        while not wait([ready], signals.WAKE_SECONDS).done:
-            pass
-        ready.result()
+        self._wait()
         if first == 0:
             agent.check_dropped(self._env, self._member.config, int(self.state.dropped.low), end)
         if stops:
@@ -258,11 +261,18 @@ class SingleAgent:
             first_chunk: Where to start, among the chunks that made any evaluation.
         """
         chunks = [
-            {name: np.asarray(x)[None, : len(stops)] for name, x in evaluations.columns().items()}
+            {name: x[None, : len(stops)] for name, x in evaluations.columns().items()}
             | {"step": np.array([stops]) * self._schedule.num_envs}
             for stops, evaluations in self._evaluated[first_chunk:]
         ]
         return jax.tree.map(lambda *columns: np.hstack(columns), *chunks) if chunks else {}
+
+    def _wait(self) -> None:
+        """Ctrl-C would not end `block_until_ready`, and one evaluation can take many seconds."""
+        ready = self._waiter.submit(self.state.dropped.low.block_until_ready)
+        while not wait([ready], signals.WAKE_SECONDS).done:
+            pass
+        ready.result()
 
     def _run(self, stops: Sequence[int], end: int) -> Evaluation:
         intervals = interval_table(self._schedule, self.step, stops, end)

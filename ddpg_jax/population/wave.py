@@ -1,6 +1,7 @@
 """A wave is a batch of agents that train in the same compiled calls."""
 
 import abc
+import bisect
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -105,7 +106,7 @@ class Wave(AbstractContextManager["Wave"]):
     Attributes:
         state: The members' states, stacked and padded to the placement's `wave_size`.
         step: The vector steps that each member has taken.
-        generation: The number of evaluations so far.
+        evals_done: How many of the schedule's stops it has passed.
         remembers_divergence: Whether a member that once diverged stays marked as diverged.
     """
 
@@ -124,8 +125,11 @@ class Wave(AbstractContextManager["Wave"]):
             with population.settings():
                 self.state = snapshot.restore(self.state, start)
             self.step = start.steps // self._schedule.num_envs
+            # Not the history's length: one in an earlier format has no evaluation at step 0.
+            self.evals_done = bisect.bisect_left(self._schedule.stops, self.step)
             if start.history:
-                self._history, self.evals_done = [start.history], start.history["step"].shape[1]
+                self._history = [start.history]
+                self.evals_done += int(start.history["step"][0, -1] == start.steps)
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -139,6 +143,11 @@ class Wave(AbstractContextManager["Wave"]):
     @property
     def needs_evaluation(self) -> bool:
         return not self.is_done and self.step == self._schedule.stops[self.evals_done]
+
+    @property
+    def generation(self) -> int:
+        """The number of evaluations so far, not counting the one at step 0."""
+        return sum(map(bool, self._schedule.stops[: self.evals_done]))
 
     @property
     def is_done(self) -> bool:

@@ -29,6 +29,7 @@ from ddpg_jax.policies.video import record
 from ddpg_jax.population import snapshot
 from ddpg_jax.results import stats
 from ddpg_jax.results.tables import Tables, as_column, frame
+from ddpg_jax.runs.objective import Objective, RankBy
 from ddpg_jax.runs.plan import TRIAL
 from ddpg_jax.runs.storage import folder as run_folder
 from ddpg_jax.runs.storage import policies
@@ -48,7 +49,7 @@ class NoWinnerError(RuntimeError):
     """There is no best configuration to give."""
 
 
-def load(folder: str | os.PathLike[str], parts: object = ()) -> "Runs":
+def load(folder: str | os.PathLike[str], parts: object = (), *, rank_by: RankBy = None) -> "Runs":
     """Opens a run folder, with the members that have finished so far. Runs no code from it.
 
     Args:
@@ -56,6 +57,7 @@ def load(folder: str | os.PathLike[str], parts: object = ()) -> "Runs":
         parts: The run's custom actor, losses and so on, in a list or a dict by field. A list
             can hold those of several variants. Loading a policy needs its actor, and continuing to
             train needs all of its parts.
+        rank_by: Another ranking for a grid than the stored one, as for `sweep`.
     """
     manifest, results = run_folder.read(path := run_folder.path_of(folder))
     stored = [(field, shown(part)) for field, part in manifest.plan.parts()]
@@ -76,7 +78,8 @@ def load(folder: str | os.PathLike[str], parts: object = ()) -> "Runs":
     for field, part in custom:
         if (field, shown(part)) not in stored:
             raise unknown_name("part", shown(part), dict.fromkeys(name for _, name in stored))
-    return Runs(manifest.with_parts(custom), results, path)
+    runs = Runs(manifest.with_parts(custom), results, path)
+    return runs if rank_by is None else runs.ranked_by(rank_by)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -104,8 +107,24 @@ class Runs(Tables):
         for name in STAGES:
             if name not in stages and self.folder and (self.folder / name / MANIFEST_NAME).exists():
                 manifest, results = run_folder.read(folder := self.folder / name)
-                stages[name] = Runs(manifest.with_parts(self.plan.parts()), results, folder)
+                stage = Runs(manifest.with_parts(self.plan.parts()), results, folder)
+                stages[name] = stage._with_objective(self.plan.objective)
         return stages
+
+    def ranked_by(self, rank_by: RankBy) -> "Runs":
+        """Returns a grid's results under another ranking. The folder stays as it is."""
+        objective = Objective.of(rank_by)
+        if self.plan.search and objective != self.plan.objective:
+            raise InputError(
+                f"This search chose what to train by the {self.plan.objective}, so its results "
+                f"cannot be ranked by the {objective}. Give `sweep` that rank_by instead."
+            )
+        (runs := self._with_objective(objective)).check_curve()
+        return runs
+
+    def _with_objective(self, objective: Objective) -> "Runs":
+        plan = dataclasses.replace(self.plan, objective=objective)
+        return dataclasses.replace(self, manifest=dataclasses.replace(self.manifest, plan=plan))
 
     @property
     def total_cost(self) -> Cost:
@@ -118,7 +137,7 @@ class Runs(Tables):
         return self._finalists_first(self._ranking(self.normalized()))
 
     def summarize(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> "pd.DataFrame":
-        """Returns `summary`, with `ranges` giving the returns that count as 0 and 1, by env.
+        """Returns `summary`, with `ranges` giving the values that count as 0 and 1, by env.
 
         A search's finalists lead, in the order of their `finals_iqm` on fresh seeds.
         """
@@ -190,7 +209,7 @@ class Runs(Tables):
         plan, schedule = self.plan, self.plan.legs(self.winner, self.plan.envs[0])[-1]
         owners = plan.lineage(self.winner)
         points = [plan.point(owner, generation) for generation, owner in enumerate(owners)]
-        steps, rows = [0, *schedule.eval_steps[: len(owners) - 1]], np.arange(len(points))
+        steps, rows = list(schedule.eval_steps[: len(owners)]), np.arange(len(points))
         values = {name: as_column([point[name] for point in points], rows) for name in plan.swept}
         return frame({"step": steps, "configuration": owners, **values})
 
@@ -209,11 +228,13 @@ class Runs(Tables):
         cause = "Too few have finished"
         if np.isneginf(scores).any():
             cause = "Every member diverged or broke an evaluation episode"
+            if self.plan.objective != Objective():
+                cause += f", or has no {self.plan.objective.measure}"
         raise NoWinnerError(f"{cause}, so no configuration is best.")
 
     @property
     def best_member(self) -> int:
-        """Of the best configuration's members, the one with the highest final return."""
+        """Of the best configuration's members, the one with the best score."""
         if len(self.plan.envs) > 1:
             raise NoWinnerError("This sweep has several environments, and a best member for each.")
         members = np.flatnonzero(self.plan.config_index == self.winner)
@@ -275,8 +296,8 @@ class Runs(Tables):
                 that did not fail.
             episodes: The number of episodes for each member.
             seed: The seed of the episodes. All members play the same ones.
-            env: The environment, which is needed if `sweep` was not given it by name. Any with the
-                same shapes will do.
+            env: Where to play: by default the sweep's `eval_env`, or else its environment. It is
+                needed if `sweep` was not given that by name. Any with the same shapes will do.
             which: Each member's "last" policy, or its "best".
         """
         episodes = whole_number("episodes", episodes, 1, 10**6)
@@ -286,9 +307,9 @@ class Runs(Tables):
         members, env = np.atleast_1d(members).tolist(), env and self._resolve_envs(env)
         returns = np.zeros((len(members), episodes))
         for row, member in enumerate(members):
-            resolved, config, _ = self._member_setup(member, env)
+            resolved, variation = self._where_to_play(member, env)
             policy = self.policy(member, which)
-            returns[row] = evaluate(resolved, policy, episodes, seed, *Variation.of(config))
+            returns[row] = evaluate(resolved, policy, episodes, seed, *variation)
         by_episode = frame(dict(enumerate(returns)))
         table = self._member_table(np.array(members, int))
         table["return"] = by_episode.mean(skipna=False).to_numpy()
@@ -305,8 +326,8 @@ class Runs(Tables):
     ) -> None:
         """Writes an episode of a member, by default the best, as a `.gif` or an `.mp4`."""
         member = self.best_member if member is None else member
-        resolved, config, _ = self._member_setup(member, env)
-        record(resolved, self.policy(member, which), file, seed, *Variation.of(config))
+        resolved, variation = self._where_to_play(member, env)
+        record(resolved, self.policy(member, which), file, seed, *variation)
 
     def state(self, member: int, env: object = None) -> agent.TrainState:
         """Returns a member's final state, for `train` to continue. It needs `keep_state`."""
@@ -405,6 +426,25 @@ class Runs(Tables):
         self._row(member)
         index, name, seed = self.plan.place(int(member))
         return self.environment(name, env), self.plan.configuration(index, name), keys.root_of(seed)
+
+    def _where_to_play(self, member: int, env: object) -> tuple[envs.StaticEnv, Variation]:
+        """The environment and the parameters of a member's evaluations, or `env` in its place."""
+        config, name = self._member_config(member), self.plan.place(int(member))[1]
+        if name not in self.manifest.eval_envs:
+            return self.environment(name, env), Variation.of(config)
+        given = {} if env is None else self._resolve_envs(env)
+        how = "as `env`, or to the command as --env MODULE:ATTRIBUTE"
+        return given.get(name) or envs.resolve(self.eval_env_name(name, how)), Variation({}, {})
+
+    def eval_env_name(self, env: str, how_to_pass: str) -> str:
+        """Returns the stored name of an environment's `eval_env`, or asks the user for it."""
+        stored = self.manifest.eval_envs[env]
+        if not envs.is_registered(stored["registered_as"]):
+            raise InputError(
+                f"This run was evaluated on {stored['class']}, your own code, which a run folder "
+                f"cannot rebuild. Pass it {how_to_pass}."
+            )
+        return stored["registered_as"]
 
     def environment(self, name: str, env: object = None) -> envs.StaticEnv:
         """Returns one of the sweep's environments, from `env` or else by its stored name."""

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from ddpg_jax.agent.evaluation import score
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.fields import whole_number
 from ddpg_jax.config.parts import is_part
@@ -17,6 +16,7 @@ from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.results import stats
 from ddpg_jax.results.importance import Effect, effects
 from ddpg_jax.runs.axes import Setting
+from ddpg_jax.runs.objective import RETURN, SUCCESS, Objective
 from ddpg_jax.runs.plan import Plan, Scores
 from ddpg_jax.runs.storage.manifest import Manifest
 from ddpg_jax.runs.storage.results import Cost, Results
@@ -25,7 +25,6 @@ from ddpg_jax.runs.variants import VARIANT
 if TYPE_CHECKING:
     import pandas as pd
 
-_NOT_IN_CURVES = ("member", "leg", "step", "return", "diverged", "policy_file")
 # Stands for None, whose rows `groupby` would drop. `read_csv` takes "None" for a gap too.
 NONE = "none"
 
@@ -62,7 +61,7 @@ class Tables:
         """The leg that halving has reached, and for each configuration whether it survives."""
         plan, alive = self.plan, np.ones(self.plan.configurations, bool)
         for leg, (_, kept) in enumerate(plan.rungs):
-            scores = plan.as_grid(self._results.scores(len(plan), leg))
+            scores = plan.as_grid(self._results.scores(plan, leg))
             if np.isnan(scores[alive]).any():
                 return leg, alive
             # Those that have gone on stay in, even if an earlier version ranked them differently.
@@ -76,74 +75,112 @@ class Tables:
     def members(self) -> "pd.DataFrame":
         """A row per finished member: its seed, its settings, its `final_return` and any failure.
 
-        `optimistic_return` is the highest return of its evaluations, at `best_step`.
+        `optimistic_return` is the highest return of its evaluations, at `best_step`. There is a
+        `final_success` if the environment reports that, and a `score` if there is a `rank_by`.
         """
         member, results = np.flatnonzero(self._scored_rows >= 0), self._results
         rows, best = self._scored_rows[member], self._best_rows[member]
+        objective, scores = self.plan.objective, self.scores[self.plan.places][member]
+        optional = {}
+        if SUCCESS in results.table:
+            optional["final_success"] = results.table[SUCCESS][rows].astype(float)
+        if objective != Objective():
+            optional["score"] = np.where(np.isfinite(scores), objective.unsigned(scores), np.nan)
         return self._member_table(member).assign(
             final_return=results.returns[rows].astype(float),
+            **optional,
             diverged=results.table["diverged"][rows],
             broken_episodes=results.broken_episodes[rows],
-            failed=np.isneginf(results.scores_at(rows)),
+            failed=np.isneginf(scores),
             optimistic_return=results.returns[best].astype(float),
             best_step=results.table["step"][best],
         )
 
     @functools.cached_property
     def curves(self) -> "pd.DataFrame":
-        """A row per member and evaluation: `member`, `seed`, `step`, `return`, the metrics."""
-        table, order = self._results.table | {"return": self._results.returns}, self._curve_rows
-        names = ["step", "return", *sorted(table.keys() - set(_NOT_IN_CURVES))]
-        columns = {name: table[name][order] for name in names}
-        return frame(self._member_columns(table["member"][order]) | columns)
+        """A row per member and evaluation: its seed and settings, `step`, `return`, the metrics.
 
-    @property
-    def curve_scores(self) -> Float[np.ndarray, " rows"]:
-        """For each row of `curves`, its return, or minus infinity where the member was failing."""
-        return score(self._results.returns, self._results.table["diverged"])[self._curve_rows]
+        A swept setting that has a metric's name, as `temperature` does, is `config/NAME` here.
+        """
+        results, order = self._results, self._curve_rows
+        member, step = results.table["member"][order], results.table["step"][order]
+        curves = {name: results.curve(name)[order] for name in results.curve_names}
+        settings = {
+            f"config/{name}" if name in curves else name: column
+            for name, column in self._settings_over_time(member, step).items()
+        }
+        return frame(self._member_columns(member) | settings | {"step": step} | curves)
+
+    def curve_scores(self, objective: Objective) -> Float[np.ndarray, " rows"]:
+        """Returns a curve's signed value in each row of `curves`, or minus infinity for none."""
+        return self._results.row_scores(objective)[self._curve_rows]
+
+    def check_curve(self) -> None:
+        """Refuses a ranking by a curve that the finished members lack."""
+        self._results.check_curve(self.plan)
 
     @functools.cached_property
     def summary(self) -> "pd.DataFrame":
         """A row per configuration, best first, indexed by the number that `config` takes.
 
-        `iqm` is the interquartile mean of the final returns, in which a failed member counts as the
-        worst. `iqm_low` and `iqm_high` are its 95% confidence interval, or NaN with too few
-        `seeds`. Over several environments, the returns are first normalised by `score_ranges`.
+        `iqm` is the interquartile mean of the final returns, or of what `rank_by` names. In it, a
+        failed member counts as the worst. `iqm_low` and `iqm_high` are its 95% confidence interval,
+        or NaN with too few `seeds`. Over several environments, the values are first normalised by
+        `score_ranges`. In one, `final_return` and `final_success` are those curves' own `iqm`.
         """
         return self.summarize()
 
     def summarize(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> "pd.DataFrame":
-        """Returns `summary`, with `ranges` giving the returns that count as 0 and 1, by env."""
-        return self._summary(self.normalized(ranges))
+        """Returns `summary`, with `ranges` giving the values that count as 0 and 1, by env."""
+        if len(self.plan.envs) > 1:
+            return self._summary(self.normalized(ranges))
+        table = self._summary(self.normalized(ranges)) if ranges else self._raw_summary(0)
+        return self._with_final_values(table, 0)
 
     @functools.cached_property
     def by_env(self) -> "pd.DataFrame":
-        """A row per environment and configuration, like `summary` but in raw returns."""
+        """A row per environment and configuration, like `summary` but in raw values."""
         import pandas as pd  # Slow to import.
 
-        tables = [self._summary(self.scores[:, [env]]) for env in range(len(self.plan.envs))]
+        envs = range(len(self.plan.envs))
+        tables = [self._with_final_values(self._raw_summary(env), env) for env in envs]
         return pd.concat(tables, keys=self.plan.envs, names=["env", None]).reset_index("env")
 
     @functools.cached_property
     def score_ranges(self) -> dict[str, tuple[float, float]]:
-        """For each environment, the 5th and 95th percentiles of its members' final returns."""
+        """For each environment, the 5th and 95th percentiles of its members, worst to best."""
+        unsigned = self.plan.objective.unsigned
         ranges = map(stats.percentile_range, self.scores.swapaxes(0, 1))
-        return dict(zip(self.plan.envs, ranges, strict=True))
+        return {
+            env: (unsigned(worst), unsigned(best))
+            for env, (worst, best) in zip(self.plan.envs, ranges, strict=True)
+        }
 
     @functools.cached_property
     def scores(self) -> Scores:
-        """Each member's final return: minus infinity if it failed, NaN if it is unfinished."""
-        return self.plan.as_grid(self._results.scores_at(self._scored_rows))
+        """Each member's score, by default its final return: -inf if it failed, NaN if unfinished.
+
+        Where lower values rank first, it is their negative.
+        """
+        return self.plan.as_grid(self._results.scores(self.plan, self._scored_legs))
 
     def normalized(self, ranges: Mapping[str, tuple[float, float]] | None = None) -> Scores:
         """Returns `scores` on one scale, with equally many seeds in each begun environment."""
+        sign = self.plan.objective.sign
         for name, ends in (ranges or {}).items():
             if name not in self.plan.envs:
                 raise unknown_name("environment", name, self.plan.envs)
-            if np.shape(ends) != (2,) or not -np.inf < ends[0] < ends[1] < np.inf:
-                raise InputError(f"The range of {name} must rise, as (-200, 0) does; got {ends}.")
-        scale = list((self.score_ranges | dict(ranges)).values()) if ranges else None
-        return stats.normalized(self.scores, scale)
+            if np.shape(ends) != (2,) or not -np.inf < sign * ends[0] < sign * ends[1] < np.inf:
+                way = "rise, as (-200, 0)" if sign > 0 else "fall, as (200, 0)"
+                raise InputError(f"The range of {name} must {way} does; got {ends}.")
+        if not ranges:
+            return stats.normalized(self.scores)
+        scale = (self.score_ranges | dict(ranges)).values()
+        return stats.normalized(self.scores, [(sign * worst, sign * best) for worst, best in scale])
+
+    def as_in_summary(self, scores: Any) -> Any:
+        """Converts `normalized()` scores to the units of `summary`'s `iqm`, or back."""
+        return self.plan.objective.unsigned(scores) if len(self.plan.envs) == 1 else scores
 
     @functools.cached_property
     def ranking(self) -> Int[np.ndarray, " ranked"]:
@@ -236,10 +273,13 @@ class Tables:
         return best
 
     @functools.cached_property
-    def _scored_rows(self) -> np.ndarray:
+    def _scored_legs(self) -> int | Int[np.ndarray, " members"]:
         plan = self.plan
-        legs = self._legs[plan.config_index] if plan.rungs else plan.leg_reached(self._leg)
-        return self._results.last_rows(len(plan), legs)
+        return self._legs[plan.config_index] if plan.rungs else plan.leg_reached(self._leg)
+
+    @functools.cached_property
+    def _scored_rows(self) -> np.ndarray:
+        return self._results.last_rows(len(self.plan), self._scored_legs)
 
     def _ranking(self, scores: Scores) -> Int[np.ndarray, " ranked"]:
         """Under halving the last rung leads, but for configurations that failed outright."""
@@ -262,6 +302,34 @@ class Tables:
             "failure_rate": np.isneginf(scores).sum((1, 2)) / known.sum((1, 2)),
         }
         return frame(columns).set_axis(ranking)
+
+    def _raw_summary(self, env: int) -> "pd.DataFrame":
+        """Summarises one environment in the units of the ranked curve."""
+        table, objective = self._summary(self.scores[:, [env]]), self.plan.objective
+        if not objective.minimize:
+            return table
+        iqm, high, low = objective.unsigned(table[["iqm", "iqm_low", "iqm_high"]].to_numpy().T)
+        return table.assign(iqm=iqm, iqm_low=low, iqm_high=high)
+
+    def _with_final_values(self, table: "pd.DataFrame", env: int) -> "pd.DataFrame":
+        """Adds the final return and any success rate, unless `iqm` already is that."""
+        for curve in (RETURN, SUCCESS):
+            if (final := Objective(curve)) != self.plan.objective:
+                scores = self.plan.as_grid(self._results.scores_at(self._scored_rows, final))
+                if np.isfinite(scores := scores[table.index.to_numpy(), env]).any():
+                    table[f"final_{curve}"] = stats.interquartile_mean(scores)
+        return table
+
+    def _settings_over_time(self, member: np.ndarray, step: np.ndarray) -> dict[str, Any]:
+        """Returns the swept settings in force before each evaluation, given in order of member."""
+        plan, configurations = self.plan, self.plan.config_index[member]
+        if not (plan.copies or plan.is_scheduled(0)):
+            return {name: as_column(*plan.column(name, configurations)) for name in plan.swept}
+        first = np.searchsorted(member, member)
+        generations = np.maximum(np.arange(len(member)) - first - (step[first] == 0), 0)
+        pairs, rows = np.unique([configurations, generations], axis=1, return_inverse=True)
+        points = [plan.point(index, generation) for index, generation in pairs.T.tolist()]
+        return {name: as_column([x[name] for x in points], rows.ravel()) for name in plan.swept}
 
     def _member_columns(self, member: np.ndarray) -> dict[str, Any]:
         configuration, env, seed = self.plan.places

@@ -41,6 +41,7 @@ class Origin:
 
     Attributes:
         env: The environment, or its name.
+        eval_env: Likewise any separate environment for evaluation.
         settings: The configuration's fields that are not traced.
         steps: The environment steps taken by each evaluation.
         sealed: Whether the run was continued, stopped, or given `init` or `data`, so that its
@@ -49,6 +50,7 @@ class Origin:
     """
 
     env: str | envs.StaticEnv
+    eval_env: str | envs.StaticEnv | None
     settings: tuple[tuple[str, Any], ...]
     steps: tuple[int, ...]
     sealed: bool
@@ -151,7 +153,12 @@ class Result(struct.PyTreeNode):
         layouts = {"0": layout_of(placed)} if origin.tiling else {}
         parts = {"0": custom_parts.record(env, prepared)} if config.own_parts() else {}
         manifest = Manifest(plan, described, keep_state, layouts, sealed=origin.sealed, parts=parts)
-        manifest = dataclasses.replace(manifest, keep_critic=keep_critic)
+        evaluations = {}
+        if origin.eval_env is not None:
+            played = envs.resolve(origin.eval_env)
+            observed = observe(played, Variation({}, {}))
+            evaluations[name] = describe(origin.eval_env, played, observed)
+        manifest = dataclasses.replace(manifest, keep_critic=keep_critic, eval_envs=evaluations)
         return manifest.with_machine(Machines(placed.devices, math.inf).name)
 
     @property

@@ -105,6 +105,7 @@ def grown(stored: Plan, asked: Plan) -> Plan:
         space=dict(zip(stored.space, space, strict=True)),
         seeds=seeds,
         search=asked.search or stored.search,
+        objective=asked.objective,
         asked=asked.asked or stored.asked,
         overrides={k: x for k, x in stored.overrides.items() if k != UNNAMED} | asked.overrides,
     )

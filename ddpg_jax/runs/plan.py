@@ -29,6 +29,7 @@ from ddpg_jax.runs.axes import (
     seed_list,
     setting,
 )
+from ddpg_jax.runs.objective import Objective
 from ddpg_jax.runs.search_spec import Search
 from ddpg_jax.runs.variants import UNNAMED, VARIANT, ByCell, Settings
 
@@ -40,7 +41,8 @@ SCHEDULE = "schedule"
 
 # A value for each range of a search, by name.
 type Trial = dict[str, Setting]
-# A score for each member: minus infinity if it failed, and NaN if it has not finished.
+# A score for each member, of which higher is better: minus infinity if it failed, and NaN
+# if it has not finished.
 type Scores = Float[np.ndarray, "configs envs seeds"]
 
 
@@ -80,13 +82,13 @@ class Plan:
         earlier_shapes: The grid's shape before each time it grew. Members keep their numbers.
         earlier_steps: What `steps` was before each time it was raised.
         search: How the ranges are searched, or None for a plain grid.
-        rungs: For each rung of halving, the evaluations so far and the configurations that
-            continue.
+        rungs: For each rung of halving, the intervals so far and the configurations that continue.
         asked: The trials that an optimiser proposed, in order, as indices on the axis `TRIAL`.
         copies: What population-based training did, once it has finished.
         overrides: For each cell, the settings that replace those in `config`. It is empty if the
             sweep has neither variants nor settings by environment.
         earlier_cell_steps: In a sweep with `overrides`, each cell's own `earlier_steps`.
+        objective: What members are ranked by.
     """
 
     envs: Sequence[str]
@@ -102,6 +104,7 @@ class Plan:
     copies: Sequence[Copy] = ()
     overrides: ByCell[Settings] = dataclasses.field(default_factory=dict)
     earlier_cell_steps: ByCell[Sequence[int]] = dataclasses.field(default_factory=dict)
+    objective: Objective = dataclasses.field(default_factory=Objective)
 
     @classmethod
     def of(
@@ -156,6 +159,7 @@ class Plan:
             config=as_plain(Config().settings()) | plan.config,
             search=Search.from_json(stored["search"]) if plan.search else None,
             copies=tuple(Copy(*fields) for fields in plan.copies),
+            objective=Objective.of(stored.get("objective")),
         )
         if not 0 < len(plan) <= MOST_MEMBERS:
             raise ValueError(f"it lists {len(plan):,} members")
@@ -169,7 +173,8 @@ class Plan:
         """Returns the plan as JSON values, with only the name of each custom part."""
         plan = self._mapped(lambda _, x: {_PART: parts.name_of(x)} if parts.is_part(x) else x)
         stored = {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
-        return stored | {"search": self.search and self.search.as_json()}
+        search = self.search and self.search.as_json()
+        return stored | {"search": search, "objective": dataclasses.asdict(self.objective)}
 
     def with_trials(self, trials: Sequence[Trial]) -> Self:
         """Returns the plan with each of these trials in every cell of the grid."""
@@ -334,7 +339,7 @@ class Plan:
     def lineage(self, index: int) -> list[int]:
         """Returns, for each interval, the configuration that trained this one's final state."""
         owners = [index]
-        for generation in range(len(Schedule.of(self.configuration(index)).stops) - 1, 0, -1):
+        for generation in range(len(Schedule.of(self.configuration(index)).ends) - 1, 0, -1):
             sources = {copy.generation: copy.source for copy in self._copies_to.get(owners[-1], ())}
             owners.append(sources.get(generation, owners[-1]))
         return owners[::-1]
@@ -379,7 +384,7 @@ class Plan:
             schedules.append(
                 last.lengthened(config.replace(steps=after)) if after > before else last
             )
-        to_rungs = [dataclasses.replace(whole, stops=whole.stops[:end]) for end, _ in self.rungs]
+        to_rungs = [whole.shortened(end) for end, _ in self.rungs]
         return to_rungs + schedules
 
     @functools.cached_property

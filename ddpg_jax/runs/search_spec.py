@@ -146,6 +146,8 @@ class Search:
             cause = f"{next(iter(ranges))} has a range, so " if ranges and options is None else ""
             raise InputError(f"{cause}search must be a dict such as {example}; got {options!r}.")
         keys = [field.name for field in dataclasses.fields(cls) if field.name != "ranges"]
+        if "rank_by" in options:
+            raise InputError("rank_by belongs beside search, and not inside it.")
         for key in options.keys() - set(keys):
             raise unknown_name("key of search", key, keys)
         method = _method(options.get("method", "sobol" if ranges else "grid"))

@@ -174,12 +174,12 @@ class Engine:
         """Reports any steps lost to damaged checkpoints, and the evaluations restored."""
         lost = job.steps_done - wave.step * job.group.schedule.num_envs
         self._emit(events.Advanced(-lost * len(job.members), 0))
-        if wave.evals_done:
-            self._emit(events.Evaluated(job.members, wave.history(), is_new=False))
+        if history := wave.history():
+            self._emit(events.Evaluated(job.members, history, is_new=False))
 
     def _train(self, job: Job, wave: Wave) -> None:
         clock = SaveClock(self._work.checkpoint_seconds, wave.step)
-        plan, stops, assigned = self._work.plan, job.group.schedule.stops, None
+        plan, ends, assigned = self._work.plan, job.group.schedule.ends, None
         indices = plan.config_index[job.members]
         while not wave.is_done:
             stopping = self._listener.stopping
@@ -188,11 +188,11 @@ class Engine:
                     self._save(job, wave)
             if stopping:
                 return
-            if plan.is_scheduled(indices[0]) and assigned != wave.evals_done:
-                points = (plan.point(index, wave.evals_done) for index in indices)
+            if plan.is_scheduled(indices[0]) and assigned != wave.generation:
+                points = (plan.point(index, wave.generation) for index in indices)
                 wave.reassign(list(map(job.group.member, job.members, points)))
-                assigned = wave.evals_done
-            self._train_chunk(job, wave, None if assigned is None else stops[assigned])
+                assigned = wave.generation
+            self._train_chunk(job, wave, None if assigned is None else ends[assigned])
 
     def _train_chunk(self, job: Job, wave: Wave, limit: int | None) -> None:
         schedule, count, before = job.group.schedule, len(job.members), wave.step

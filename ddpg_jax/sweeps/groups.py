@@ -12,7 +12,7 @@ import numpy as np
 from jax.stages import Lowered
 from jaxtyping import Int
 
-from ddpg_jax.agent import agent, custom_parts
+from ddpg_jax.agent import agent, custom_parts, eval_env
 from ddpg_jax.agent.evaluation import evaluate
 from ddpg_jax.agent.prior import Prior
 from ddpg_jax.agent.schedule import Schedule
@@ -31,6 +31,7 @@ from ddpg_jax.population.host_wave import HostPopulation
 from ddpg_jax.population.machines import Footprint, Machines
 from ddpg_jax.population.placement import Layout, Placement, placed_as, should_tune
 from ddpg_jax.population.wave import Member, Population
+from ddpg_jax.runs.objective import RETURN
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.variants import VARIANT
 from ddpg_jax.sweeps.priors import Priors
@@ -135,11 +136,15 @@ class Group:
         return Footprint.of(self.example.config, self.schedule, self._shapes)
 
     def check(self) -> None:
-        """Traces a new member and any custom metrics, which checks those and the fit of `init`."""
-        shapes = self._shapes
-        if self.example.config.metrics is not None:
+        """Traces a new member, which checks the fit of `init`, custom metrics and `rank_by`."""
+        shapes, config, objective = self._shapes, self.example.config, self.plan.objective
+        # A simulator's info has its names only once it has played.
+        checks_curve = objective.curve != RETURN and not is_hosted(self.env)
+        if config.metrics is not None or checks_curve:
             inputs = *self.example, shapes, self.schedule.span(0, 0), self.prior.data
-            _evaluate.eval_shape(self.env, *inputs)
+            metrics = _evaluate.eval_shape(self.env, *inputs).metrics
+            if checks_curve and objective.curve not in metrics:
+                raise objective.missing_from([RETURN, *metrics])
 
     def program(self, placement: Placement) -> Hashable:
         """Returns a key that is equal for groups that share a compiled program."""
@@ -183,6 +188,7 @@ def grouped(plan: Plan, envs: Mapping[str, StaticEnv], priors: Priors | None = N
         variation = Variation.of(config)
         if (key := (env, identity(variation))) not in checked:
             checked[key] = Task.checked(envs[env], variation).variation
+            eval_env.check_specs(envs[env], checked[key])
         with_static = functools.partial(agent.with_variation, config, checked[key])
         static, prepared = frozenset[str](), with_static()
         # A static value may lead the code to need another, so each structure is asked in turn.

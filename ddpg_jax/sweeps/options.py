@@ -28,7 +28,8 @@ class Options:
 
     Attributes:
         env_sources: Each environment as the user gave it.
-        envs: Each environment, resolved.
+        eval_sources: Likewise each `eval_env`, by the name of the environment that has one.
+        envs: Each environment, resolved, with any `eval_env` as its `evaluation`.
         resources: What each process had free as the sweep began.
         priors: `init` and `data`.
         feeds: One for each experiment tracker.
@@ -38,6 +39,7 @@ class Options:
     envs: Mapping[str, StaticEnv]
     processes: ProcessGroup
     quiet: bool
+    eval_sources: Mapping[str, object] = dataclasses.field(default_factory=dict)
     resources: Sequence[Resources] = ()
     callback: Callback | None = None
     priors: Priors = dataclasses.field(default_factory=Priors)
@@ -50,6 +52,7 @@ class Options:
     profile: Path | None = None
     # A search sets a plan many times, and its environments need running only once.
     _observed: dict[str, Record] = dataclasses.field(default_factory=dict)
+    _observed_eval: dict[str, Record] = dataclasses.field(default_factory=dict)
 
     def machines(self) -> Machines:
         """Returns the hardware to plan for, with this process's memory measured anew."""
@@ -62,7 +65,7 @@ class Options:
         manifest = manifest.with_priors(folder, self.priors.digests)
         # Running the user's code takes a compile, which only a folder is worth.
         is_recorded = folder is not None and (not self.dry_run or bool(manifest.environments))
-        described = {}
+        described, eval_envs = {}, {}
         for name in manifest.plan.envs:
             env = self.envs[name]
             if is_recorded and name not in self._observed:
@@ -70,8 +73,14 @@ class Options:
                 variation = Variation.of(first.example.config)
                 stored = manifest.environments.get(name)
                 self._observed[name] = observe(env, variation, stored)
+                if env.evaluation:
+                    stored = manifest.eval_envs.get(name)
+                    self._observed_eval[name] = observe(env.evaluation, Variation({}, {}), stored)
             described[name] = describe(self.env_sources[name], env, self._observed.get(name))
-        manifest = manifest.with_environments(folder, described)
+            if env.evaluation:
+                observed = self._observed_eval.get(name)
+                eval_envs[name] = describe(self.eval_sources[name], env.evaluation, observed)
+        manifest = manifest.with_environments(folder, described, eval_envs)
         for group in groups:
             if is_recorded and group.example.config.own_parts():
                 group.footprint.check_fits(free_bytes(available_devices()[:1]))

@@ -21,8 +21,8 @@ class Priors:
     """Makes each group's `Prior`. `init` and `data` may each be a dict by environment."""
 
     def __init__(self, envs: Sequence[str] = (), init: object = None, data: object = None) -> None:
-        self._pretrained = _by_env("init", init, envs, pretrained_of)
-        self._logs = _by_env("data", data, envs, logged_data.read)
+        self._pretrained = by_env("init", init, envs, pretrained_of)
+        self._logs = by_env("data", data, envs, logged_data.read)
         self._packed: dict[Hashable, Replay] = {}
         self._checked: set[Hashable] = set()
 
@@ -46,18 +46,19 @@ class Priors:
     def digests(self) -> dict[str, dict[str, str]]:
         """For `init` and for `data`, a hash of what each environment has."""
         given: dict[str, Mapping[str, PyTree]] = {"init": self._pretrained, "data": self._logs}
-        distinct = {id(tree): tree for by_env in given.values() for tree in by_env.values()}
+        distinct = {id(tree): tree for trees in given.values() for tree in trees.values()}
         digests = {key: _digest(tree) for key, tree in distinct.items()}
         return {
-            name: {env: digests[id(tree)] for env, tree in by_env.items()}
-            for name, by_env in given.items()
-            if by_env
+            name: {env: digests[id(tree)] for env, tree in trees.items()}
+            for name, trees in given.items()
+            if trees
         }
 
 
-def _by_env[T](
+def by_env[T](
     name: str, given: object, envs: Sequence[str], read: Callable[[object], T]
 ) -> dict[str, T]:
+    """Reads an argument that is one value for all environments, or a dict by environment."""
     if not isinstance(given, Mapping):
         return {} if given is None else dict.fromkeys(envs, read(given))
     for unknown in given.keys() - set(envs):

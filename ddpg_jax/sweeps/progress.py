@@ -110,7 +110,7 @@ class Progress:
 
         They are ranked by finished members once there are any, and until then by latest scores.
         """
-        plan, lines = self._plan, []
+        plan, objective, lines = self._plan, self._plan.objective, []
         latest = plan.as_grid(self._scores)
         final = plan.as_grid(np.where(self._finished, self._scores, np.nan))
         for env, name in enumerate(plan.envs):
@@ -121,6 +121,6 @@ class Progress:
                     seeds = f"{(~np.isnan(scores[index])).sum():,}/{len(plan.seeds):,} seeds"
                     if failed := np.isneginf(scores[index]).sum():
                         seeds += f", {failed:,} failed"
-                    label = plan.label(index, name)
-                    lines.append(f"return {means[index]:.5g} ({seeds}) {label}".rstrip())
+                    label, value = plan.label(index, name), objective.unsigned(means[index])
+                    lines.append(f"{objective.curve} {value:.5g} ({seeds}) {label}".rstrip())
         return lines

@@ -1,5 +1,7 @@
 """The leader's side of training: progress, callbacks, trackers and commits, for every process."""
 
+import dataclasses
+import difflib
 import threading
 import time
 from collections.abc import Sequence
@@ -8,13 +10,13 @@ from typing import Any
 
 import jax
 
-from ddpg_jax.agent.evaluation import Callback, score
+from ddpg_jax.agent.evaluation import Callback
 from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.backends.types import PyTree
 from ddpg_jax.population.snapshot import History
 from ddpg_jax.population.wave import history_rows
 from ddpg_jax.runs.storage.checkpoints import Checkpoint, Saver
-from ddpg_jax.runs.storage.results import Cost, rows_of
+from ddpg_jax.runs.storage.results import Cost, latest_scores, rows_of
 from ddpg_jax.runs.storage.writer import Writer
 from ddpg_jax.sweeps import events
 from ddpg_jax.sweeps.cluster.messaging import ProcessGroup, decode_error
@@ -26,6 +28,8 @@ from ddpg_jax.sweeps.work import Work
 # Finished members wait for others to share a commit: briefly at first, and never longer than this.
 _LONGEST_WAIT = 15.0
 _MOST_PENDING_BYTES = 2**25
+# The similarity, by difflib's measure, from which a name is taken for a misspelling of another.
+_MISSPELT = 0.8
 
 
 class Recorder(events.Listener):
@@ -51,6 +55,7 @@ class Recorder(events.Listener):
         self._callback, self._callback_lock, self._curves = callback, threading.Lock(), curves
         self._groups = {member: job.group for job in work.jobs for member in job.members}
         self._cost_before, self._lock = writer.results.cost, threading.Lock()
+        self._has_looked = work.plan.objective.curve in writer.results.table
         self._updates = self._active = self._finished = 0
         self._compile_seconds = self._train_seconds = self._active_since = 0.0
 
@@ -77,6 +82,7 @@ class Recorder(events.Listener):
                     self._updates += updates
                 self._progress.add_steps(steps, updates)
             case events.Evaluated(members, columns, is_new):
+                self._look_for_curve(columns)
                 self._curves.put(members, columns, is_whole=False)
                 if is_new:
                     self._announce(members, columns)
@@ -126,8 +132,24 @@ class Recorder(events.Listener):
         if not self._work.lockstep:
             self._writer.prune(checkpoint.members)
 
+    def _look_for_curve(self, columns: History) -> None:
+        """Stops at the first evaluation if `rank_by` misspells a name in a simulator's info.
+
+        A name that is like no other may yet be reported, so it is refused only once it is needed.
+        """
+        objective, has_looked = self._work.plan.objective, self._has_looked
+        self._has_looked = True
+        if has_looked or objective.curve in columns:
+            return
+        known = sorted(columns.keys() - {"step", "diverged"})
+        if difflib.get_close_matches(objective.curve, known, cutoff=_MISSPELT):
+            self.fail(objective.missing_from(known))
+        else:
+            self._progress.say(f"There is no curve {objective.curve!r} so far, only {known}.")
+
     def _announce(self, members: Sequence[int], columns: History) -> None:
-        self._progress.set_scores(members, score(columns["return"], columns["diverged"])[:, -1])
+        latest = dataclasses.replace(self._work.plan.objective, area=False)
+        self._progress.set_scores(members, latest_scores(columns, latest))
         if self._callback is not None:
             with self._callback_lock:
                 for row, member in enumerate(members):
@@ -146,6 +168,7 @@ class Recorder(events.Listener):
         with self._lock:
             self._finished += len(members)
         self._curves.put(members, history, is_whole=True)
+        self._progress.set_scores(members, latest_scores(history, self._work.plan.objective))
         self._progress.add_members(members)
 
     def _count_busy(self, change: int) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ddpg_jax import envs
+from ddpg_jax.agent import eval_env as eval_envs
 from ddpg_jax.agent.evaluation import Callback
 from ddpg_jax.backends.devices import Device, using_device
 from ddpg_jax.config.config import Config
@@ -21,6 +22,7 @@ from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.results import report
 from ddpg_jax.results.runs import Runs, load
 from ddpg_jax.runs import axes
+from ddpg_jax.runs.objective import Objective, RankBy
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.search_spec import Range, Search
 from ddpg_jax.runs.storage import folder as run_folder
@@ -30,7 +32,7 @@ from ddpg_jax.runs.variants import VARIANT
 from ddpg_jax.sweeps import multiprocess, tracking
 from ddpg_jax.sweeps.cluster.connection import process_group
 from ddpg_jax.sweeps.options import CHECKPOINT_SECONDS, Options
-from ddpg_jax.sweeps.priors import Priors
+from ddpg_jax.sweeps.priors import Priors, by_env
 from ddpg_jax.sweeps.search import pbt, stages
 from ddpg_jax.sweeps.search.method import Method
 from ddpg_jax.sweeps.sweeper import Sweeper
@@ -45,6 +47,8 @@ def sweep(
     *,
     per_env: Mapping[str, Mapping[str, Any]] | None = None,
     search: Mapping[str, Any] | None = None,
+    rank_by: RankBy = None,
+    eval_env: object = None,
     init: object = None,
     data: object = None,
     callback: Callback | None = None,
@@ -76,6 +80,9 @@ def sweep(
         per_env: Changes to `config` by environment, such as `{"Pendulum-v1": {"steps": 10_000}}`.
         search: How to search, such as `{"method": "sobol", "trials": 64}`. The best few are then
             trained again on fresh seeds.
+        rank_by: The curve whose last value ranks members, such as "success", or a dict such as
+            `{"curve": "episode_length", "area": True, "minimize": True}`. By default the return.
+        eval_env: Where to evaluate, as for `train`, or a dict of those by environment.
         init: What every member starts from, as for `train`, or a dict of those by environment.
         data: Logged transitions, as for `train`, or a dict of those by environment. The members
             that have a `data_share` or are offline share one copy.
@@ -101,11 +108,14 @@ def sweep(
         _check_positive("checkpoint_seconds", checkpoint_seconds)
         _check_positive("memory_gb", memory_gb := math.inf if memory_gb is None else memory_gb)
         env_sources, plan, method = _parse_arguments(env, config, space, seeds, search, per_env)
+        plan = dataclasses.replace(plan, objective=Objective.of(rank_by))
+        eval_sources = by_env("eval_env", eval_env, plan.envs, lambda source: source)
         folder = None if out is None else run_folder.path_of(out)
         options = Options(
             env_sources=env_sources,
+            eval_sources=eval_sources,
             feeds=_feeds(tensorboard, wandb, folder),
-            envs={name: envs.resolve(source) for name, source in env_sources.items()},
+            envs={k: eval_envs.resolve(x, eval_sources.get(k)) for k, x in env_sources.items()},
             processes=processes,
             callback=callback,
             priors=Priors(plan.envs, init, data),
@@ -126,6 +136,7 @@ def replay(
     out: str | os.PathLike[str] | None = None,
     *,
     env: object = None,
+    eval_env: object = None,
     init: object = None,
     data: object = None,
     quiet: bool = False,
@@ -137,6 +148,7 @@ def replay(
         seeds: A count, for seeds that the sweep has not used, or a list.
         out: A new run folder.
         env: The environment, which is needed if `sweep` was not given it by name.
+        eval_env: Likewise its `eval_env`, if it had one.
         init: The sweep's `init`, if it had one.
         data: The sweep's `data`, if the winner uses it.
         quiet: Show no progress.
@@ -148,11 +160,19 @@ def replay(
         resolved = {name: runs.environment(name, env) for name in runs.plan.envs}
         names = {name: runs.manifest.environments[name]["registered_as"] for name in resolved}
         env_sources = names if env is None else resolved
+        eval_sources = by_env("eval_env", eval_env, runs.plan.envs, lambda source: source)
+        for name in runs.manifest.eval_envs.keys() - eval_sources.keys():
+            eval_sources[name] = runs.eval_env_name(name, "as `eval_env`")
         priors = Priors(runs.plan.envs, init, data)
         if differences := runs.manifest.differences_in_priors(priors.digests):
             raise InputError(f"This would not repeat the sweep: {'; '.join(differences)}.")
         options = Options(
-            env_sources=env_sources, envs=resolved, processes=processes, priors=priors, quiet=quiet
+            env_sources=env_sources,
+            eval_sources=eval_sources,
+            envs={k: eval_envs.resolve(x, eval_sources.get(k)) for k, x in resolved.items()},
+            processes=processes,
+            priors=priors,
+            quiet=quiet,
         )
         folder = None if out is None else run_folder.path_of(out)
         return _run(options, folder, stages.plan_for(runs, [runs.winner], listed), None)

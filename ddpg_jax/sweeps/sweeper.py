@@ -15,10 +15,12 @@ from ddpg_jax.agent.evaluation import Callback
 from ddpg_jax.agent.prior import unused_data_error
 from ddpg_jax.algorithm.policy import Trained
 from ddpg_jax.backends.kernels.shapes import Tiling
+from ddpg_jax.errors import InputError
 from ddpg_jax.population import kernel_choice
 from ddpg_jax.population.placement import Placement
 from ddpg_jax.results.runs import Runs
 from ddpg_jax.runs import growth
+from ddpg_jax.runs.objective import MissingCurveError
 from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage import folder as run_folder
 from ddpg_jax.runs.storage.checkpoints import Checkpoints
@@ -96,6 +98,7 @@ class Sweeper:
         manifest = options.with_code_recorded(manifest, self._groups, self.folder)
         self.stored, self._results = stored, results
         self.runs = Runs(manifest, results, self.folder, self._policies)
+        self.runs.check_curve()
         if withdrawal and self.folder:
             self._withdraw(withdrawal, self.folder)
 
@@ -132,6 +135,18 @@ class Sweeper:
 
     def train(self, work: Work, engine: Callable[[Work, Listener], Engine] = Engine) -> bool:
         """Does the work. Returns whether all of it was done, which a callback can prevent."""
+        try:
+            self._train(work, engine)
+            self._results.check_curve(work.plan)
+        except MissingCurveError as error:
+            self.record(lacks_curve=True)
+            if not self.folder:
+                raise
+            kept = f"{self.folder} keeps its work, and can go on with another rank_by."
+            raise InputError(f"{error} {kept}") from None
+        return not np.isnan(self._scores(work.plan, work.leg)[work.members]).any()
+
+    def _train(self, work: Work, engine: Callable[[Work, Listener], Engine]) -> None:
         plan, options = work.plan, self.options
         progress = Progress(work, self._scores(plan, work.leg), options.quiet)
         writer = self._begin(work, progress)
@@ -151,7 +166,6 @@ class Sweeper:
             self._has_trained, self._results = True, writer.results
             self._policies |= writer.policies
             self.runs = dataclasses.replace(self.runs, _results=self._results)
-        return not np.isnan(self._scores(plan, work.leg)[work.members]).any()
 
     def record(self, **changes: Any) -> None:
         """Changes fields of the manifest, and writes it to the folder."""
@@ -167,7 +181,7 @@ class Sweeper:
 
     def _scores(self, plan: Plan, leg: int) -> Float[np.ndarray, " members"]:
         """Returns each member's score at the end of `leg`, or NaN if it has not got there."""
-        return self._results.scores_at(self._results.last_rows(len(plan), plan.leg_reached(leg)))
+        return self._results.scores(plan, plan.leg_reached(leg))
 
     def _withdraw(self, withdrawal: Withdrawal, folder: Path) -> None:
         say = Messages(quiet=False).say  # Even a quiet sweep must say where work has moved to.
@@ -209,7 +223,8 @@ class Sweeper:
             progress.say("The versions, devices or memory have changed, so rounding may differ.")
         if self.folder and not self.stored:  # Only now, so that a refused sweep leaves nothing.
             self._stack.enter_context(run_folder.claimed(self.folder))
-        self.record(**{"layouts": work.layouts, "machines": machines} if work.jobs else {})
+        placed = {"layouts": work.layouts, "machines": machines} if work.jobs else {}
+        self.record(lacks_curve=False, **placed)
         if checkpoints:
             while checkpoints.damage:
                 progress.say(f"{checkpoints.damage.pop()} Going on without that checkpoint.")

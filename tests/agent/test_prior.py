@@ -285,7 +285,7 @@ def test_an_offline_run_learns_from_the_log_alone_and_goes_on_exactly(env):
 def test_a_sweep_resumes_only_with_the_same_init_and_data(first, tmp_path):
     log, space = first.transitions, {"data_share": [0.5, 1]}
     given = {"init": first, "data": log}
-    sweep(ENV, TINY, space, 2, tmp_path, callback=lambda _: True, **given)
+    sweep(ENV, TINY, space, 2, tmp_path, callback=lambda row: row["step"] > 0, **given)
     before = contents(tmp_path)
     for changes, message in [
         ({"init": None}, "it began with init"),

@@ -87,7 +87,7 @@ def test_every_part_takes_effect_and_extra_numbers_share_one_compile(folder, cou
     for member, goal in enumerate([0.1, 0.6]):
         assert runs.policy(member)([0.2, 0]) == pytest.approx(goal, abs=0.02)
     assert runs.curves.coin.nunique() == 2
-    assert (runs.curves.rate == np.float32(0.2)).all()
+    assert (runs.curves.query("step > 0").rate == np.float32(0.2)).all()
 
     state = dj.load(folder, list(PARTS.values())).state(1, ENV)
     assert state.agent.noise["flips"] == 100
@@ -129,7 +129,7 @@ def test_parts_are_an_axis_and_metrics_change_nothing_that_is_learned(tmp_path):
     sweep(ENV, TINY, {"metrics": [None, coin]}, out=tmp_path)
     runs = dj.load(tmp_path)
     assert runs.members.metrics[1] == "coin"
-    assert runs.curves.coin.isna().tolist() == [True, True, False, False]
+    assert runs.curves.coin.isna().tolist() == [True, True, True, True, False, False]
     assert_same_bits(runs.policy(0), runs.policy(1))
 
 
@@ -142,13 +142,13 @@ def test_parts_see_the_real_run_and_a_sweep_sees_what_they_now_compute(tmp_path)
         metrics=lambda c, _, b: {"done": factor[0] * b.importance.mean() * b.steps / c.steps},
     )
     first = sweep(ENV, config, out=tmp_path)
-    assert first.curves.done.tolist() == [0.5, 1]
+    assert first.curves.done[1:].tolist() == [0.5, 1]
     assert sweep(ENV, config, seeds=2, out=tmp_path).remaining == 0  # Both parts are "<lambda>".
     with pytest.raises(dj.InputError, match="one name"):
         dj.load(tmp_path, [config.optimizer, config.metrics])
     assert dj.load(tmp_path, config.own_parts()).best == config
     factor[0] = 2.0
-    assert sweep(ENV, config).curves.done.tolist() == [1, 2]
+    assert sweep(ENV, config).curves.done[1:].tolist() == [1, 2]
 
 
 def test_an_optimiser_that_keeps_its_rate_in_its_state_follows_the_configuration():
@@ -209,6 +209,7 @@ def test_a_part_has_the_same_name_in_every_process():
         ({"actor_loss": towards_goal, "extra": {"gaol": 0}}, "config.extra 'goal'. Did you mean"),
         ({"noise": collections.namedtuple("Noise", "init step")(1, 2)}, "A tuple will not do"),
         ({"metrics": lambda *_: {"step": 1}}, "cannot use the name 'step'"),
+        ({"metrics": lambda *_: {"variant": 1}}, "cannot use the name 'variant'"),
         ({"metrics": lambda *args: {"r": args[2].reward}}, "'r' must be one number"),
     ],
 )
@@ -222,7 +223,7 @@ def test_a_part_that_does_not_fit_is_named_before_any_compile(changes, message, 
 def test_a_callback_sees_each_evaluation_and_can_end_a_run(tmp_path):
     rows, config = [], TINY.replace(evals=4)
     result = dj.train(ENV, config, 0, callback=lambda row: rows.append(row) or row["step"] == 200)
-    assert result.steps.tolist() == [row["step"] for row in rows] == [100, 200]
+    assert result.steps.tolist() == [row["step"] for row in rows] == [0, 100, 200]
     assert result.returns.tolist() == [row["return"] for row in rows]
     assert (result.state.steps, len(stored(result)["obs"])) == (200, 200)
     assert_close(result.policy, dj.train(ENV, TINY.replace(steps=200), 0).policy)
@@ -235,7 +236,7 @@ def test_a_callback_sees_each_evaluation_and_can_end_a_run(tmp_path):
 
 def test_a_callback_can_stop_a_sweep_which_then_resumes(tmp_path):
     rows = []
-    stopped = sweep(ENV, TINY, seeds=9, out=tmp_path, callback=lambda row: True)
+    stopped = sweep(ENV, TINY, seeds=9, out=tmp_path, callback=lambda row: row["step"] > 0)
     assert stopped.remaining > 5
     assert sweep(ENV, TINY, seeds=9, out=tmp_path).remaining == 0
     runs = sweep(ENV, TINY, seeds=9, callback=rows.append)

@@ -97,6 +97,7 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
     assert not re.search(r"f32\[(3000,7|3008)\]\S* copy\(", program.as_text())
 
     first = population.wave(members)
+    first.train_chunk()  # The evaluation at step 0.
     first.advance(877)
     paused = first.snapshot()
     assert max(abs(block[..., 2]).max() for block in paused.replay) <= 1
@@ -106,7 +107,7 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
             wave.train_chunk()
     assert_same_bits(*((wave.history(), wave.trained().policy) for wave in (first, second)))
     history = first.history()
-    assert all(np.isfinite(column).all() for name, column in history.items() if name != "return")
+    assert all(np.isfinite(x[:, 1:]).all() for name, x in history.items() if name != "return")
     assert not history["diverged"].any()
     assert history["dropped"][0, -1] > 0
 

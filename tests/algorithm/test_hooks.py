@@ -54,7 +54,7 @@ HOOKED = TINY.replace(
 @pytest.mark.parametrize("env", [ENV, *slow(Walk)], ids=["compiled", "host"])
 def test_hooks_see_each_update_and_a_losss_scalars_are_averaged_between_evaluations(env):
     result = dj.train(env, HOOKED, 0)
-    state, curves = result.state.agent.learner, result.metrics
+    state, curves = result.state.agent.learner, {k: x[1:] for k, x in result.metrics.items()}
     assert (state.extra["updates"], state.extra["last"]) == (90, 99)
     assert_same_bits(state.critic.target, state.critic.weights)
     assert curves["updates"].tolist() == [40, 90]
@@ -68,10 +68,10 @@ def test_hooks_see_each_update_and_a_losss_scalars_are_averaged_between_evaluati
 @pytest.mark.slow
 def test_a_sweep_with_hooks_resumes_exactly_and_an_edited_hook_is_refused(tmp_path):
     config = HOOKED.replace(steps=4000, evals=5, warmup_steps=1000)
-    sweep(ENV, config, seeds=3, out=tmp_path, callback=lambda _: True)
+    sweep(ENV, config, seeds=3, out=tmp_path, callback=lambda row: row["step"] > 0)
     resumed = sweep(ENV, config, seeds=3, out=tmp_path)
     assert_same_runs(resumed, sweep(ENV, config, seeds=3))
-    assert resumed.curves.number.isna().tolist()[:5] == [True, False, False, False, False]
+    assert resumed.curves.number.isna().tolist()[:6] == [True, True, False, False, False, False]
 
     def edited(config, state, batch):
         return state
@@ -90,7 +90,7 @@ def test_population_based_training_copies_extra():
     config = config.replace(metrics=lambda config, state, batch: {"born_with": state.extra})
     search = {"method": "pbt", "trials": 4, "finalists": 1, "confirm_seeds": 1}
     runs = sweep(ENV, config, {"actor_lr": {"log_uniform": [1e-5, 1e-2]}}, search=search)
-    born_with = runs.curves.pivot(index="step", columns="member", values="born_with").to_numpy()
+    born_with = runs.curves.pivot(index="step", columns="member", values="born_with").to_numpy()[1:]
     assert len(runs.plan.copies) == 4
     for copy in runs.plan.copies:
         before, after = born_with[copy.generation - 1], born_with[copy.generation]
@@ -134,7 +134,7 @@ def test_an_update_built_from_the_public_pieces_is_the_built_in_one():
 def test_an_update_that_wraps_the_built_in_one_runs_each_hook_once_and_keeps_the_curves():
     wrapped = dj.train(ENV, HOOKED.replace(update=lambda *args: dj.learner.update(*args)), 0)
     plain = dj.train(ENV, HOOKED, 0)
-    assert wrapped.metrics["updates"].tolist() == [40, 90]
+    assert wrapped.metrics["updates"][1:].tolist() == [40, 90]
     assert_same_bits(wrapped.metrics["counted"], plain.metrics["counted"])
     assert_close(wrapped.policy, plain.policy)
 

@@ -151,7 +151,7 @@ def test_a_flag_is_true_only_in_the_networks_own_loss_and_a_key_is_passed_by_nam
 @pytest.mark.parametrize(("actor", "critic"), [(Linen(), Linen()), (make_actor, Critic)])
 def test_a_sweep_learns_resumes_exactly_and_exports(actor, critic, tmp_path):
     config = TINY.replace(steps=4000, actor=actor, critic=critic, batch_size=64, eval_episodes=32)
-    sweep(Slider(), config, seeds=3, out=tmp_path / "a", callback=lambda _: True)
+    sweep(Slider(), config, seeds=3, out=tmp_path / "a", callback=lambda row: row["step"] > 0)
     resumed = sweep(Slider(), config, seeds=3, out=tmp_path / "a")
     assert_same_runs(resumed, sweep(Slider(), config, seeds=3))
     assert resumed.members.final_return.median() > -3  # Doing nothing costs 10.

@@ -41,7 +41,7 @@ def test_the_scale_is_that_of_the_closed_form_for_a_linear_actor():
 )
 def test_it_learns_and_resumes_exactly(env, least, tmp_path):
     config = dj.Config(steps=20_000 if least else 2000, parameter_noise=0.3)
-    sweep(env, config, seeds=3, out=tmp_path, callback=lambda _: True)
+    sweep(env, config, seeds=3, out=tmp_path, callback=lambda row: row["step"] > 0)
     resumed = sweep(env, config, seeds=3, out=tmp_path)
     assert_same_runs(resumed, sweep(env, config, seeds=3))
     assert least is None or resumed.members.final_return.median() > least

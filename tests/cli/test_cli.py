@@ -179,7 +179,14 @@ jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started
 def test_a_curve_is_printed_for_finished_members_that_have_gaps(tmp_path, capsys):
     config = dj.Config(steps=400, hidden=(16, 8), batch_size=16, evals=2)
     dj.sweep("Pendulum-v1", config, out=tmp_path, quiet=True)
-    dj.sweep("Pendulum-v1", config, seeds=50, out=tmp_path, quiet=True, callback=lambda _: True)
+    dj.sweep(
+        "Pendulum-v1",
+        config,
+        seeds=50,
+        out=tmp_path,
+        quiet=True,
+        callback=lambda row: row["step"] > 0,
+    )
     assert run(f"{SMALL} --seed 0 49 --out {tmp_path}") == 0
     assert "Final return" in capsys.readouterr().out
 

@@ -182,7 +182,7 @@ def test_any_configuration_is_stored_whole_and_traces_strictly_in_any_mode(seed)
         programs.shaped_for(rng.choice(["cpu", "gpu"])),
     ):
         result = jax.eval_shape(lambda: dj.train(env, config, 0))
-    assert (result.returns.shape, result.returns.dtype) == ((3,), np.float32)
+    assert (result.returns.shape, result.returns.dtype) == ((4,), np.float32)
     assert {x.dtype.name for x in jax.tree.leaves(result.state.agent.learner)} <= {
         "float32",
         "int32",

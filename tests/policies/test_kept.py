@@ -19,7 +19,7 @@ OFTEN = TINY.replace(evals=10, actor_lr=0.02)
 def test_the_best_policy_is_the_one_that_a_run_stopped_at_its_best_evaluation_has(env):
     result = dj.train(env, OFTEN, 0)
     best = int(np.argmax(result.returns))
-    assert best < 9
+    assert 0 < best < 10
     assert result.optimistic_return == result.returns[best]
     stopped = dj.train(env, OFTEN, 0, callback=lambda row: row["step"] == result.steps[best])
     assert_same_bits(result.best_policy, stopped.policy)

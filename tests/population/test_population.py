@@ -46,7 +46,7 @@ def finish(wave):
 def test_the_accelerator_layout_trains_the_same_members_and_ignores_its_padding():
     tiled = finish(population(TEN_UPDATES, 3).wave(members(TEN_UPDATES, [4, 9])))
     alone = finish(population(TEN_UPDATES, 1).wave(members(TEN_UPDATES, [9])))
-    assert tiled[0]["return"].shape == (2, 2)
+    assert tiled[0]["return"].shape == (2, 3)
     assert_close(jax.tree.map(lambda x: x[1:], tiled), alone)
 
 
@@ -56,9 +56,8 @@ def test_a_wave_restored_in_blocks_ends_in_the_same_bits(pause, monkeypatch):
     config = TINY.replace(buffer_size=160)  # Full at step 40, and wrapped after.
     tiled, own = population(config, 3), members(config, [4, 9])
     first = tiled.wave(own)
-    if pause > 50:
-        while first.train_chunk() is None:
-            pass
+    while first.evals_done < (2 if pause > 50 else 1):
+        first.train_chunk()
     first.advance(pause - first.step)
     taken = first.snapshot()
     taken = taken._replace(replay=list(taken.replay))
@@ -74,7 +73,7 @@ def test_no_evaluation_is_skipped_however_other_waves_resize_the_chunks():
     counts, shared = itertools.cycle([1, 3, 2, 1, 5]), population(TEN_UPDATES, 1)
     shared.schedule, shared.planner = Schedule.of(TEN_UPDATES.replace(evals=20)), Restless(block=1)
     history = finish(shared.wave(members(TEN_UPDATES, [0])))[0]
-    assert history["step"].tolist() == [list(range(4, 81, 4))]
+    assert history["step"].tolist() == [list(range(0, 81, 4))]
 
 
 @pytest.mark.parametrize("tile", [1, 3])
@@ -205,7 +204,7 @@ def test_a_slow_waves_chunks_are_whole_blocks_so_that_a_gpu_masks_few_steps(spee
         planner.steps = {True: speed, False: speed}
         _, step = planner.next_chunk(schedule, step)
         ends.append(step)
-    assert {end for end in ends if end % 16} == {schedule.warmup, *schedule.stops}
+    assert {end for end in ends if end % 16} == {schedule.warmup, *schedule.ends}
     assert max(np.diff(ends)) <= max(speed, 16)
 
 

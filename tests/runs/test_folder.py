@@ -102,10 +102,9 @@ def test_more_seeds_and_values_run_only_new_members_and_keep_old_numbers(folder)
     assert grown.best == fresh.best
 
 
-@pytest.mark.slow
 def stop_after(evaluations):
     calls = itertools.count(1)
-    return {"callback": lambda row: next(calls) >= evaluations}
+    return {"callback": lambda row: row["step"] > 0 and next(calls) >= evaluations}
 
 
 @pytest.mark.parametrize("is_added", [True, False])

@@ -23,11 +23,12 @@ def runs(tmp_path_factory):
 
 def assert_replays(runs, env, compare=assert_same_bits):
     """On its own seed, the winner's schedule alone must lead to its very state."""
-    again, returns = dj.replay(runs, [0], env=env, quiet=True), runs.curves["return"].to_numpy()
+    again = dj.replay(runs, [0], env=env, quiet=True)
+    returns = runs.curves.query("step > 0")["return"].to_numpy()
     owners = runs.lineage.configuration.to_numpy()
     assert len(set(owners)) > 1
     compare(
-        again.curves["return"].to_numpy(),
+        again.curves["return"].to_numpy()[1:],
         returns.reshape(-1, len(owners))[owners, range(len(owners))],
     )
     compare(again.policy(0), runs.policy(runs.best_member))
@@ -37,7 +38,7 @@ def test_the_worst_copy_the_best_and_perturb(runs):
     returns = runs.curves.pivot(index="member", columns="step", values="return").to_numpy()
     assert [copy.generation for copy in runs.plan.copies] == sorted(2 * list(range(2, 10)))
     for generation, source, target, values in runs.plan.copies:
-        order = np.argsort(-returns[:, generation - 1], kind="stable").tolist()
+        order = np.argsort(-returns[:, generation], kind="stable").tolist()
         assert order.index(source) < 2 < 6 <= order.index(target)
         before = runs.plan.point(source, generation - 1)["actor_lr"]
         nudged = np.clip(before * 10 ** np.array([-0.4, 0.4]), 1e-6, 1e-2)
@@ -102,7 +103,7 @@ def test_a_member_that_diverged_recovers_by_copying():
     runs = sweep(Slider(), CONFIG, space, search=PBT | {"trials": 4, "finalists": 0})
     (ruined,) = (i for i, trial in enumerate(runs.plan.space["trial"]) if trial["critic_lr"] > 1)
     assert runs.plan.copies[0].target == ruined
-    assert np.isfinite(runs.curves[runs.curves.member == ruined].critic_loss.iloc[2:]).any()
+    assert np.isfinite(runs.curves[runs.curves.member == ruined].critic_loss.iloc[3:]).any()
     assert not runs.members.diverged.all()
 
 

@@ -147,7 +147,7 @@ def test_a_resumed_sweep_keeps_its_layout_on_other_cores(tmp_path, monkeypatch):
 
     monkeypatch.setattr("ddpg_jax.population.placement.cores", lambda: 2)
     whole = run(None)
-    run(tmp_path, callback=lambda row: row["member"] == 16)
+    run(tmp_path, callback=lambda row: row["member"] == 16 and row["step"] > 0)
     assert dj.load(tmp_path).remaining > 16
     monkeypatch.setattr("ddpg_jax.population.placement.cores", lambda: 64)
     resumed = run(tmp_path)

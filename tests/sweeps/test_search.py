@@ -46,7 +46,7 @@ SOBOL = {"method": "sobol", "trials": 16, "finalists": 0}
 
 def stop_after(rows):
     left = iter(range(rows))
-    return lambda _: next(left, None) is None
+    return lambda row: row["step"] > 0 and next(left, None) is None
 
 
 def assert_same_search(first, second):
@@ -230,7 +230,7 @@ def halved():
 
 def test_halving_keeps_the_best_and_survivors_go_on_from_their_state(halved):
     returns = halved.curves.pivot(index="member", columns="step", values="return")
-    assert returns.count().tolist() == [18, 18, 6, 6, 2, 2, 2, 2, 2, 2]
+    assert returns.count().tolist() == [18, 18, 18, 6, 6, 2, 2, 2, 2, 2, 2]
     assert set(returns[80].nlargest(6).index) == set(returns[120].dropna().index)
     assert set(returns[160].nlargest(2).index) == set(returns[400].dropna().index)
     assert halved.cost.updates == 18 * 10 + 6 * 20 + 2 * 60
@@ -365,7 +365,7 @@ def test_after_a_mistyped_steps_only_the_optimisers_trials_are_trained(tmp_path)
         return sweep(Hill(), config, {X: SPACE[X]}, out=tmp_path, search=search, **options)
 
     config = BASE.replace(buffer_size=400)
-    run(config.replace(steps=4000), callback=lambda _: True)
+    run(config.replace(steps=4000), callback=lambda row: row["step"] > 0)
     assert sorted(run(config).members[X]) == [0.5, 0.6, 0.7, 0.8]
 
 

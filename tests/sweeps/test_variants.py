@@ -263,11 +263,11 @@ def test_steps_can_be_raised_in_one_environment_and_a_typo_taken_back(finished, 
     def far(steps):
         return {"far": PER_ENV["far"] | {"steps": steps}}
 
-    assert run(folder, per_env=far(10**5), callback=lambda row: True).remaining == 2
+    assert run(folder, per_env=far(10**5), callback=lambda row: row["step"] > 0).remaining == 2
     runs = run(folder, per_env=far(800))
     assert dj.load(folder / "withdrawn-1").remaining == 2
     steps = runs.curves.groupby("member").step.agg(list).tolist()
-    assert steps == 2 * [[200, 400], [300, 600, 700, 800]]
+    assert steps == 2 * [[0, 200, 400], [0, 300, 600, 700, 800]]
     assert (runs.remaining, runs.config(0).steps, runs.config(0, "far").steps) == (0, 400, 800)
     last = runs.curves.groupby("member")["return"].last()
     assert runs.members.final_return.tolist() == last.tolist()
@@ -285,14 +285,14 @@ def test_steps_can_be_raised_in_one_environment_and_a_typo_taken_back(finished, 
 def test_an_added_variant_can_be_removed_until_it_has_results(finished, folder):
     long = {"steps": 10**5}
     added = {"new": {"critic_loss": doubled, **long, "per_env": {"far": long}}}
-    assert run(folder, VARIANTS | added, callback=lambda row: True).remaining == 2
+    assert run(folder, VARIANTS | added, callback=lambda row: row["step"] > 0).remaining == 2
     assert_same_runs(run(folder), finished)
     assert run(folder, VARIANTS | {"new": {"gamma": 0.7}}).config(2).gamma == 0.7
 
 
 @pytest.mark.slow
 def test_a_stopped_sweep_resumes_to_the_same_bits(finished, tmp_path):
-    assert run(tmp_path, callback=lambda row: True).remaining
+    assert run(tmp_path, callback=lambda row: row["step"] > 0).remaining
     assert_same_runs(run(tmp_path), finished)
 
 

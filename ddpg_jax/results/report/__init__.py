@@ -1,6 +1,7 @@
 """A sweep's report: one HTML page that needs no network, and its ranking as CSV."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,7 +60,7 @@ def as_html(runs: Runs, title: str) -> str:
         ranking=[{**row, "point": plan.point(index)} for index, row in _records(ranked)],
         finalists=[{**row, "point": plan.point(i)} for i, row in _records(runs.finalists)],
         edges=edges(runs),
-        by_env=stats.interquartile_mean(runs.scores[ranked.index.to_numpy()]),
+        by_env=plan.objective.unsigned(stats.interquartile_mean(runs.scores[ranked.index])),
         fewest_seeds=stats.FEWEST_SEEDS_FOR_INTERVAL,
         failures=len(failed),
         failed=[
@@ -79,7 +80,8 @@ def as_csv(table: "pd.DataFrame") -> str:
         return f"'{value}" if is_formula else value
 
     # Not "-inf", which a spreadsheet reads as a formula too.
-    table = table.astype(object).replace(-np.inf, "failed").map(as_text).rename(columns=as_text)
+    failed = {name: [-np.inf, np.inf] for name in table if re.search("iqm|^final_", name)}
+    table = table.astype(object).replace(failed, "failed").map(as_text).rename(columns=as_text)
     return table.to_csv(index_label="configuration")
 
 
@@ -106,4 +108,4 @@ def _records(table: "pd.DataFrame") -> list[tuple[Any, dict[Any, Any]]]:
 def _number(value: float) -> str:
     if math.isfinite(value):
         return f"{value:.5g}"
-    return "failed" if value < 0 else "none"
+    return "none" if math.isnan(value) else "failed"

@@ -20,6 +20,7 @@ from matplotlib.ticker import EngFormatter, LogFormatter
 from ddpg_jax.config.settings import shown
 from ddpg_jax.results import stats
 from ddpg_jax.results.importance import Effect
+from ddpg_jax.results.report import findings
 from ddpg_jax.results.runs import NoWinnerError, Runs
 from ddpg_jax.runs.plan import TRIAL
 from ddpg_jax.runs.variants import VARIANT
@@ -60,22 +61,22 @@ def draw(runs: Runs) -> dict[str, Any]:
         sections = "curves", "effects", "pairs", "standings", "lineage", "diagnostics"
         return dict.fromkeys(sections, ()) | {"envs_left_out": 0}
     plan, envs = runs.plan, range(min(len(runs.plan.envs), _MOST_ENVS))
-    measure = "normalised score" if len(plan.envs) > 1 else "final return"
     scores = runs.normalized().reshape(plan.configurations, -1)
     is_grid = TRIAL not in plan.space and not plan.rungs
     axes = [_axis(runs, name) for name, x in plan.space.items() if len(x) > 1 and is_grid]
     axes.sort(key=lambda axis: -_spread(_pooled(scores, axis.bins, len(axis.labels))))
     pairs = sorted(itertools.combinations(range(len(axes)), 2), key=sum)[:_MOST_PAIRS]
 
-    curves = runs.curves.assign(**{"return": runs.curve_scores})
+    # From here on, the column "return" holds the signed values of whichever curve is ranked.
+    curves = runs.curves.assign(**{"return": runs.curve_scores(plan.objective)})
     of_env = [curves[plan.places[1][curves.member] == env] for env in envs]
     succeeded = [rows[np.isfinite(runs.scores[plan.places][rows.member])] for rows in of_env]
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its fonts.
         return {
             "curves": [_curves(runs, plan.envs[env], of_env[env]) for env in envs],
-            "effects": [_effect(axis, scores, measure) for axis in axes],
-            "pairs": [_heat_map(axes[i], axes[j], scores, measure) for i, j in pairs],
+            "effects": [_effect(runs, axis, scores) for axis in axes],
+            "pairs": [_heat_map(runs, axes[i], axes[j], scores) for i, j in pairs],
             "standings": [] if is_grid else [_standing(runs, x) for x in runs.effects],
             "lineage": _lineage(runs, succeeded[0]) if plan.copies else [],
             "diagnostics": [_diagnostics(plan.envs[env], succeeded[env]) for env in envs],
@@ -84,7 +85,7 @@ def draw(runs: Runs) -> dict[str, Any]:
 
 
 def _curves(runs: Runs, env: str, curves: pd.DataFrame) -> Markup:
-    ranks = _ranks_to_draw(runs)
+    ranks, objective = _ranks_to_draw(runs), runs.plan.objective
     figure = _figure(9, max(3.4, 0.5 * len(ranks)))
     plot, configurations = figure.subplots(), runs.plan.config_index[curves.member]
     for line, rank in enumerate(ranks):
@@ -98,12 +99,14 @@ def _curves(runs: Runs, env: str, curves: pd.DataFrame) -> Markup:
             label = _in_legend(f"{rank + 1}. {runs.plan.label(index)}")
             style = ".-" if line < len(_COLOURS) else ".--"
             means = _finite(np.array([stats.interquartile_mean(returns) for returns in seeds]))
+            means = objective.unsigned(means)
             plot.plot(steps, means, style, color=colour, label=label, zorder=20 - line)
             low, high = np.transpose([_band(returns) for returns in seeds])
             # A band that failures leave open below reaches the lowest return of all.
             low = np.maximum(low, np.nanmin(_finite(curves["return"].to_numpy())))
-            plot.fill_between(steps, low, _finite(high), color=colour, alpha=0.15, lw=0)
-    plot.set(title=_short(env, 60), xlabel="environment steps", ylabel="return")
+            low, high = objective.unsigned(low), objective.unsigned(_finite(high))
+            plot.fill_between(steps, low, high, color=colour, alpha=0.15, lw=0)
+    plot.set(title=_short(env, 60), xlabel="environment steps", ylabel=_short(objective.curve, 40))
     plot.xaxis.set_major_formatter(EngFormatter(sep=""))
     plot.grid(alpha=0.25)
     if runs.plan.space and plot.lines:
@@ -126,11 +129,12 @@ def _band(returns: Float[np.ndarray, " seeds"]) -> tuple[float, float]:
     return stats.confidence_interval(returns[None])
 
 
-def _effect(axis: _Axis, scores: Float[np.ndarray, "configs runs"], measure: str) -> Markup:
+def _effect(runs: Runs, axis: _Axis, scores: Float[np.ndarray, "configs runs"]) -> Markup:
     figure, count = _figure(4.4, 3), len(axis.labels)
     plot, best = figure.subplots(), np.full(count, np.nan)
     np.fmax.at(best, axis.bins, stats.interquartile_mean(scores))
-    plot.plot(_finite(_pooled(scores, axis.bins, count)), "o-", color=_COLOURS[0], label="all")
+    pooled, best = runs.as_in_summary(_pooled(scores, axis.bins, count)), runs.as_in_summary(best)
+    plot.plot(_finite(pooled), "o-", color=_COLOURS[0], label="all")
     if len(scores) > count:
         plot.plot(_finite(best), "^--", color=_COLOURS[1], label="best configuration")
         figure.legend(loc="outside upper right", ncols=2, fontsize=8)
@@ -141,19 +145,19 @@ def _effect(axis: _Axis, scores: Float[np.ndarray, "configs runs"], measure: str
             label = plot.text(column, 0.02, text, transform=plot.get_xaxis_transform())
             label.set(rotation=90, ha="center", color="#b00020", fontsize=8)
     _label_columns(plot, axis)
-    plot.set(ylabel=measure, xlim=(-0.5, count - 0.5))
+    plot.set(ylabel=_short(findings.measure(runs), 40), xlim=(-0.5, count - 0.5))
     plot.grid(axis="y", alpha=0.25)
     return _svg(figure)
 
 
-def _heat_map(across: _Axis, up: _Axis, scores: np.ndarray, measure: str) -> Markup:
+def _heat_map(runs: Runs, across: _Axis, up: _Axis, scores: np.ndarray) -> Markup:
     columns, rows = len(across.labels), len(up.labels)
     cells = _pooled(scores, up.bins * columns + across.bins, rows * columns).reshape(rows, columns)
-    figure = _figure(4.4, 3.4)
+    figure, cells = _figure(4.4, 3.4), runs.as_in_summary(cells)
     plot = figure.subplots()
     plot.set_facecolor("#dddddd")
     mesh = plot.pcolormesh(range(columns), range(rows), _finite(cells), shading="nearest")
-    figure.colorbar(mesh, label=measure)
+    figure.colorbar(mesh, label=_short(findings.measure(runs), 40))
     for (row, column), value in np.ndenumerate(cells):
         if columns <= _MOST_COLUMNS_WITH_TEXT and not np.isnan(value):
             is_dark = np.isfinite(value) and float(np.asarray(mesh.norm(value))) < 0.5
@@ -186,7 +190,7 @@ def _standing(runs: Runs, effect: Effect) -> Markup:
 
 
 def _lineage(runs: Runs, curves: pd.DataFrame) -> list[Markup]:
-    """Draws the winner's returns in the first environment, then its schedule for each range."""
+    """Draws the winner's curve in the first environment, then its schedule for each range."""
     try:
         lineage, plan = runs.lineage, runs.plan
     except NoWinnerError:
@@ -195,7 +199,7 @@ def _lineage(runs: Runs, curves: pd.DataFrame) -> list[Markup]:
     table = curves.groupby([plan.config_index[curves.member], "step"])["return"].mean().unstack()
     ends, owners = [*lineage.step[1:], runs.curves.step.max()], lineage.configuration.to_numpy()
     returns = _finite(table.reindex(range(plan.configurations), columns=ends).to_numpy(float))
-    figures = [_figure(9, 3.2)]
+    returns, figures = plan.objective.unsigned(returns), [_figure(9, 3.2)]
     plot, winner = figures[0].subplots(), returns[owners, np.arange(len(owners))]
     plot.plot(ends, returns[_evenly(len(returns), 40)].T, color="#bbbbbb", linewidth=0.6)
     plot.plot(ends, winner, ".-", color=_COLOURS[1])
@@ -204,7 +208,7 @@ def _lineage(runs: Runs, curves: pd.DataFrame) -> list[Markup]:
     variant = plan.variant(runs.winner)
     plot.set(
         title=_short(f"{variant} on {plan.envs[0]}" if variant else plan.envs[0], 60),
-        ylabel="return",
+        ylabel=_short(plan.objective.curve, 40),
     )
     for name in plan.search.ranges:
         figures.append(figure := _figure(4.4, 2.4))

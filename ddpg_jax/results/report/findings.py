@@ -1,5 +1,6 @@
 """A sweep's conclusions in words, for the report and the terminal."""
 
+import dataclasses
 import itertools
 import math
 import re
@@ -18,6 +19,7 @@ from ddpg_jax.errors import counted
 from ddpg_jax.results import stats
 from ddpg_jax.results.importance import Effect
 from ddpg_jax.results.runs import STAGES, NoWinnerError, Runs
+from ddpg_jax.runs.objective import Objective
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,9 +42,9 @@ def verdict(runs: Runs) -> list[str]:
     if len(others):
         lead = "Best so far" if runs.remaining else "Best"
         label = plan.label(index)
-        sentences.append(f"{lead}: {label}, with a {_measure(runs)} of {estimate(best)}.")
+        sentences.append(f"{lead}: {label}, with a {measure(runs)} of {estimate(best)}.")
     elif len(plan.envs) == 1:  # In several, a lone configuration is normalised against itself.
-        sentences.append(f"Final return {estimate(best)}.")
+        sentences.append(lone_score(runs))
     sentences += [*_returns_by_env(runs), *_failures_beside_winner(runs)]
     if plan.search and plan.search.finalists and runs.remaining:
         return [*sentences, "That score is optimistic, and has yet to be confirmed on fresh seeds."]
@@ -51,12 +53,21 @@ def verdict(runs: Runs) -> list[str]:
     sentences += _outranked(runs, summary[summary.rung == best.rung] if plan.rungs else summary)
     if math.isnan(best.iqm_low):
         return [*sentences, "With so few seeds, the ranking may be luck."]
-    if rivals := int((~(others.iqm_high < best.iqm_low)).sum()):
+    is_lowest_best = runs.as_in_summary(1) < 0
+    is_worse = others.iqm_low > best.iqm_high if is_lowest_best else others.iqm_high < best.iqm_low
+    if rivals := int((~is_worse).sum()):
         close = counted(rivals, "other configuration")
         sentences.append(f"No clear winner: {close} may be as good.")
     else:
-        sentences.append("Its confidence interval lies above all the others.")
+        side = "below" if is_lowest_best else "above"
+        sentences.append(f"Its confidence interval lies {side} all the others.")
     return [*sentences, "The best of several scores is optimistic: report a rerun on new seeds."]
+
+
+def lone_score(runs: Runs) -> str:
+    """Returns a sentence with the score of a sweep's only configuration."""
+    first, rest = runs.plan.objective.measure.split(" ", 1)
+    return f"{first.title()} {rest} {estimate(runs.summary.iloc[0])}."
 
 
 def failures(members: "pd.DataFrame", who: str) -> list[str]:
@@ -67,6 +78,8 @@ def failures(members: "pd.DataFrame", who: str) -> list[str]:
     if breakers := (members.broken_episodes > 0).sum():
         episodes = counted(int(members.broken_episodes.sum()), "evaluation episode")
         causes.append(f"{breakers:,} broke {episodes}, with invalid rewards or observations")
+    if others := (members.failed & ~members.diverged & ~(members.broken_episodes > 0)).sum():
+        causes.append(f"{others:,} had no value to be ranked by")
     if not causes:
         return []
     return [f"{members.failed.sum():,} of {len(members):,} {who} failed: {' and '.join(causes)}."]
@@ -85,8 +98,9 @@ def _is_of(runs: Runs, configuration: int) -> Bool[np.ndarray, " rows"]:
 
 
 def _outranked(runs: Runs, table: "pd.DataFrame") -> list[str]:
-    """Why a higher score than the winner's is ranked below it, if that is for failures."""
-    higher = table[(table.iqm > table.iqm[runs.winner]) & (table.failure_rate > 0)]
+    """Why a better score than the winner's is ranked below it, if that is for failures."""
+    scores = runs.as_in_summary(table.iqm)
+    higher = table[(scores > scores[runs.winner]) & (table.failure_rate > 0)]
     return [
         f"{runs.plan.label(index)} scores {higher.iqm[index]:.5g}, but ranks lower because "
         f"{higher.failure_rate[index]:.0%} of its members failed."
@@ -99,11 +113,14 @@ def _returns_by_env(runs: Runs) -> list[str]:
         return []
     source, index = runs.evidence
     rows = source.by_env.loc[[index]].iterrows()
-    return [f"On {row.env}, it returns {estimate(row)}." for _, row in rows]
+    objective = runs.plan.objective
+    verb = "it returns" if objective == Objective() else f"its {objective.measure} is"
+    return [f"On {row.env}, {verb} {estimate(row)}." for _, row in rows]
 
 
-def _measure(runs: Runs) -> str:
-    return "normalised score" if len(runs.plan.envs) > 1 else "final return"
+def measure(runs: Runs) -> str:
+    """Names what the `iqm` of `summary` is of."""
+    return "normalised score" if len(runs.plan.envs) > 1 else runs.plan.objective.measure
 
 
 def _confirmed(runs: Runs, row: "pd.Series") -> list[str]:
@@ -111,7 +128,7 @@ def _confirmed(runs: Runs, row: "pd.Series") -> list[str]:
     lead = "Best: the schedule that ends at" if plan.copies else "Best:"
     sentences = [f"{lead} {plan.label(runs.winner)}."] if plan.swept else []
     sentences += [
-        f"On seeds that had no part in choosing it, its {_measure(runs)} is {estimate(row)}.",
+        f"On seeds that had no part in choosing it, its {measure(runs)} is {estimate(row)}.",
         *_returns_by_env(runs),
         *_failures_beside_winner(runs),
         f"The search scored it {row.search_iqm:.5g}, but such scores tend to be optimistic.",
@@ -174,19 +191,62 @@ def rerun(runs: Runs) -> str | None:
     plan, seeds = runs.plan, list(runs.evidence[0].plan.seeds)
     priors = set(runs.manifest.priors) - (set() if runs.best.uses_data else {"data"})
     if plan.copies or plan.is_scheduled(winner) or priors:
+        if any(not x["registered_as"] for x in runs.manifest.eval_envs.values()):
+            priors.add("eval_env")
         given = "".join(f", {name}={name}" for name in sorted(priors))
         return f"dj.replay(dj.load(folder), seeds={seeds}{given})"
     if runs.manifest.sealed or max(seeds) >= 2**32:
         return None
     configs = [_as_trained(runs, env) for env in plan.envs]
     names = [runs.manifest.environments[env]["registered_as"] for env in plan.envs]
-    if len({identity(config.settings()) for config in configs}) == 1:
-        return _commands(configs[0], names, seeds, "env", _fits_flags(configs[0], names))
-    in_shell = all(_fits_flags(config, names) for config in configs)
+    scorings = [_Scoring.of(runs, env) for env in plan.envs]
+    in_shell = all(_fits_flags(x, names) for x in configs) and all(x.fits_flags for x in scorings)
+    if len({identity(config.settings()) for config in configs}) == len(set(scorings)) == 1:
+        return _commands(configs[0], names, seeds, "env", scorings[0], in_shell)
     return "\n".join(
-        _commands(config, [name], seeds, f"envs[{env!r}]", in_shell)
-        for config, name, env in zip(configs, names, plan.envs, strict=True)
+        _commands(config, [name], seeds, f"envs[{env!r}]", scoring, in_shell)
+        for config, name, env, scoring in zip(configs, names, plan.envs, scorings, strict=True)
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scoring:
+    """A sweep's `rank_by`, and its `eval_env` in one environment.
+
+    Attributes:
+        eval_env: Its name, if there is one and it has one.
+        variable: What stands in Python for an `eval_env` that has no name.
+    """
+
+    objective: Objective
+    eval_env: str | None
+    variable: str | None
+
+    @classmethod
+    def of(cls, runs: Runs, env: str) -> "_Scoring":
+        stored = runs.manifest.eval_envs.get(env)
+        if not stored or stored["registered_as"]:
+            return cls(runs.plan.objective, stored["registered_as"] if stored else None, None)
+        variable = f"eval_envs[{env!r}]" if len(runs.plan.envs) > 1 else "eval_env"
+        return cls(runs.plan.objective, None, variable)
+
+    @property
+    def fits_flags(self) -> bool:
+        return not self.variable and not self.objective.curve.startswith("-")
+
+    def flags(self) -> list[str]:
+        words = ["--eval-env", self.eval_env] if self.eval_env else []
+        if self.objective != Objective():
+            words += ["--rank-by", self.objective.curve]
+        return words + [f"--{x}" for x in ("area", "minimize") if getattr(self.objective, x)]
+
+    def arguments(self) -> str:
+        text = ""
+        if self.eval_env or self.variable:
+            text += f", eval_env={self.variable or repr(self.eval_env)}"
+        if rank_by := self.objective.as_argument():
+            text += f", rank_by={rank_by!r}"
+        return text
 
 
 def _as_trained(runs: Runs, env: str) -> Config:
@@ -205,7 +265,12 @@ def _fits_flags(config: Config, names: Sequence[str | None]) -> bool:
 
 
 def _commands(
-    config: Config, names: Sequence[str], seeds: list[int], variable: str, in_shell: bool
+    config: Config,
+    names: Sequence[str],
+    seeds: list[int],
+    variable: str,
+    scoring: _Scoring,
+    in_shell: bool,
 ) -> str:
     """Returns what trains `config` in these environments, or in `variable` if one has no name."""
     preset, changes = nearest_preset(config)
@@ -215,10 +280,11 @@ def _commands(
         settings = ", ".join([repr(preset), *arguments])
         count = len(seeds) if counts_up else seeds
         env = variable if None in names else repr(names if names[1:] else names[0])
-        return f"dj.sweep({env}, dj.Config.preset({settings}), seeds={count})"
+        return f"dj.sweep({env}, dj.Config.preset({settings}), seeds={count}{scoring.arguments()})"
     words = [] if preset == "default" else ["--preset", preset]
     words += [word for name, value in changes.items() for word in _flag(name, value)]
     words += ["--seeds", str(len(seeds))] if counts_up else ["--seed", *map(str, seeds)]
+    words += scoring.flags()
     return "\n".join(shlex.join(["ddpg-jax", "train", name, *words]) for name in names)
 
 

@@ -46,6 +46,8 @@ class Manifest:
         tag: A random suffix that keeps its members' names in trackers apart from other sweeps'.
         keep_critic: Whether finished members' critics are kept.
         priors: For `init` and `data`, if it was given them, a hash of each environment's.
+        eval_envs: The description of each separate evaluation environment, by training's name.
+        lacks_curve: The curve to rank by was found missing, so no search has acted on it.
     """
 
     plan: Plan
@@ -58,6 +60,8 @@ class Manifest:
     parts: dict[str, digests.Record] = dataclasses.field(default_factory=dict)
     keep_critic: bool = False
     priors: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    eval_envs: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    lacks_curve: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -109,6 +113,10 @@ class Manifest:
         self.check_search(folder, plan.search)
         stored = growth.as_variant(self.plan.with_parts(plan.parts()), plan)
         _refuse(folder, list(growth.differences(stored, plan, self.keep_state, finished)))
+        if plan.objective != stored.objective and self._has_followed_ranking(finished):
+            _refuse(
+                folder, [f"its search followed the {stored.objective}, not the {plan.objective}"]
+            )
         if keep_state and not self.keep_state and len(finished):
             _refuse(folder, ["it began without keep_state, and members have dropped their state"])
         grown = growth.grown(stored, plan)
@@ -116,6 +124,13 @@ class Manifest:
         layouts = self.layouts if grown.shape == stored.shape else {}
         keep_state = keep_state or self.keep_state
         return dataclasses.replace(self, plan=grown, keep_state=keep_state, layouts=layouts)
+
+    def _has_followed_ranking(self, finished: np.ndarray) -> bool:
+        """Whether scores may have decided what was trained, other than in the finals."""
+        search = self.plan.search
+        if not search or self.lacks_curve:
+            return False
+        return search.method == "pbt" or (bool(search.halving or search.asks) and len(finished) > 0)
 
     def check_search(self, folder: Path | None, search: Search | None) -> None:
         """Refuses a search that is neither the stored one nor an extension of it."""
@@ -131,13 +146,21 @@ class Manifest:
             _refuse(folder, [f"the code of {' or '.join(changed)} has changed"])
         return dataclasses.replace(self, parts=self.parts | {group: digests.merged(stored, record)})
 
-    def with_environments(self, folder: Path | None, current: dict[str, Json]) -> Self:
-        """Records the environments' descriptions. Refuses a changed environment."""
-        merged = dict(current)
+    def with_environments(
+        self, folder: Path | None, current: dict[str, Json], eval_envs: dict[str, Json]
+    ) -> Self:
+        """Records the descriptions of training's and evaluation's environments, unless changed."""
+        merged, merged_eval = dict(current), dict(eval_envs)
         for name, stored in self.environments.items():
             _refuse(folder, list(description.differences(name, stored, current[name])))
             merged[name] = digests.merged(stored, current[name])
-        return dataclasses.replace(self, environments=merged)
+            old, new = self.eval_envs.get(name), eval_envs.get(name)
+            if old and new:
+                _refuse(folder, list(description.differences(f"{name}'s eval_env", old, new)))
+                merged_eval[name] = digests.merged(old, new)
+            elif old or new:
+                _refuse(folder, [f"{name} began {'with' if old else 'without'} an eval_env"])
+        return dataclasses.replace(self, environments=merged, eval_envs=merged_eval)
 
     def with_priors(self, folder: Path | None, current: Mapping[str, dict[str, str]]) -> Self:
         """Records the hashes of `init` and `data`. Refuses any that have changed."""

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
-from ddpg_jax.agent.evaluation import score
 from ddpg_jax.population.snapshot import History
+from ddpg_jax.runs.objective import RETURN, Objective
+from ddpg_jax.runs.plan import Plan
 from ddpg_jax.runs.storage import files
 
 type Table = dict[str, Shaped[np.ndarray, " rows"]]
@@ -71,6 +72,36 @@ class Results:
         """
         return np.where(self.broken_episodes > 0, np.nan, self.table["return"])
 
+    @functools.cached_property
+    def is_failing(self) -> Bool[np.ndarray, " rows"]:
+        """For each row, whether the member had diverged or broke an episode."""
+        return self.table["diverged"] | ~np.isfinite(self.returns)
+
+    @property
+    def curve_names(self) -> list[str]:
+        """The names of the return and of each metric."""
+        return [RETURN, *sorted(self.table.keys() - _EMPTY.keys())]
+
+    def curve(self, name: str) -> Shaped[np.ndarray, " rows"]:
+        """Returns a curve's value in each row, or NaN if there is no such curve."""
+        if name == RETURN:
+            return self.returns
+        return self.table[name] if name in self.curve_names else np.full(len(self.returns), np.nan)
+
+    def row_scores(self, objective: Objective) -> Float[np.ndarray, " rows"]:
+        """Returns each row's value of the curve, signed, or minus infinity if it has none."""
+        values = objective.sign * self.curve(objective.curve).astype(float)
+        return np.where(np.isfinite(values) & ~self.is_failing, values, -np.inf)
+
+    def check_curve(self, plan: Plan) -> None:
+        """Refuses to rank by a curve of which no member in some environment has a value."""
+        objective, env_of_row = plan.objective, plan.places[1][self.table["member"]]
+        has_value = ~np.isnan(self.curve(objective.curve))
+        for env in np.unique(env_of_row[~self.is_failing & (self.table["step"] > 0)]):
+            if not has_value[rows := env_of_row == env].any():
+                known = [x for x in self.curve_names if not np.isnan(self.curve(x)[rows]).all()]
+                raise objective.missing_from(known, plan.envs[env])
+
     def extended(self, tables: Sequence[Table], cost: Cost) -> "Results":
         """Returns the results with these rows appended, and with a new total cost."""
         if tables and len(self.table["member"]):
@@ -93,15 +124,53 @@ class Results:
         np.maximum.at(last, member[rows], rows)
         return last
 
-    def scores(self, members: int, leg: int) -> Float[np.ndarray, " members"]:
+    def scores(self, plan: Plan, leg: int | np.ndarray | None) -> Float[np.ndarray, " members"]:
         """Returns each member's score at the end of `leg`, or NaN if it has not got there."""
-        return self.scores_at(self.last_rows(members, leg))
+        rows = self.last_rows(len(plan), leg)
+        results = self._along_lineages(plan) if plan.copies and plan.objective.area else self
+        return results.scores_at(rows, plan.objective)
 
-    def scores_at(self, rows: Int[np.ndarray, " members"]) -> Float[np.ndarray, " members"]:
-        """Returns the scores in these rows, with NaN for an index of -1."""
-        scores, done = np.full(len(rows), np.nan), rows[rows >= 0]
-        scores[rows >= 0] = score(self.returns[done], self.table["diverged"][done])
-        return scores
+    def scores_at(
+        self, rows: Int[np.ndarray, " members"], objective: Objective
+    ) -> Float[np.ndarray, " members"]:
+        """Returns each member's score as of its row in `rows`, or NaN if that is -1."""
+        if objective.area:
+            return np.where(rows >= 0, self._areas(rows, objective), np.nan)
+        return np.append(self.row_scores(objective), np.nan)[rows]
+
+    def _areas(
+        self, rows: Int[np.ndarray, " members"], objective: Objective
+    ) -> Float[np.ndarray, " members"]:
+        """The mean of each member's curve up to its row, or minus infinity if it ever failed.
+
+        An evaluation stands for the steps since the one before. So the one at step 0, which older
+        members lack, has no weight.
+        """
+        member, step = self.table["member"], self.table["step"]
+        order = np.argsort(member, kind="stable")
+        order = order[(order <= rows[member[order]]) & (step[order] > 0)]
+        member, step = member[order], step[order]
+        is_first = np.diff(member, prepend=-1) > 0
+        values = objective.sign * self.curve(objective.curve)[order].astype(float)
+        # A metric has gaps, such as `train_return` in an interval in which no episode ended.
+        is_known = np.isfinite(values)
+        widths = np.where(is_first, step, np.diff(step, prepend=0)) * is_known
+        total = functools.partial(np.bincount, member, minlength=len(rows))
+        area, width = total(widths * np.where(is_known, values, 0)), total(widths)
+        has_failed = (total(self.is_failing[order] | np.isinf(values)) > 0) | (width == 0)
+        return np.where(has_failed, -np.inf, area / np.maximum(width, 1))
+
+    def _along_lineages(self, plan: Plan) -> "Results":
+        """Gives each copy in population-based training the earlier evaluations of its source."""
+        member, step = self.table["member"], self.table["step"]
+        trained = np.flatnonzero(step > 0)
+        own = trained[np.argsort(member[trained], kind="stable")].reshape(len(plan), -1)
+        members = plan.as_grid(np.arange(len(plan))).astype(int)
+        inherited, sources = own.copy(), np.arange(len(member))
+        for generation, source, target, _ in plan.copies:
+            inherited[members[target], :generation] = inherited[members[source], :generation]
+        sources[own] = inherited
+        return Results({name: x[sources] for name, x in self.table.items()} | {"member": member})
 
     def write(self, folder: Path) -> None:
         """Replaces a folder's table of results, atomically."""
@@ -135,6 +204,13 @@ def rows_of(members: Sequence[int], history: History, leg_ends: Sequence[int]) -
     table = {name: column.ravel() for name, column in history.items()}
     member = np.repeat(np.asarray(members), history["step"].shape[1])
     return {"member": member, "leg": np.searchsorted(leg_ends, table["step"]), **table}
+
+
+def latest_scores(history: History, objective: Objective) -> Float[np.ndarray, " members"]:
+    """Returns the score of each member of a wave, from its evaluations so far."""
+    count = len(history["step"])
+    results = Results(rows_of(range(count), history, ()))
+    return results.scores_at(results.last_rows(count), objective)
 
 
 def joined(tables: Sequence[Table]) -> Table:

@@ -44,6 +44,7 @@ class Withdrawal(NamedTuple):
             plan=plan,
             layouts={},
             environments={k: x for k, x in stored.environments.items() if k in plan.envs},
+            eval_envs={k: x for k, x in stored.eval_envs.items() if k in plan.envs},
             parts={first: x for first, x in stored.parts.items() if int(first) < members},
         )
         return cls(manifest, kept, members)

@@ -45,7 +45,7 @@ def rungs(plan: Plan) -> list[tuple[int, int]]:
     assert plan.search.halving
     rate, fewest = plan.search.halving, max(plan.search.finalists, 1)
     schedules = plan.schedules
-    if len({len(schedule.stops) for schedule in schedules}) > 1:
+    if len({len(schedule.ends) for schedule in schedules}) > 1:
         raise InputError("Under halving, every configuration needs the same number of evals.")
     for env in plan.envs:
         if len({plan.steps_by_leg(variant, env)[-1] for variant in plan.overrides}) > 1:
@@ -57,12 +57,12 @@ def rungs(plan: Plan) -> list[tuple[int, int]]:
 
     def evaluations(schedule: Schedule, fraction: float) -> int:
         reach = schedule.warmup + fraction * (schedule.last - schedule.warmup)
-        return 1 + bisect.bisect_left(schedule.stops, reach)
+        return 1 + bisect.bisect_left(schedule.ends, reach)
 
     counts, depth = set(), 1
     while depth == 1 or plan.configurations // rate**depth >= fewest:
         counts.add(max(evaluations(schedule, rate**-depth) for schedule in schedules))
         depth += 1
-    if not (ends := sorted(counts - {len(schedules[0].stops)})):
+    if not (ends := sorted(counts - {len(schedules[0].ends)})):
         raise InputError("halving drops trials at evaluations before the last: raise evals.")
     return [(end, max(plan.configurations // rate**i, fewest)) for i, end in enumerate(ends, 1)]

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from ddpg_jax.agent.evaluation import score
 from ddpg_jax.backends.signals import WAKE_SECONDS
 from ddpg_jax.errors import InputError, SimulatorError
 from ddpg_jax.population.snapshot import Snapshot
@@ -21,6 +20,7 @@ from ddpg_jax.results import stats
 from ddpg_jax.runs.axes import Setting
 from ddpg_jax.runs.plan import TRIAL, Copy, Plan, Trial
 from ddpg_jax.runs.search_spec import Range
+from ddpg_jax.runs.storage.results import Results, joined, rows_of
 from ddpg_jax.sweeps.engine import Engine, SaveClock
 from ddpg_jax.sweeps.events import AllSaved, Listener
 from ddpg_jax.sweeps.search.method import Method
@@ -163,7 +163,7 @@ class LockstepEngine(Engine):
     def _evolve(self) -> None:
         """Trains all waves in slices, with copies after each evaluation."""
         first, schedule, length = self._live[0].wave, self._live[0].job.group.schedule, 16
-        for generation in range(1, first.evals_done + 1):
+        for generation in range(1, first.generation + 1):
             self._decide_copies(generation)
         self._reassign()
         clock = SaveClock(self._work.checkpoint_seconds, first.step)
@@ -176,12 +176,12 @@ class LockstepEngine(Engine):
                     self._save_all()
             if stopping:
                 return
-            before, generation, now = first.step, first.evals_done, time.monotonic()
-            self._advance(min(before + length, schedule.stops[generation]))
+            before, generation, now = first.step, first.generation, time.monotonic()
+            self._advance(min(before + length, schedule.ends[generation]))
             speed = (first.step - before) / (time.monotonic() - now)
             length = min(1 + int(speed * _SLICE_SECONDS), 8 * length)
-            if first.evals_done > generation:
-                self._copy(self._decide_copies(first.evals_done))
+            if first.generation > generation:
+                self._copy(self._decide_copies(first.generation))
         if self._record:
             self._record(self._copies)
         self._for_each_wave(lambda live: self._finish(*live))
@@ -209,15 +209,15 @@ class LockstepEngine(Engine):
     def _decide_copies(self, generation: int) -> list[Copy]:
         """Decides the copies after an evaluation. There are none before learning or at the end."""
         schedule, plan = self._live[0].job.group.schedule, self._work.plan
-        if not schedule.warmup < schedule.stops[generation - 1] < schedule.last:
+        if not schedule.warmup < schedule.ends[generation - 1] < schedule.last:
             return []
-        local, scores = [], np.empty(len(plan))
+        local, step = [], schedule.ends[generation - 1] * schedule.num_envs
         for job, wave in self._live:
-            history = wave.history()
-            wave_scores = score(history["return"], history["diverged"])[:, generation - 1]
-            local.append((job.members, wave_scores))
-        for members, wave_scores in itertools.chain(*self._processes.all_gather(local)):
-            scores[members] = wave_scores
+            rows = rows_of(job.members, wave.history(), ())
+            local.append({name: column[rows["step"] <= step] for name, column in rows.items()})
+        results = Results(joined([*itertools.chain(*self._processes.all_gather(local))]))
+        results.check_curve(plan)
+        scores = results.scores(dataclasses.replace(plan, copies=self._copies), None)
         copies = list(exploit(plan, generation, scores, self._current))
         for copy in copies:
             self._current[copy.target] = copy.values

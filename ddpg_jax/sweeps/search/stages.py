@@ -83,6 +83,7 @@ def plan_for(runs: Runs, configurations: Sequence[int], seeds: Sequence[int]) ->
         grid,
         earlier_steps=plan.earlier_steps,
         overrides=plan.overrides,
+        objective=plan.objective,
         earlier_cell_steps=plan.earlier_cell_steps,
     )
 

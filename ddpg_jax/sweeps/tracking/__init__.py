@@ -4,10 +4,11 @@ import contextlib
 import functools
 import importlib
 import itertools
+import math
 import queue
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -39,6 +40,13 @@ class Curve(NamedTuple):
     settings: Callable[[], dict[str, Any]]
     columns: dict[str, Shaped[np.ndarray, " evals"]]
     is_whole: bool
+
+    def points(self) -> Iterator[tuple[int, dict[str, float]]]:
+        """Yields each step with its values. A metric that was not measured there is left out."""
+        columns = {name: column.tolist() for name, column in self.columns.items()}
+        for row, step in enumerate(columns.pop("step")):
+            values = {name: float(column[row]) for name, column in columns.items()}
+            yield step, {k: x for k, x in values.items() if k == "return" or not math.isnan(x)}
 
 
 class Tracker(Protocol):
@@ -104,7 +112,7 @@ class Feed:
             entries = (line.rpartition(" ") for line in ledger if line.endswith("\n"))
             last = {name: int(step) for name, _, step in entries}
             for curve in curves:
-                if (is_new := curve.columns["step"] > last.get(curve.name, 0)).any():
+                if (is_new := curve.columns["step"] > last.get(curve.name, -1)).any():
                     new = {name: column[is_new] for name, column in curve.columns.items()}
                     tracker.log(curve._replace(columns=new), curve.name not in last)
                     last[curve.name] = new["step"][-1]

@@ -29,11 +29,10 @@ class Tracker(tracking.Tracker):
             events.append(Event(wall_time=now, file_version="brain.Event:2"))
         if is_first:
             events.append(Event(wall_time=now, summary=hparams_pb(curve.settings(), curve.name)))
-        columns = {name: column.tolist() for name, column in curve.columns.items()}
-        for row, step in enumerate(columns.pop("step")):
+        for step, values in curve.points():
             events.append(event := Event(wall_time=now, step=step))
-            for name, column in columns.items():
-                event.summary.value.add(tag=name, simple_value=column[row])
+            for name, value in values.items():
+                event.summary.value.add(tag=name, simple_value=value)
         with path.open("ab") as file:
             file.write(b"".join(_record(event.SerializeToString()) for event in events))
 

@@ -35,9 +35,7 @@ class Tracker:
                     silent=True, console="off", x_disable_stats=True, x_disable_meta=True
                 ),
             )
-        columns = {name: column.tolist() for name, column in curve.columns.items()}
-        for row, step in enumerate(columns.pop("step")):
-            values = {name: float(column[row]) for name, column in columns.items()}
+        for step, values in curve.points():
             self._runs[curve.name].log(values, step=step, commit=True)
 
     def release(self, name: str) -> None:
