@@ -239,7 +239,8 @@ def test_step_0_shows_the_untrained_policy_on_every_route():
     longer = dj.train(Slider(), TINY.replace(steps=600), 0, state=whole.state)
     assert longer.steps.tolist() == [500, 600]
     tuned = dj.train(Slider(), TINY, 0, init=whole.policy, callback=lambda row: True)
-    assert_same_bits(tuned.policy, whole.policy)
+    assert tuned.returns[0] != whole.returns[0]
+    assert_same_bits(tuned.policy([0.3, 0]), whole.policy([0.3, 0]))
 
 
 @pytest.mark.slow
@@ -286,6 +287,27 @@ def test_flags_name_the_ranking_and_the_eval_env(tmp_path, capsys):
     fresh = dj.evaluate("Pendulum-v1", runs.policy(0), 10).mean()
     assert runs.evaluate(episodes=10)["return"][0] == pytest.approx(fresh)
     assert dj.replay(runs, [0], quiet=True).curves["return"].equals(runs.curves["return"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [{"halving": 2}, {"method": "pbt"}])
+def test_a_search_that_began_without_step_0_resumes_to_the_same_end(method, tmp_path, monkeypatch):
+    def run(out, callback=None):
+        space = {"actor_lr": {"log_uniform": [1e-5, 1e-2]}}
+        options = {"search": {"trials": 8, "finalists": 0} | method, "rank_by": {"area": True}}
+        return sweep(Slider(), TINY.replace(evals=8), space, 1, out, callback=callback, **options)
+
+    def as_in_earlier_formats(*args, of=Schedule.of):
+        return dataclasses.replace(schedule := of(*args), stops=schedule.ends)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Schedule, "of", as_in_earlier_formats)
+        patch.setattr("ddpg_jax.population.placement.cores", lambda: 1)
+        assert run(tmp_path, lambda row: row["member"] == 3).remaining
+    resumed, whole = run(tmp_path), run(None)
+    assert (resumed.curves.step == 0).sum() < (whole.curves.step == 0).sum() == 8
+    assert resumed.summary.equals(whole.summary)
+    assert resumed.plan.copies == whole.plan.copies
 
 
 class Acting(Constant):
