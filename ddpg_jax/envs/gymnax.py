@@ -13,10 +13,17 @@ from gymnax.environments.environment import Environment as GymnaxEnv
 
 from ddpg_jax.backends.programs import as_libraries_expect, is_traced
 from ddpg_jax.backends.types import PRNGKey, PyTree
+from ddpg_jax.envs.libraries import checking_options
 from ddpg_jax.envs.protocol import Environment, EnvParams, EnvState, Observation, Step
 from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.specs import BoundedArraySpec, SpecTree
+
+# What gymnax's info repeats of the step itself, and `LogWrapper`'s of earlier episodes.
+_BOOKKEEPING = (
+    *("discount", "terminated", "truncated", "final_observation", "returned_episode"),
+    *("returned_episode_returns", "returned_episode_lengths", "returned_episode_valid"),
+)
 
 
 class GymnaxEnvironment(Environment):
@@ -45,10 +52,14 @@ class GymnaxEnvironment(Environment):
     @as_libraries_expect()
     def step(self, key: PRNGKey, state: EnvState, action: jax.Array, params: EnvParams) -> Step:
         if self.is_bare:
-            obs, state, reward, terminated, _ = self.env.step_env(key, state, action, params)
-            return Step(obs, state, reward, terminated, self.env.is_truncated(state, params))
-        _, state, reward, terminated, truncated, info = _step(self.env, key, state, action, params)
-        return Step(info["final_observation"], state, reward, terminated, truncated)
+            obs, state, reward, terminated, info = self.env.step_env(key, state, action, params)
+            truncated = self.env.is_truncated(state, params)
+        else:
+            stepped = _step(self.env, key, state, action, params)
+            _, state, reward, terminated, truncated, info = stepped
+            obs = info["final_observation"]
+        info = {name: x for name, x in (info or {}).items() if name not in _BOOKKEEPING}
+        return Step(obs, state, reward, terminated, truncated, info)
 
     def time_limit(self, params: EnvParams) -> jax.Array:
         # gymnax reports truncation itself, so this is a backstop that must not come first.
@@ -73,8 +84,13 @@ def names() -> list[str]:
 
 def named(name: str) -> StaticEnv:
     """Makes the gymnax environment of this name."""
-    with jax.ensure_compile_time_eval():
-        env, _ = gymnax.make(name)
+    return load(name, {})
+
+
+def load(name: str, options: dict[str, object]) -> StaticEnv:
+    """Like `named`, with arguments for its constructor."""
+    with jax.ensure_compile_time_eval(), checking_options(name, options):
+        env, _ = gymnax.make(name, **options)
     return adapt(env)
 
 

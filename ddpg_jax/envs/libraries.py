@@ -1,17 +1,19 @@
 """The libraries whose environments can be given by name. Each is imported only when needed."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import NamedTuple
 
-from ddpg_jax.errors import require_extra
+from ddpg_jax.errors import InputError, require_extra
 
 
 class Library(NamedTuple):
     """A library of environments, and how to find its adapter module.
 
     An adapter has the functions `names()` and `named(name)`. That of a pure JAX library also has
-    `adapt(env)`.
+    `adapt(env)`, and `load`, which is `named` with options.
 
     Attributes:
         name: The prefix of its environments' names, and the name of its adapter module.
@@ -47,3 +49,15 @@ LIBRARIES = {
 def descends_from(value: object, *bases: str) -> bool:
     """Like `isinstance`, but takes classes by their full names, so that nothing is imported."""
     return any(f"{cls.__module__}.{cls.__qualname__}" in bases for cls in type(value).__mro__)
+
+
+@contextlib.contextmanager
+def checking_options(name: str, options: Mapping[str, object]) -> Iterator[None]:
+    """Blames the user's options, if there are any, for a library's refusal to make `name`."""
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        if not options:
+            raise
+        cause = " ".join(map(str, error.args))
+        raise InputError(f"{name} could not be made with {dict(options)}: {cause}") from error

@@ -1,39 +1,93 @@
 """`make`, which gives any JAX environment as an `Environment`, and a base class to wrap one."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 from jax.typing import ArrayLike
 
-from ddpg_jax.backends.types import PRNGKey
+from ddpg_jax.backends.types import PRNGKey, PyTree
 from ddpg_jax.envs import EnvLike, resolve
-from ddpg_jax.envs.libraries import LIBRARIES
+from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES, Library, descends_from
 from ddpg_jax.envs.protocol import Environment, EnvParams, EnvState, Hosted, Observation, Step
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.specs import BoundedArraySpec, SpecTree
 
 
-def make(env: EnvLike, /) -> Environment:
-    """Returns a JAX environment as a `dj.Environment`, to wrap or to step yourself.
+def make(
+    env: EnvLike, /, *, randomize: Callable[..., PyTree] | bool = False, **options: object
+) -> Environment:
+    """Returns a JAX environment as a `dj.Environment`, to train on, to wrap or to step yourself.
 
     Args:
         env: A name, such as "Pendulum-v1" or "playground:CheetahRun", or an object from gymnax,
             Playground or Brax. A `dj.Environment` is returned as it is.
+        randomize: For Playground and Brax, a domain randomiser in their form, which then draws a
+            model for each episode. True takes Playground's own for that name.
+        **options: With a name, overrides of Playground's config, such as `impl="warp"`, or
+            arguments for the constructor in gymnax or Brax.
 
     Raises:
         InputError: If it is a host environment, which has no pure `reset` and `step`.
     """
+    prefix, colon, name = env.partition(":") if isinstance(env, str) else ("", "", "")
+    library = LIBRARIES.get(prefix) if colon else _library_of(env)
+    if library and not library.base:
+        raise _host_error(env)
+    if randomize is not False:
+        _check_randomizer(randomize, library, prefix)
+    elif not options:
+        return _as_it_is(env)
+
+    if library and name:
+        return library.adapter().load(name, randomize or None, options).env
+    if library and not options:
+        return library.adapter().adapt(env, randomize).env
+    if prefix in GYMNAX.adapter().names():
+        return GYMNAX.adapter().load(env, options).env
+    _as_it_is(env)  # A misspelt name has a better error.
+    raise InputError(
+        f"Options such as {next(iter(options))} need a name from gymnax, Playground or Brax; "
+        f"got {env!r}."
+    )
+
+
+def _as_it_is(env: EnvLike) -> Environment:
     if isinstance(env, Environment):
         return env
-    library = LIBRARIES.get(env.partition(":")[0]) if isinstance(env, str) else None
-    if (library and not library.base) or isinstance(made := resolve(env).env, Hosted):
+    if isinstance(made := resolve(env).env, Hosted):
+        raise _host_error(env)
+    made = copy.copy(made)  # Those made by name are cached.
+    made.default_params = copy.copy(made.default_params)
+    return made
+
+
+def _library_of(env: EnvLike) -> Library | None:
+    """Returns the physics library of an object, which may be in that library's wrappers."""
+    inner = getattr(env, "unwrapped", None)
+    return next((x for x in LIBRARIES.values() if x.base and descends_from(inner, x.base)), None)
+
+
+def _check_randomizer(randomize: object, library: Library | None, prefix: str) -> None:
+    if not library:
         raise InputError(
-            f"{env!r} is a host environment, and `make` and `Wrapper` are for those in JAX. Wrap "
-            f"it with its own library's wrappers, and train on a function that makes it, as in "
-            f"`lambda: MyWrapper(gymnasium.make(...))`."
+            "randomize is for a name or an object from Playground or Brax, before any dj.Wrapper. "
+            "To randomise another environment's parameters, set `env_ranges`."
         )
-    return copy.copy(made)  # Those made by name are cached.
+    if not callable(randomize) and not (randomize is True and prefix == "playground"):
+        raise InputError(
+            f"randomize must be a function, such as `registry.get_domain_randomizer(name)` gives "
+            f"for some names, or True with a name such as 'playground:Go1Getup'; got {randomize!r}."
+        )
+
+
+def _host_error(env: EnvLike) -> InputError:
+    return InputError(
+        f"{env!r} is a host environment, and `make` and `Wrapper` are for those in JAX. Wrap it "
+        f"with its own library's wrappers, and train on a function that makes it, as in "
+        f"`lambda: MyWrapper(gymnasium.make(...))`."
+    )
 
 
 class _Forwarded:

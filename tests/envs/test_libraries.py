@@ -85,9 +85,10 @@ def test_physics_with_a_slim_state_steps_as_the_bare_environment_does(name):
     assert len(jax.tree.leaves(ours)) < len(jax.tree.leaves(theirs)) / 4
     our_step, their_step = jax.jit(task.step), jax.jit(adapter.env.step)
     for action in task.action_spec.sample(KEY, (20,)):
-        ours, reward, terminated, *_ = our_step(KEY, ours, action)
+        ours, reward, terminated, _, info = our_step(KEY, ours, action)
         theirs = their_step(theirs, action)
         assert_close((ours.obs, reward, terminated), (theirs.obs, theirs.reward, theirs.done), 1e-3)
+        assert_close(info, theirs.metrics, 1e-3)
 
 
 @pytest.mark.slow
@@ -137,11 +138,11 @@ def test_brax_terminates_and_is_swept_over_its_physics(tmp_path):
 @pytest.mark.slow
 def test_objects_that_would_train_wrongly_are_refused():
     from brax import envs as brax_envs
-    from mujoco_playground import registry
+    from mujoco_playground import registry, wrapper
 
     for env, message in [
         (brax_envs.create("inverted_pendulum", backend="mjx"), "without its AutoResetWrapper"),
-        (registry.load("CartpoleBalance"), "'impl': 'jax'"),
+        (wrapper.wrap_for_brax_training(registry.load("CartpoleBalance")), "randomize="),
     ]:
         with pytest.raises(dj.InputError, match=message):
             dj.train(env, TINY)

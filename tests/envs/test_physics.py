@@ -5,10 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 import mujoco
+import numpy as np
 import pytest
 from ml_collections import ConfigDict
 from mujoco import mjx
 from mujoco_playground import MjxEnv, State
+from mujoco_playground._src.wrapper import Wrapper
 from toys import assert_close
 
 import ddpg_jax as dj
@@ -19,6 +21,8 @@ pytestmark = pytest.mark.slow
 
 FACTORS = ("gravity_scale", "mass_scale", "friction_scale", "damping_scale", "strength_scale")
 STEPS = 20
+KEY = keys.wrap(keys.root(0))
+on_both = pytest.mark.parametrize("impl", ["jax", "warp"])
 
 
 def model(gravity_scale=1, mass_scale=1, friction_scale=1, damping_scale=1, strength_scale=1):
@@ -57,33 +61,56 @@ class Bench(MjxEnv):
     mj_model = property(lambda self: self._mj_model)
     mjx_model = property(lambda self: self._mjx_model)
 
-    def __init__(self, **config):
-        super().__init__(ConfigDict({"ctrl_dt": 0.005, "sim_dt": 0.005, **config}))
-        self._mj_model = model()
-        self._mjx_model = mjx.put_model(self._mj_model, impl="jax")
+    def __init__(self, impl="jax", naconmax=64, **config):
+        config = {"ctrl_dt": 0.005, "sim_dt": 0.005, "episode_length": 9} | config
+        super().__init__(ConfigDict(config))
+        self._mj_model, self._sizes = model(), {"impl": impl, "naconmax": naconmax}
+        self._mjx_model = mjx.put_model(self._mj_model, impl=impl)
 
     def reset(self, rng):
-        data = mjx.make_data(self._mj_model, impl="jax").replace(qvel=jnp.ones(7).at[1].set(0))
-        return State(data, jax.random.uniform(rng, (7,)), jnp.float32(0), jnp.float32(0), {}, {})
+        data = mjx.make_data(self._mj_model, **self._sizes).replace(qvel=jnp.ones(7).at[1].set(0))
+        zero = jnp.float32(0)
+        metrics = {"friction": zero, "steps": zero, "first_friction": self.friction()}
+        return State(data, jax.random.uniform(rng, (7,)), zero, zero, metrics, {"steps": zero})
 
     def step(self, state, action):
         data = mjx.step(self._mjx_model, state.data.replace(ctrl=action))
-        return state.replace(data=data, obs=data.qvel)
+        info = {"steps": state.info["steps"] + 1}  # Only a metric reads it.
+        metrics = state.metrics | info | {"friction": self.friction()}
+        return state.replace(data=data, obs=data.qvel, metrics=metrics, info=info)
+
+    def friction(self):
+        return self._mjx_model.geom_friction[0, 0]
+
+
+class Doubled(Wrapper):
+    def step(self, state, action):
+        state = self.env.step(state, action)
+        return state.replace(obs=2 * state.obs)
+
+
+def slippery(model, keys):
+    """A randomiser in Playground's form, which sets every friction to one value."""
+    draw = jax.vmap(lambda key: jax.random.uniform(key, minval=0.05, maxval=0.4))
+    friction = jax.vmap(lambda value: model.geom_friction.at[:, 0].set(value))(draw(keys))
+    axes = jax.tree.map(lambda _: None, model).replace(geom_friction=0)
+    return model.replace(geom_friction=friction), axes
+
+
+def last_step(env, key, factors):
+    def step(state, _):
+        after = env.step(key, state, jnp.ones(5), factors)
+        return after.state, after._replace(state=None)
+
+    played = jax.lax.scan(step, env.reset(key, factors)[1], length=STEPS)[1]
+    return jax.tree.map(lambda x: x[-1], played)
 
 
 @functools.cache
-def speeds():
+def speeds(impl):
     with jax.default_prng_impl("rbg"):  # Whose keys have four words, and not two.
-        env, key = envs.resolve(Bench(episode_length=9)).env, keys.wrap(keys.root(0))
-
-    def run(factors):
-        def step(state, _):
-            after = env.step(key, state, jnp.ones(5), factors)
-            return after.state, after.obs
-
-        return jax.lax.scan(step, env.reset(key, factors)[1], length=STEPS)[1][-1]
-
-    return jax.jit(run)
+        env = dj.make(Bench(impl))
+    return jax.jit(lambda factors: last_step(env, KEY, factors).obs)
 
 
 def true_speeds(**factors):
@@ -93,17 +120,79 @@ def true_speeds(**factors):
     return data.qvel
 
 
+@on_both
 @pytest.mark.parametrize("factor", FACTORS)
-def test_a_factor_gives_the_physics_of_a_model_that_is_written_so(factor):
+def test_a_factor_gives_the_physics_of_a_model_that_is_written_so(factor, impl):
     truth = true_speeds(**{factor: 2.5})
     assert abs(truth - true_speeds()).max() > 0.05
     with jax.default_prng_impl("rbg"):
-        assert_close(speeds()(dict.fromkeys(FACTORS, 1.0) | {factor: 2.5}), truth, 1e-3)
+        assert_close(speeds(impl)(dict.fromkeys(FACTORS, 1.0) | {factor: 2.5}), truth, 1e-3)
+
+
+@on_both
+def test_each_episode_of_each_member_has_its_own_model_through_every_wrapper(impl):
+    env = dj.Wrapper(dj.make(Doubled(Wrapper(Bench(impl))), randomize=slippery))
+
+    def member(mass, friction):
+        factors = env.default_params | {"mass_scale": mass, "friction_scale": friction}
+        return jax.vmap(lambda key: last_step(env, key, factors))(jax.random.split(KEY, 3))
+
+    masses, frictions = np.float32([1, 3]), np.float32([1, 0.5])
+    steps = jax.device_get(jax.jit(jax.vmap(member))(masses, frictions))
+    drawn = steps.info["friction"]
+    assert len(set(drawn[0])) == 3
+    assert_close(drawn[1], drawn[0] / 2)
+    assert_close(steps.info["first_friction"], drawn)
+    for i, j in np.ndindex(2, 3):
+        truth = true_speeds(mass_scale=masses[i], friction_scale=drawn[i, j] / 0.2)
+        assert_close(steps.obs[i, j], 2 * truth, 2e-3)
+
+
+def test_a_wrapper_that_would_ignore_a_varied_model_has_no_factors():
+    class Compiled(Wrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.step = jax.jit(env.step)
+
+    assert dj.make(Compiled(Bench())).default_params == {}
+    with pytest.raises(dj.InputError, match="Compiled cannot be randomised"):
+        dj.make(Compiled(Bench()), randomize=slippery)
+
+
+def test_a_held_action_reports_the_metrics_of_its_last_step_or_of_the_episodes_end():
+    class EndsAtSeven(Wrapper):
+        def step(self, state, action):
+            state = self.env.step(state, action)
+            return state.replace(done=jnp.float32(state.data.time > 6.5 * self.dt))
+
+    env = dj.make(EndsAtSeven(Bench(action_repeat=3)))
+    state, step, seen = env.reset(KEY, {})[1], jax.jit(env.step), []
+    for _ in range(3):
+        _, state, _, terminated, _, info = step(KEY, state, jnp.ones(5), {})
+        seen.append((float(info["steps"]), bool(terminated)))
+    assert seen == [(3, False), (6, False), (7, True)]
+
+
+def test_contacts_that_do_not_fit_in_warps_buffer_make_a_step_invalid(without_nan_check):
+    env = dj.make(Bench("warp", naconmax=3))
+
+    def rewards(worlds):
+        step = jax.vmap(lambda action: env.step(KEY, env.reset(KEY, {})[1], action, {}).reward)
+        return jax.jit(step)(jnp.ones((worlds, 5)))
+
+    with without_nan_check():
+        assert np.isfinite(rewards(3)).all()
+        assert np.isnan(rewards(4)).all()
+
+
+def test_a_randomiser_that_gives_no_axes_is_refused():
+    with pytest.raises(dj.InputError, match="must return a batch of models and its `in_axes`"):
+        dj.make(Bench(), randomize=lambda model, keys: model)
 
 
 def test_a_missing_episode_length_is_named():
     with pytest.raises(dj.InputError, match="Bench needs an `episode_length`"):
-        dj.train(Bench())
+        dj.train(Bench(episode_length=None))
 
 
 def test_physics_multiplies_in_float32_whatever_the_default():

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnax.wrappers import LogWrapper
 from host_toys import Walk
 from toys import TINY, assert_close, assert_same_bits, stored
 
@@ -85,3 +86,44 @@ def test_training_sees_the_wrappers_observation_and_reward_under_the_inner_param
 def test_a_host_environment_is_refused_with_the_way_to_wrap_it(env):
     with pytest.raises(dj.InputError, match=r"host environment.*gymnasium\.make"):
         dj.Wrapper(env)
+
+
+def test_options_reach_gymnaxs_constructor():
+    env = dj.make("Reacher-misc", num_joints=3)
+    assert env.action_spec(env.default_params).shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        ("Pendulum-v1", {"gravity": 3}, "could not be made with {'gravity': 3}"),
+        ("Pendulum-v2", {"gravity": 3}, "Did you mean 'Pendulum-v1'"),
+        (CardGame(), {"cards": 3}, "cards need a name"),
+        ("Pendulum-v1", {"randomize": True}, "set `env_ranges`"),
+        ("brax:hopper", {"randomize": True}, "must be a function"),
+        ("playground:CheetahRun", {"randomize": None}, "must be a function"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("playground:CheetahRun", {"randomize": True}, "These have one: .*Go1Getup"),
+                ("playground:CheetahRun+wrap", {}, "Did you mean 'warp'"),
+                ("playground:CheetahRun", {"impl": "wrap"}, "Did you mean 'warp'"),
+                ("playground:CheetahRun", {"episode_lenght": 3}, "episode_length"),
+            ]
+        ),
+    ],
+)
+def test_a_wrong_option_is_named(env, options, message):
+    with pytest.raises(dj.InputError, match=message):
+        dj.make(env, **options)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, LogWrapper], ids=["bare", "logged"])
+def test_gymnaxs_info_is_passed_on_without_its_bookkeeping(wrap):
+    env = dj.make(wrap(gymnax.make("Snake-misc")[0]))
+
+    @jax.jit
+    def first_step(key):
+        return env.step(key, env.reset(key, env.default_params)[1], 0, env.default_params)
+
+    assert jax.eval_shape(first_step, KEY).info.keys() == {"length"}
