@@ -42,10 +42,12 @@ def load(name: str, randomize: Randomizer | bool, options: dict[str, object]) ->
     impl = options.get("impl", "warp" if "warp" in suffixes else "jax")
     if impl not in _IMPLEMENTATIONS:
         raise unknown_name("impl", str(impl), _IMPLEMENTATIONS)
+    if impl != "jax" or "impl" in registry.get_default_config(name):  # One task has no choice.
+        options = {**options, "impl": impl}
     randomize = randomize or "randomize" in suffixes
     randomizer = _own_randomizer(name) if randomize is True else randomize or None
     with jax.ensure_compile_time_eval(), checking_options(name, options):
-        env = registry.load(name, config_overrides={**options, "impl": impl})
+        env = registry.load(name, config_overrides=options)
     return adapt(env, randomizer)
 
 

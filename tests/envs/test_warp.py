@@ -10,7 +10,6 @@ import mujoco
 import numpy as np
 import pytest
 from mujoco_playground import registry
-from mujoco_playground._src import mjx_env
 from toys import TINY, assert_close, assert_same_bits, sweep
 
 import ddpg_jax as dj
@@ -98,7 +97,7 @@ def test_a_sweep_resumes_in_another_process(tmp_path):
                            evals=1, eval_episodes=2, buffer_size=80)
         dj.sweep(env, config, {json.dumps(space)}, out={str(tmp_path)!r}, keep_state=True)"""
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
-    whole = sweep(cartpole(), config, space, keep_state=True)
+    whole = sweep(cartpole(), config, space)
     resumed = sweep(cartpole(), config, space, out=tmp_path, keep_state=True)
     assert whole.members.final_return.nunique() == 2
     assert whole.curves["reward/upright"].notna().all()
