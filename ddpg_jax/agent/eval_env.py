@@ -44,7 +44,7 @@ def check_specs(env: StaticEnv, variation: Variation) -> None:
     (low, high), (eval_low, eval_high) = ends = [
         (task.bounds.low, task.bounds.high) for task in (trained, played)
     ]
-    if not is_traced(ends) and not np.array_equal(*ends):
+    if not is_traced(ends) and not np.array_equal(ends[0], ends[1]):
         hint = " env_params do not apply to eval_env." if variation.env_params else ""
         raise InputError(
             f"eval_env has actions from {eval_low} to {eval_high}, but training has them from "

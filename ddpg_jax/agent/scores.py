@@ -30,7 +30,7 @@ class InfoTotals(NamedTuple):
         xp = value.__array_namespace__()
         total = xp.where(xp.isnan(self.sum), 0, self.sum) + value
         new = value, total, xp.fmax(self.highest, value)
-        return self._make(xp.where(xp.isnan(value), *pair) for pair in zip(self, new, strict=True))
+        return InfoTotals(*(xp.where(xp.isnan(value), *x) for x in zip(self, new, strict=True)))
 
 
 class Scores(NamedTuple):

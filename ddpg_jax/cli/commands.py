@@ -118,7 +118,8 @@ class Training(Ranking):
         names = {field.name for field in dataclasses.fields(Training)}
         names -= {"coordinator", "processes", "process_id", "rank_by", "area", "minimize"}
         flags = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        return sweep(**arguments | flags | {"rank_by": self.ranking(arguments.get("rank_by"))})
+        flags["rank_by"] = self.ranking(arguments.get("rank_by"))
+        return sweep(**arguments | flags)
 
     def conclude(self, runs: Runs, describe: Callable[[Runs], str]) -> int:
         """Prints the results, and returns the exit code: 1 if every member failed."""

@@ -80,7 +80,7 @@ def as_csv(table: "pd.DataFrame") -> str:
         return f"'{value}" if is_formula else value
 
     # Not "-inf", which a spreadsheet reads as a formula too.
-    failed = {name: [-np.inf, np.inf] for name in table if re.search("iqm|^final_", name)}
+    failed = {name: [-np.inf, np.inf] for name in table.columns if re.search("iqm|^final_", name)}
     table = table.astype(object).replace(failed, "failed").map(as_text).rename(columns=as_text)
     return table.to_csv(index_label="configuration")
 
