@@ -22,12 +22,13 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, UInt32
 
-from ddpg_jax.agent import custom_parts, rollout
+from ddpg_jax.agent import custom_parts, goals, rollout
 from ddpg_jax.agent.best import Best
 from ddpg_jax.agent.prior import Prior, observe_data
 from ddpg_jax.agent.schedule import Updates, first_update_number, updates_at
 from ddpg_jax.algorithm import averages, learner, noise, sampling
 from ddpg_jax.algorithm.averages import Averages
+from ddpg_jax.algorithm.hindsight import Goals
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.algorithm.parameter_noise import Perturbation
 from ddpg_jax.algorithm.policy import Trained
@@ -35,6 +36,7 @@ from ddpg_jax.backends import keys, loops
 from ddpg_jax.backends.counter import Counter
 from ddpg_jax.backends.programs import computed_once
 from ddpg_jax.backends.types import Predicate, PRNGKey, PyTree
+from ddpg_jax.buffers.layout import Layout
 from ddpg_jax.buffers.priorities import Priorities
 from ddpg_jax.buffers.replay import Cursor, Replay
 from ddpg_jax.buffers.transitions import Batch, Outcome, Transition
@@ -204,11 +206,11 @@ def init(
         learned = observe_data(config, learned, prior.data)
         if prior.pretrained is not None:  # Its networks need the statistics that they learned with.
             learned = learned.replace(units=prior.pretrained.loaded_into(learned).units)
-    sizes = config.vector_size, task.observations.size, task.actions.size
+    layout, is_prioritized = layout_of(task, config), config.priority_exponent is not None
     has_parameter_noise = config.parameter_noise is not None
     return AgentState(
         learner=learned,
-        replay=Replay.empty(capacity, *sizes, prioritized=config.priority_exponent is not None),
+        replay=Replay.empty(capacity, config.vector_size, layout, is_prioritized),
         episodes=draws.resets,
         noise=noise.init(config, draws.noise, draws.noise_key),
         dropped=Counter.at(0),
@@ -222,6 +224,11 @@ def init(
     )
 
 
+def layout_of(task: Task, config: Config) -> Layout:
+    """Returns how the agent's replay buffer stores its observations."""
+    return Layout.of(config, task.observations, task.frames, task.actions, task.stated_time_limit)
+
+
 def step(
     task: Task,
     config: Config,
@@ -232,8 +239,9 @@ def step(
     data: Replay | None,
 ) -> tuple[AgentState, Cursor]:
     """Takes one vector step: acts, steps the environments, restarts ended episodes and learns."""
+    run_goals = goals.of(task, config)
     if config.is_offline:
-        return update(config, state, context, draws, data), context.cursor
+        return update(config, state, context, draws, data, run_goals), context.cursor
     acted, action = act(task, config, state, context, draws)
     action = computed_once(action)
     episodes, transition = rollout.collect(task, draws.env_keys, state.episodes, action)
@@ -245,8 +253,9 @@ def step(
         episodes, reset_cache = reset_cache.restart(task, root, done, episodes)
     stepped = acted.replace(episodes=episodes, stock=reset_cache)
     state = loops.kept_if(context.is_taken, stepped, state)
-    state, cursor = store(config, state, context, transition)
-    return update(config, state, context._replace(cursor=cursor), draws, data), cursor
+    state, cursor = store(config, state, context, transition, run_goals)
+    context = context._replace(cursor=cursor)
+    return update(config, state, context, draws, data, run_goals), cursor
 
 
 @jax.named_scope("acting")
@@ -276,13 +285,20 @@ def act(
 
 
 def store(
-    config: Config, state: AgentState, context: StepContext, transition: Transition
+    config: Config,
+    state: AgentState,
+    context: StepContext,
+    transition: Transition,
+    run_goals: Goals | None = None,
 ) -> tuple[AgentState, Cursor]:
     """Adds one vector step's transitions to the replay buffer and to the statistics."""
     cursor, is_taken = context.cursor, context.is_taken
     replay = state.replay.add(cursor, transition, is_taken)
     cursor = loops.kept_if(is_taken, cursor.advance(config.num_envs, replay.capacity), cursor)
-    observed = learner.observe(config, state.learner, transition)
+    measured = transition
+    if run_goals is not None:
+        measured = run_goals.for_statistics(transition, context.step.modulo(2) == 0)
+    observed = learner.observe(config, state.learner, measured)
     observed = loops.kept_if(is_taken, observed, state.learner)
     dropped = state.dropped.plus(((transition.outcome == int(Outcome.DROPPED)) & is_taken).sum())
     returns = loops.kept_if(is_taken, state.returns + transition.reward, state.returns)
@@ -293,7 +309,12 @@ def store(
 
 
 def update(
-    config: Config, state: AgentState, context: StepContext, draws: Draws, data: Replay | None
+    config: Config,
+    state: AgentState,
+    context: StepContext,
+    draws: Draws,
+    data: Replay | None,
+    run_goals: Goals | None = None,
 ) -> AgentState:
     """Makes one vector step's updates, once its transitions are stored."""
     steps = context.step.as_float() * config.vector_size
@@ -312,7 +333,8 @@ def update(
     def one_update(updates_actor: Predicate, index: Array, carry: _Carry) -> _Carry:
         buffer = state.replay.replace(priorities=carry.priorities)
         update_draws = loops.entry(index, draws.updates)
-        batch = sampling.sample(config, buffer, context.cursor, update_draws, carry.learner, data)
+        sources = carry.learner, data, run_goals
+        batch = sampling.sample(config, buffer, context.cursor, update_draws, *sources)
         batch = batch._replace(steps=steps, update_number=first_number + index.astype(jnp.int32))
         learned, info = learner.masked_update(config, carry.learner, batch, updates_actor, is_taken)
         buffer = sampling.reprioritize(config, buffer, batch, info, is_taken)

@@ -9,6 +9,7 @@ import numpy as np
 from ddpg_jax.agent.agent import AgentState, TrainState
 from ddpg_jax.algorithm.structure import first_misfit, leaves_by_path
 from ddpg_jax.backends import programs
+from ddpg_jax.buffers.layout import Layout
 from ddpg_jax.buffers.replay import Cursor
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.bijectors import AffineBijector
@@ -19,6 +20,15 @@ def continued(state: AgentState, new: AgentState) -> AgentState:
     _check_fits(state, new.without_records())
     # A continuation may have other environment parameters than the cached episodes had.
     return state.replace(stock=state.stock and state.stock.emptied()).with_new_records(new)
+
+
+def in_layout(state: TrainState, layout: Layout) -> TrainState:
+    """Returns the state with its replay buffer in the layout that the continued run has."""
+    replay = state.agent.replay
+    sizes = [(x.observations.size, x.frames.size, x.action_size) for x in (replay.layout, layout)]
+    if replay.layout == layout or sizes[0] != sizes[1]:  # `_check_fits` says what is wrong.
+        return state
+    return state.replace(agent=state.agent.replace(replay=replay.in_layout(state.cursor, layout)))
 
 
 def resized(state: TrainState, capacity: int) -> TrainState:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from ddpg_jax import envs
-from ddpg_jax.agent import agent, custom_parts
+from ddpg_jax.agent import agent, custom_parts, goals
 from ddpg_jax.agent.logged_data import check_actions
 from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm import learner, sampling
@@ -16,6 +16,7 @@ from ddpg_jax.algorithm.losses import Info
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.types import PRNGKey, PyTree
+from ddpg_jax.buffers.layout import Layout
 from ddpg_jax.buffers.replay import Cursor, Replay
 from ddpg_jax.buffers.transitions import Batch, Transition
 from ddpg_jax.config.config import Config
@@ -40,9 +41,10 @@ class Buffer(struct.PyTreeNode):
     @classmethod
     def empty(cls, config: Config, state: LearnerState) -> Self:
         """Returns a buffer for `config.buffer_size` transitions of the shapes in `state`."""
-        sizes = config.vector_size, state.observations.size, state.actions.size
-        capacity = Schedule.capacity_for(config.replace(num_envs=sizes[0]), config.buffer_size)
-        replay = Replay.empty(capacity, *sizes, config.priority_exponent is not None)
+        num_envs = config.vector_size
+        capacity = Schedule.capacity_for(config.replace(num_envs=num_envs), config.buffer_size)
+        layout = Layout.for_any_transitions(config, state.observations, state.actions)
+        replay = Replay.empty(capacity, num_envs, layout, config.priority_exponent is not None)
         return cls.around(replay, state.actions)
 
     @classmethod
@@ -53,7 +55,7 @@ class Buffer(struct.PyTreeNode):
     def add(self, transitions: Transition) -> Self:
         """Adds one vector step `[envs]`, or a stack of them `[steps, envs]`."""
         replay = self.replay
-        transitions.check(replay.num_envs, replay.obs_size, self.actions.size)
+        transitions.check(replay.num_envs, replay.layout.observations.size, self.actions.size)
         if transitions.reward.ndim == 1:
             cursor = self.cursor.advance(replay.num_envs, replay.capacity)
             return self.replace(replay=replay.add(self.cursor, transitions), cursor=cursor)
@@ -62,7 +64,7 @@ class Buffer(struct.PyTreeNode):
                 f"These {transitions.reward.size:,} transitions do not fit in a buffer_size of "
                 f"{replay.capacity:,}."
             )
-        return jax.lax.scan(lambda buffer, step: (buffer.add(step), None), self, transitions)[0]
+        return type(self)(*replay.extended(self.cursor, transitions), self.actions)
 
     def sample(
         self, config: Config, key: int | PRNGKey, state: LearnerState | None = None
@@ -78,7 +80,11 @@ class Buffer(struct.PyTreeNode):
             raise InputError("The buffer is empty. Add transitions before sampling.")
         words = keys.words(keys.key_of(key), *sampling.shapes(config, self.actions))
         draws = sampling.draws(config, self.replay.capacity, *words)
-        return sampling.sample(config, self.replay, self.cursor, draws, state)
+        layout = self.replay.layout
+        if config.hindsight is not None and not layout.has_hindsight:
+            raise InputError("For hindsight, make the buffer with a config that has hindsight.")
+        run_goals = goals.of_config(config, layout.observations, layout.frames)
+        return sampling.sample(config, self.replay, self.cursor, draws, state, goals=run_goals)
 
     def reprioritize(self, config: Config, batch: Batch, info: Info) -> Self:
         """Sets priorities from the `info` that `update` returned. Uniform replay ignores it."""

@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Float
 
+from ddpg_jax.agent import goals
 from ddpg_jax.algorithm import (
     averages,
     hooks,
@@ -27,6 +28,7 @@ from ddpg_jax.algorithm import (
     sampling,
 )
 from ddpg_jax.algorithm.averages import Averages
+from ddpg_jax.algorithm.hindsight import Goals, goal_part
 from ddpg_jax.algorithm.losses import LossAndInfo
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.algorithm.optimization import Network
@@ -51,7 +53,7 @@ def keyed(env: StaticEnv, config: Config) -> StaticEnv:
 
     The key includes a fingerprint of the custom parts. Tracing them for it also checks them.
     """
-    env = with_variation(env, Variation.of(config))
+    env = goals.keyed(with_variation(env, Variation.of(config)), config)
     if not config.own_parts():
         return env
     trace = functools.partial(_traced, Task.of(env, config), config)
@@ -161,11 +163,12 @@ def _outputs(task: Task, config: Config) -> dict[str, PyTree]:
     """Runs each custom part. An output's name begins with the field that holds its part."""
     new = learner.init(config, 0, task.observation_spec, task.action_spec)
     state = new.replace(actor=_fixed_weights(new.actor, 1), critic=_fixed_weights(new.critic, 2))
-    batch, outputs = _batch(config, state), dict[str, PyTree]()
+    raw, outputs = _batch(config, state), dict[str, PyTree]()
+    batch = models.encoded(config, state, raw)
     actor, critic = state.actor.weights, state.critic.weights
     noise_shape = config.vector_size, task.actions.size
     if config.actor is not None:
-        obs = 2 * _fixed((config.vector_size, task.observations.size))
+        obs = 2 * _fixed((config.vector_size, batch.obs.shape[1]))
         outputs["actor: initial weights"] = modules.trainable(new.actor.weights)
         outputs["actor: outputs"] = models.choose(config, state, actor, obs, _fixed(noise_shape))
     if config.critic is not None:
@@ -182,7 +185,9 @@ def _outputs(task: Task, config: Config) -> dict[str, PyTree]:
             outputs |= {f"{name}: value": value, f"{name}: gradient": gradient}
             outputs |= {f"{name}: {key}": info[key] for key in ("error", "log_prob") if key in info}
             outputs |= {f"{name}: scalar {k}": x.value for k, x in averages.scalars(info).items()}
-    outputs |= _outputs_of_hooks(config, state, batch)
+    outputs |= _outputs_of_hooks(config, state, raw)
+    if config.goal_reward and (run_goals := goals.of(task, config)):
+        outputs["goal_reward: values"] = _goal_rewards(run_goals)
     for name in ("actor_lr", "critic_lr", "temperature_lr"):
         if callable(schedule := getattr(config, name)):
             counts = jnp.int32([0, *10 ** np.arange(8)])
@@ -210,11 +215,20 @@ def _outputs_of_hooks(config: Config, state: LearnerState, batch: Batch) -> dict
         states["update"], info = hooks.update(config, state, batch, learner.update)
         outputs["update: scalars"] = averages.of_update(config, info)
     if config.after_update is not None:
-        states["after_update"] = hooks.after_update(config, state, batch)
+        states["after_update"] = hooks.after_update(
+            config, state, models.encoded(config, state, batch)
+        )
     for hook, new in states.items():
         for field in ("actor", "critic", "temperature", "extra", "units", "returns"):
             outputs[f"{hook}: {field}"] = getattr(new, field)
     return outputs
+
+
+def _goal_rewards(run_goals: Goals) -> Float[Array, " rows"]:
+    """The rewards at distances from 0 to 100, so that a change of threshold shows."""
+    part, distances = goal_part(run_goals.frames), jnp.float32([0, *np.geomspace(1e-4, 100, 63)])
+    desired, direction = _fixed((2, len(distances), part.size))
+    return run_goals.reward(*map(part.unflat, (desired + distances[:, None] * direction, desired)))
 
 
 def _optimizer_steps(config: Config, weights: Params, lr: float) -> Params:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ddpg_jax.backends import programs
@@ -67,7 +66,7 @@ def as_replay(log: Log, task: Task) -> Replay:
             )
     if not programs.is_traced(log) and (np.asarray(log.outcome) == Outcome.DROPPED).all():
         raise InputError("Every transition of the data has a number that is NaN or too large.")
-    return _packed(log)
+    return Replay.of_log(log, task.observations)
 
 
 def check_actions(log: Transition, bounds: AffineBijector) -> None:
@@ -85,12 +84,6 @@ def check_actions(log: Transition, bounds: AffineBijector) -> None:
             f"[{low[column]:g}, {high[column]:g}]. Clip the actions if the environment did, or "
             f"leave such rows out."
         )
-
-
-@jax.jit
-def _packed(log: Transition) -> Replay:
-    columns = [x.reshape(len(log.reward), -1).astype(jnp.float32) for x in log.as_steps(1)]
-    return Replay(jnp.concatenate(columns, 1), None, 1, log.obs.shape[1])
 
 
 def _load_minari(name: str) -> Any:

@@ -16,7 +16,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool
 
-from ddpg_jax.algorithm import averages, hooks, losses, models, modules, optimization
+from ddpg_jax.algorithm import averages, encoder, hooks, losses, models, modules, optimization
 from ddpg_jax.algorithm.categorical import ReturnRange
 from ddpg_jax.algorithm.initialization import init, reset
 from ddpg_jax.algorithm.losses import Info, LossAndInfo
@@ -220,7 +220,7 @@ def behaviour_action(
     Given standard normal `noise`, a deterministic actor explores with `pi(s) + scale * noise`,
     which the caller clips. A stochastic or discrete actor samples with the scaled noise instead.
     """
-    weights, obs = state.actor.weights, state.units.normalize_obs(obs)
+    weights, obs = state.actor.weights, models.observed(state, obs)
     if noise is None or models.samples_actions(config, state.actions):
         return models.choose(config, state, weights, obs, noise, scale).action
     return models.choose(config, state, weights, obs).action + scale * noise
@@ -235,13 +235,18 @@ def policy(config: Config, state: LearnerState) -> Policy:
 
 
 def policy_arrays(state: LearnerState) -> tuple[Params, Units]:
-    """Returns the actor's weights, and the units of what it sees."""
-    units = state.units.replace(extremes=None)
-    if stats := units.observations:
-        select = functools.partial(state.observations.select, subset=state.actor_observations)
-        stats = RunningStatistics(stats.count, select(stats.mean), select(stats.variance))
-        units = units.replace(observations=stats)
-    return modules.at_rest(state.actor.weights), units
+    """Returns the actor's weights with its images' encoders, and the units of what it sees."""
+    units, inputs, weights = state.units, state.actor_inputs, modules.at_rest(state.actor.weights)
+    everything, seen = map(units.with_statistics, (state.observations, inputs.seen))
+    statistics = None
+    if (of_all := units.observations) and seen.size:
+        select = functools.partial(everything.select, subset=seen)
+        statistics = RunningStatistics(of_all.count, select(of_all.mean), select(of_all.variance))
+    if inputs.images:
+        encoders = {part.path: state.encoders[part.path] for part in inputs.images}
+        weights = encoder.with_params(weights, {encoder.ENCODER: encoders})
+    with_images = inputs.seen if inputs.images else None
+    return weights, units.replace(observations=statistics, extremes=None, with_images=with_images)
 
 
 def q_function(config: Config, state: LearnerState) -> QFunction:
@@ -249,13 +254,15 @@ def q_function(config: Config, state: LearnerState) -> QFunction:
     weights = tuple(map(modules.at_rest, state.critic.weights))
     fields = state.observations, state.actions, weights, state.units
     unit = state.units.value_unit(config.reward_scale)
-    q = QFunction(Critics.of(config), *fields, unit, models.support(config, state))
+    support = models.support(config, state)
+    q = QFunction(Critics.of(config), *fields, unit, support, seen=state.critic_inputs.seen)
     return q if config.critic is None else q.versioned()
 
 
 def critic_loss(weights: Params, config: Config, state: LearnerState, batch: Batch) -> LossAndInfo:
     """Evaluates `config.critic_loss`, or else `losses.critic_loss`, and checks its result."""
     loss_fn = config.critic_loss or losses.critic_loss
+    batch = models.training_encoder(weights, state, batch)
     return checked_loss("critic_loss", loss_fn(weights, config, state, batch))
 
 
@@ -264,6 +271,7 @@ def actor_loss(weights: Params, config: Config, state: LearnerState, batch: Batc
     if batch.key is not None:  # It must differ from the critic's key, and from any split of that.
         batch = batch._replace(key=jax.random.fold_in(batch.key, np.uint32(2**31)))
     loss_fn = config.actor_loss or losses.actor_loss
+    batch = models.training_encoder(weights, state, batch)
     loss, info = checked_loss("actor_loss", loss_fn(weights, config, state, batch))
     if config.temperature is not None:
         _check_info("actor_loss", info, "log_prob", batch, needed_by="temperature")
@@ -274,13 +282,15 @@ def actor_loss(weights: Params, config: Config, state: LearnerState, batch: Batc
 def normalize(config: Config, state: LearnerState, batch: Batch) -> Batch:
     """Returns a batch in the networks' units, as the losses take it.
 
-    That normalises its observations, maps its actions to [-1, 1] and scales its rewards.
+    That normalises its observations, encodes their images, maps its actions to [-1, 1] and scales
+    its rewards.
     """
     units = state.units
     obs, action = units.normalize_obs(batch.obs), units.bounds.inverse(batch.action)
     reward = units.clip_reward(batch.reward, config.n_step) / units.value_unit(config.reward_scale)
     next_obs = units.normalize_obs(batch.next_obs)
-    return batch._replace(obs=obs, action=action, reward=reward, next_obs=next_obs)
+    batch = batch._replace(obs=obs, action=action, reward=reward, next_obs=next_obs)
+    return models.encoded(config, state, batch)
 
 
 def has_diverged(state: LearnerState) -> Bool[Array, ""]:

@@ -17,7 +17,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ddpg_jax.algorithm import categorical, models
-from ddpg_jax.algorithm.models import LearnerState, Value, choose, outputs, temperature, value
+from ddpg_jax.algorithm.models import (
+    LearnerState,
+    Value,
+    choose,
+    outputs,
+    temperature,
+    training_encoder,
+    value,
+)
 from ddpg_jax.algorithm.optimization import Network
 from ddpg_jax.backends.types import Params
 from ddpg_jax.buffers.transitions import Action, Batch, Obs
@@ -32,6 +40,7 @@ __all__ = [
     "next_action",
     "outputs",
     "temperature",
+    "training_encoder",
     "value",
 ]
 
@@ -59,6 +68,7 @@ def critic_loss(weights: Params, config: Config, state: LearnerState, batch: Bat
         The loss, and a dict whose `error` `[batch]` sets the priorities of prioritised replay. It
         is the absolute TD error or the cross-entropy, averaged over the critics.
     """
+    batch = training_encoder(weights, state, batch)
     if config.tau is None:
         predictions, target = _joint_pass(weights, config, state, batch)
     else:
@@ -83,6 +93,7 @@ def critic_target(config: Config, state: LearnerState, batch: Batch) -> Float[Ar
 
         DDPG:  pi'(s')                                                  (Lillicrap et al. 2016)
         TD3:   pi'(s') + clipped Gaussian noise                         (Fujimoto et al. 2018)
+        DrQ:   pi(s') + clipped exploration noise                       (Yarats et al. 2022)
         SAC:   a sample of pi(s'), and y gains -d alpha log pi(a'|s')    (Haarnoja et al. 2018)
 
     Returns:
@@ -151,9 +162,12 @@ def actor_loss(weights: Params, config: Config, state: LearnerState, batch: Batc
         A stochastic actor adds `log_prob` `[batch]`, from which the temperature learns.
     """
     noise = _noise(batch, _ACTOR_NOISE) if models.samples_actions(config, state.actions) else None
-    choice = choose(config, state, weights, batch.obs, noise)
+    choice = choose(config, state, weights, training_encoder(weights, state, batch).obs, noise)
     if state.actions.choices:
         q = _discrete_q(config, state, batch, choice.action)
+    elif config.update_noise_clip is not None:
+        noisy = _exploring(config, state, choice.action, _noise(batch, _ACTOR_NOISE))
+        q = _q(config, state, batch.obs, noisy)
     else:
         q = _q(config, state, batch.obs, choice.action)
     loss, info = -q, {"action": choice.action, "value": q}
@@ -190,6 +204,8 @@ def next_action(config: Config, state: LearnerState, batch: Batch) -> tuple[Acti
         return choice.action, choice.log_prob
     weights = _target_or_online(state.actor)
     target_actor = functools.partial(choose, config, state, weights, batch.next_obs)
+    if config.update_noise_clip is not None and not state.actions.choices:
+        return _exploring(config, state, target_actor().action, _noise(batch, _TARGET_NOISE)), None
     if config.target_noise is None:
         return target_actor().action, None
     # TD3's target policy smoothing. For discrete actions, the noise is on the logits.
@@ -198,6 +214,14 @@ def next_action(config: Config, state: LearnerState, batch: Batch) -> tuple[Acti
     action, limit = target_actor().action, config.target_noise_clip
     noise = jnp.clip(config.target_noise * _noise(batch, _TARGET_NOISE), -limit, limit)
     return state.units.mask_fixed(jnp.clip(action + noise, -1, 1)), None
+
+
+def _exploring(config: Config, state: LearnerState, action: Action, normal: Action) -> Action:
+    """Adds DrQ-v2's clipped noise. The gradient passes through the clip to [-1, 1]."""
+    assert config.update_noise_clip is not None
+    limit = config.update_noise_clip
+    noisy = action + jnp.clip(config.noise_scale * normal, -limit, limit)
+    return state.units.mask_fixed(noisy + jax.lax.stop_gradient(jnp.clip(noisy, -1, 1) - noisy))
 
 
 def _target_or_online(network: Network) -> Params:

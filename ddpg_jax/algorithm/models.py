@@ -16,11 +16,13 @@ from flax import struct
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from ddpg_jax.algorithm import categorical, modules, networks
+from ddpg_jax.algorithm import categorical, encoder, modules, networks
+from ddpg_jax.algorithm.encoder import Inputs
 from ddpg_jax.algorithm.normalize import Units
 from ddpg_jax.algorithm.optimization import Network
+from ddpg_jax.backends import matmuls
 from ddpg_jax.backends.types import Params, PRNGKey, PyTree, Scalar
-from ddpg_jax.buffers.transitions import Action, Obs
+from ddpg_jax.buffers.transitions import Action, Batch, Obs
 from ddpg_jax.config.config import Config, Reduction
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.spaces.bijectors import TanhBijector
@@ -43,8 +45,8 @@ class LearnerState(struct.PyTreeNode):
         units: The action's bounds, and the statistics that scale observations and rewards.
         temperature: For a stochastic actor, the log of a learned factor on `Config.temperature`.
         returns: For categorical critics without a fixed range, the range of returns so far.
-        observations: How an observation is flattened into a vector.
-        actor_observations: The same for the part of an observation that the actor sees.
+        actor_inputs: What the actor sees of an observation.
+        critic_inputs: What the critics see of it.
         actions: How an action is flattened into a vector.
         architecture: `Config.architecture`, kept so that a continued run cannot change it.
         extra: What `Config.init_state` returned, or None.
@@ -55,11 +57,26 @@ class LearnerState(struct.PyTreeNode):
     units: Units
     temperature: Network | None
     returns: categorical.ReturnRange | None
-    observations: Packing = struct.field(pytree_node=False)
-    actor_observations: Packing = struct.field(pytree_node=False)
+    actor_inputs: Inputs = struct.field(pytree_node=False)
+    critic_inputs: Inputs = struct.field(pytree_node=False)
     actions: Packing = struct.field(pytree_node=False)
     architecture: str = struct.field(pytree_node=False)
     extra: PyTree = None
+
+    @property
+    def observations(self) -> Packing:
+        """How an observation is flattened into a vector."""
+        return self.actor_inputs.observations
+
+    @property
+    def actor_observations(self) -> Packing:
+        """The same for the part of an observation that the actor sees."""
+        return self.actor_inputs.seen
+
+    @property
+    def encoders(self) -> encoder.Encoders:
+        """The weights of the convolutions for each image."""
+        return encoder.encoders_in(self.actor.weights) | encoder.encoders_in(self.critic.weights)
 
 
 class Choice(NamedTuple):
@@ -94,7 +111,29 @@ def samples_actions(config: Config, actions: Packing) -> bool:
 
 def observed(state: LearnerState, obs: Obs) -> Float[Array, "*batch features"]:
     """Maps flat raw observations to what the actor and the critics take."""
-    return state.units.normalize_obs(obs)
+    return state.actor_inputs.encode(state.encoders, state.units.normalize_obs(obs))
+
+
+def encoded(config: Config, state: LearnerState, batch: Batch) -> Batch:
+    """Replaces the images in a normalised batch by their features, which carry no gradient."""
+    if state.actor_inputs.channels is None:
+        return batch
+    with matmuls.multiplying_in(config.precision):
+        encode = functools.partial(state.actor_inputs.encode, state.encoders)
+        return batch._replace(
+            obs=encode(batch.obs), next_obs=encode(batch.next_obs), pixels=batch.obs
+        )
+
+
+def training_encoder(weights: Params, state: LearnerState, batch: Batch) -> Batch:
+    """Returns the batch with `obs` as a function of any image encoder among `weights`.
+
+    A loss trains the encoder by using that. XLA computes the features only once.
+    """
+    if batch.pixels is None:
+        return batch
+    obs = state.actor_inputs.encode(encoder.encoders_in(weights), batch.pixels, batch.obs)
+    return batch._replace(obs=obs, pixels=None)
 
 
 def choose(
@@ -117,7 +156,7 @@ def choose(
     `train` is the module's flag. By default it is true only for the weights that a loss trains.
     """
     actions, units = state.actions, state.units
-    obs = state.observations.select(obs, state.actor_observations)
+    weights, obs = state.actor_inputs.of_head(weights, obs)
     output = modules.apply(actor_module(config, actions), weights, obs, train=train)
     _check_output("actor", output, obs, (*obs.shape[:-1], _actor_output_size(config, actions)))
     mean = output[..., : actions.size]
@@ -222,7 +261,7 @@ class Critics:
         if not isinstance(weights, tuple | list):
             raise InputError("Critics' weights are a tuple. For one of them, pass `weights[:1]`.")
         outputs, batch = [], obs.shape[:-1]
-        for output in networks.apply_critics(self._linen(action), weights, obs, action, train):
+        for output in self._apply(weights, obs, action, train):
             if self.atoms is None and getattr(output, "shape", None) == (*batch, 1):
                 output = output[..., 0]
             if not self.allows_any_shape:
@@ -254,6 +293,14 @@ class Critics:
             return True
         (output,) = jax.eval_shape(self.outputs, weights[:1], obs, action)
         return getattr(output, "shape", None) == obs.shape[:-1]
+
+    def _apply(self, weights: Params, obs: Obs, action: Action, train: bool | None) -> list[PyTree]:
+        module = self._linen(action)
+        if (inputs := weights[0].get(modules.INPUTS)) is None:
+            return networks.apply_critics(module, weights, obs, action, train)
+        return [
+            modules.apply(module, *inputs.of_head(x, obs), action, train=train) for x in weights
+        ]
 
     def _mean_outputs(self, weights: Params, obs: Obs, action: Action) -> list[Value]:
         outputs = self.outputs(weights, obs[None], action[None], train=False)

@@ -1,11 +1,12 @@
 """Initialising and applying any flax module, with its statistics, random keys and `train` flag.
 
-A network's weights are flax's variables, a dict of collections. Only "params" is trained. Two more
-entries keep a loss a plain function of the weights, whatever the module needs:
+A network's weights are flax's variables, a dict of collections. Only "params" is trained. Three
+more entries keep a loss a plain function of the weights, whatever the module needs:
 
 - "random_key" is the key of a module that draws random numbers. Each optimiser step renews it.
 - "training" marks a module that has a `train` flag or other collections. It is empty, except in
   the weights that a loss is differentiated by, where it is a `_Training`.
+- "inputs" tells which features a critic takes, if not all as they are. It has no leaves.
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ from ddpg_jax.backends import keys
 from ddpg_jax.backends.types import Params, PRNGKey, PyTree
 from ddpg_jax.config.parts import makes_nnx_module, parameters_of
 
-RANDOM_KEY, _TRAINING = "random_key", "training"
+RANDOM_KEY, _TRAINING, INPUTS = "random_key", "training", "inputs"
 # The parameters of `__call__` that are given the flag, and those that are given a key.
 _FLAGS, _KEYS = {"train", "training"}, {"key", "rng"}
 
@@ -137,7 +138,7 @@ def gradient_and_changes(
 
 def at_rest(weights: Params) -> Params:
     """Returns one module's weights as a policy holds and stores them."""
-    return {name: tree for name, tree in weights.items() if name != _TRAINING}
+    return {name: tree for name, tree in weights.items() if name not in (_TRAINING, INPUTS)}
 
 
 def with_new_keys(weights: Params, source: Params, stream: int) -> Params:
@@ -236,7 +237,8 @@ def _draws_random_numbers(module: Any, variables: _Variables, inputs: PyTree) ->
 
 
 def _collections(variables: _Variables) -> _Variables:
-    return {k: x for k, x in variables.items() if k not in ("params", _TRAINING, RANDOM_KEY)}
+    others = "params", _TRAINING, RANDOM_KEY, INPUTS
+    return {name: tree for name, tree in variables.items() if name not in others}
 
 
 def _map_modules(

@@ -3,6 +3,7 @@
 The networks see actions in [-1, 1]. Unless the configuration turns it off, they also see
 observations standardised by their running mean and variance, and rewards divided by their running
 root mean square. Outliers are kept out of these statistics, since one could spoil a whole run.
+Images for the encoder need no statistics, and are scaled to [-0.5, 0.5].
 """
 
 from typing import Self
@@ -14,6 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from ddpg_jax.buffers.transitions import Action, Obs
 from ddpg_jax.spaces.bijectors import AffineBijector, TanhBijector
+from ddpg_jax.spaces.packing import Packing
 
 type Reward = Float[Array, "*batch"]
 
@@ -128,17 +130,26 @@ class Units(struct.PyTreeNode):
         observations: The observations' statistics, or None if they are not normalised.
         rewards: The rewards' statistics, or None if they are not scaled.
         extremes: What tells outliers while training. It is None if nothing is scaled.
+        with_images: The observation's packing, if it has images for the encoder. The statistics are
+            then those of its other parts.
     """
 
     bounds: AffineBijector
     observations: RunningStatistics | None
     rewards: RunningStatistics | None
     extremes: Extremes | None = None
+    with_images: Packing | None = struct.field(pytree_node=False, default=None)
+
+    def with_statistics(self, packing: Packing) -> Packing:
+        """Returns the parts of an observation that the statistics cover."""
+        return packing.vectors if self.with_images else packing
 
     def update(self, obs: Obs, reward: Reward, valid: Bool[Array, "*batch"]) -> Self:
         """Adds the `valid` rows of one vector step to the statistics."""
         if self.extremes is None:
             return self
+        if packing := self.with_images:
+            obs = packing.select(obs, packing.vectors)
         extremes = self.extremes.update(obs, reward, valid)
         observations, rewards = self.observations, self.rewards
         if observations:
@@ -171,7 +182,14 @@ class Units(struct.PyTreeNode):
 
     def normalize_obs(self, obs: Obs) -> Obs:
         """Standardises flat raw observations, if the configuration normalises them."""
-        return obs if self.observations is None else self.observations.standardize(obs)
+        if (packing := self.with_images) is None:
+            return obs if self.observations is None else self.observations.standardize(obs)
+        pieces = packing.pieces(obs)
+        pieces |= {part: pieces[part] / 255 - 0.5 for part in packing.images}
+        if self.observations is not None:
+            vectors = self.observations.standardize(packing.select(obs, packing.vectors))
+            pieces |= packing.vectors.pieces(vectors)
+        return jnp.concatenate(list(pieces.values()), -1)
 
     def squash(self, pre_tanh: Action) -> Action:
         """Applies tanh to the actor's output, which gives the action as the critic takes it."""

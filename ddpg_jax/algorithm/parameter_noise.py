@@ -61,13 +61,13 @@ class Perturbation(struct.PyTreeNode):
         def of_one(direction: Float[Array, " parameters"], obs: Obs) -> Action:
             return self._actions(config, state, direction, obs[None])[0]
 
-        return jax.vmap(of_one)(self.directions, state.units.normalize_obs(obs))
+        return jax.vmap(of_one)(self.directions, models.observed(state, obs))
 
     def adapted_scale(
         self, config: Config, state: LearnerState, obs: Obs, key: PRNGKey
     ) -> Float[Array, ""]:
         """Returns the next scale, from how far a fresh perturbation moves a batch's actions."""
-        obs = state.units.normalize_obs(obs)
+        obs = models.observed(state, obs)
         direction = jax.random.normal(key, self.directions.shape[1:], jnp.float32)
         plain = models.choose(config, state, state.actor.weights, obs).action
         distance = jnp.sqrt(jnp.mean((self._actions(config, state, direction, obs) - plain) ** 2))

@@ -1,5 +1,6 @@
 """A trained actor and critic, as functions in the environment's units."""
 
+import abc
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ from flax import struct
 from jaxtyping import Array, Float, UInt32
 
 from ddpg_jax.algorithm import models, modules
+from ddpg_jax.algorithm.encoder import Features, Inputs, encoders_in
 from ddpg_jax.algorithm.normalize import Units
 from ddpg_jax.backends import keys
 from ddpg_jax.backends.fingerprints import Fingerprint, traced, tracing
@@ -51,6 +53,10 @@ class _Trained(struct.PyTreeNode):
         """Normalises observations into exactly one batch axis, as a custom network may expect."""
         return self.units.normalize_obs(obs.reshape(-1, self.observations.size))
 
+    @abc.abstractmethod
+    def outputs(self, weights: Params, obs: Obs, action: Action) -> PyTree:
+        """Applies the network with `weights` to normalised inputs. An actor ignores `action`."""
+
     def check_one_agent(self) -> None:
         """Raises `InputError` if this is a batch of agents, as `jax.vmap` returns."""
         if self.units.bounds.low.ndim != 1:
@@ -90,7 +96,7 @@ class Policy(_Trained):
         """Maps flat raw observations to actions in [-1, 1]. It samples only if it has a key."""
         # In float32, so that it acts alike on every device, and exported.
         with multiplying_in("float32"), tracing(self.version):
-            output = modules.apply(self.network, self.weights, self._inputs(obs))
+            output = self.outputs(self.weights, self._inputs(obs))
         shape = len(output), self.actions.size
         if key is not None and self.actions.choices:
             output += jax.random.gumbel(key, shape, output.dtype)
@@ -100,6 +106,11 @@ class Policy(_Trained):
             noise = jax.random.normal(key, shape, output.dtype)
             action = models.squashed_gaussian(self.units, output, noise).action
         return action.reshape(*obs.shape[:-1], self.actions.size)
+
+    def outputs(self, weights: Params, obs: Obs, action: Action | None = None) -> PyTree:
+        inputs = Inputs.of_trained(self.observations, self.observations, weights)
+        features = inputs.encode(encoders_in(weights), obs)
+        return modules.apply(self.network, *inputs.of_head(weights, features))
 
     @jax.jit
     def act(self, obs: Float[Array, "*batch obs"], key: PRNGKey | None = None) -> Array:
@@ -113,10 +124,12 @@ class QFunction(_Trained):
     Attributes:
         value_unit: The reward that a critic's output of 1 stands for.
         support: The atoms of categorical critics, in the networks' units.
+        seen: The parts of an observation that the critics see.
     """
 
     value_unit: Float[Array, ""]
     support: Float[Array, " atoms"] | None
+    seen: Packing = struct.field(pytree_node=False, kw_only=True)
 
     def __call__(self, obs: PyTree, action: PyTree) -> Float[Array, "*batch"]:
         """Returns Q(obs, action) in reward units, for raw inputs with the same leading axes."""
@@ -134,11 +147,23 @@ class QFunction(_Trained):
     def _from_scratch(self, root: UInt32[Array, " 2"], obs: Obs, action: Action) -> PyTree:
         return self.network.outputs(self.network.init(keys.wrap(root), obs, action), obs, action)
 
+    def outputs(self, weights: Params, obs: Obs, action: Action) -> PyTree:
+        return self.network.outputs(*self._encoded(weights, obs), action)
+
+    def _encoded(self, weights: Params, obs: Obs) -> tuple[Params, Features]:
+        """Returns the weights as the critics have them in training, and the features of `obs`."""
+        inputs = Inputs.of_trained(self.observations, self.seen, weights)
+        if inputs.is_whole:
+            return weights, obs
+        features = inputs.encode(encoders_in(weights), obs)
+        return tuple(x | {modules.INPUTS: inputs} for x in weights), features
+
     @jax.jit
     def _value(self, obs: Obs, action: Action) -> Float[Array, "*batch"]:
         action = self.units.bounds.inverse(action.reshape(-1, self.actions.size))
         with tracing(self.version):
-            values = self.network.values(self.weights, self.support, self._inputs(obs), action)
+            weights, features = self._encoded(self.weights, self._inputs(obs))
+            values = self.network.values(weights, self.support, features, action)
         return self.value_unit * jnp.stack(values).mean(0).reshape(obs.shape[:-1])
 
 

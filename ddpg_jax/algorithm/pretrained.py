@@ -10,6 +10,7 @@ from flax import struct
 
 from ddpg_jax.algorithm import modules
 from ddpg_jax.algorithm.categorical import ReturnRange
+from ddpg_jax.algorithm.encoder import ENCODER
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.algorithm.normalize import RunningStatistics
 from ddpg_jax.algorithm.policy import Policy, QFunction
@@ -23,6 +24,8 @@ _STATISTICS = ".units.observations"
 # The parts of a learner's state that are taken, by path. Optimisers and action bounds are not.
 _OF_ACTOR = (".actor.weights", _STATISTICS)
 _OF_CRITIC = (".critic.weights", ".units.rewards", ".units.extremes")
+_ACTORS_ENCODER = f".actor.weights['params'][{ENCODER!r}]"
+_CRITICS_ENCODER = f".critic.weights[0]['params'][{ENCODER!r}]"
 # These are taken if both learners have them, since another algorithm may well lack them.
 _OPTIONAL = (
     *(".actor.target", ".critic.target", ".temperature.weights"),
@@ -77,6 +80,12 @@ class Pretrained(struct.PyTreeNode):
         """Returns a new learner's state with these arrays, or raises if they do not fit it."""
         self._check_specs(state)
         arrays, leaves, sections = dict(self.arrays), leaves_by_path(state), [*_OF_ACTOR]
+        # A policy holds all the encoders that it needs, and a learner's first critic trains them.
+        for path, array in _under(arrays, _ACTORS_ENCODER).items():
+            if (shared := path.replace(_ACTORS_ENCODER, _CRITICS_ENCODER)) in leaves:
+                del arrays[path]
+                arrays[shared] = array
+                sections.append(shared)
         if self.architecture is None:
             arrays |= _for_whole_observation(arrays, state)
         else:
@@ -85,7 +94,8 @@ class Pretrained(struct.PyTreeNode):
         for network in (".actor", ".critic"):  # A target that is new starts as a copy.
             copies = _under(arrays, f"{network}.weights").items()
             arrays = {x.replace(".weights", ".target", 1): y for x, y in copies} | arrays
-        sections += [x for x in _OPTIONAL if _under(arrays, x) and _under(leaves, x)]
+        optional = _OPTIONAL if self.architecture else [".actor.target"]
+        sections += [x for x in optional if _under(arrays, x) and _under(leaves, x)]
         taken = _under(arrays, *sections)
         if misfit := first_misfit(taken, _as_data(_under(leaves, *sections))):
             raise InputError(
@@ -126,10 +136,13 @@ def _for_whole_observation(
 ) -> dict[str, AnyArray]:
     """Widens a policy's statistics. What only the critics see keeps those of `state`."""
     own, count = state.units.observations, arrays.get(f"{_STATISTICS}.count")
-    if own is None or own.unseen is None or count is None:
+    if own is None or own.unseen is None:
         return {}
-    everything = jnp.arange(state.observations.size, dtype=jnp.float32)
-    seen = state.observations.select(everything, state.actor_observations).astype(jnp.int32)
+    if count is None:  # A policy that sees only images has no statistics.
+        is_expected = not state.units.with_statistics(state.actor_observations).size
+        return _leaves({_STATISTICS: own}) if is_expected else {}
+    whole, part = map(state.units.with_statistics, (state.observations, state.actor_observations))
+    seen = whole.select(jnp.arange(whole.size, dtype=jnp.float32), part).astype(jnp.int32)
     count = jnp.minimum(count, _LARGEST_COUNT)
     return _leaves(
         {

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, UInt32
 
-from ddpg_jax.algorithm import models, noise
+from ddpg_jax.algorithm import encoder, models, noise
+from ddpg_jax.algorithm.hindsight import Goals
 from ddpg_jax.algorithm.losses import Info
 from ddpg_jax.algorithm.models import LearnerState
 from ddpg_jax.backends import keys
@@ -35,22 +36,28 @@ class Draws(NamedTuple):
         uniforms: Numbers that pick the rows in prioritised sampling, one for each tree level.
         noise: The standard normal numbers of `Batch.noise`.
         key: A key for custom parts and for parameter noise.
+        goal_bits: Random integers that pick hindsight's future steps, and the rows that use them.
     """
 
     bits: UInt32[Array, " batch"]
     uniforms: Float[Array, "levels batch"] | None
     noise: Float[Array, "draws batch action"] | None
     key: PRNGKey | None
+    goal_bits: UInt32[Array, "words batch"]
 
 
 def shapes(config: Config, actions: Packing) -> list[tuple[int, ...]]:
-    """Returns the shapes of the three arrays of random uint32 words that `draws` takes."""
-    noises = 2 if models.samples_actions(config, actions) else int(config.target_noise is not None)
+    """Returns the shapes of the four arrays of random uint32 words that `draws` takes."""
+    in_both_losses = models.samples_actions(config, actions) or config.update_noise_clip is not None
+    noises, size = 2 if in_both_losses else int(config.target_noise is not None), config.batch_size
+    goal_words = 0 if config.hindsight is None else 2
     key_words = 2 if config.priority_exponent is not None or _needs_key(config) else 0
-    return [(config.batch_size,), (noises, config.batch_size, actions.size), (key_words,)]
+    return [(size,), (noises, size, actions.size), (key_words,), (goal_words, size)]
 
 
-def draws(config: Config, capacity: int, bits: Array, noise_bits: Array, key_bits: Array) -> Draws:
+def draws(
+    config: Config, capacity: int, bits: Array, noise_bits: Array, key_bits: Array, goal_bits: Array
+) -> Draws:
     """Turns random uint32 words, of the sizes that `shapes` gives, into one update's draws."""
 
     def level_uniforms(level: UInt32[Array, ""]) -> Float[Array, " batch"]:
@@ -62,7 +69,8 @@ def draws(config: Config, capacity: int, bits: Array, noise_bits: Array, key_bit
     if config.priority_exponent is not None:
         uniforms = jax.vmap(level_uniforms)(jnp.arange(levels, dtype=jnp.uint32))
     normals = noise.standard_normal(noise_bits) if noise_bits.size else None
-    return Draws(bits, uniforms, normals, keys.wrap(key_bits) if _needs_key(config) else None)
+    key = keys.wrap(key_bits) if _needs_key(config) else None
+    return Draws(bits, uniforms, normals, key, goal_bits)
 
 
 @jax.named_scope("sampling")
@@ -73,6 +81,7 @@ def sample(
     draws: Draws,
     state: LearnerState | None,
     data: Replay | None = None,
+    goals: Goals | None = None,
 ) -> Batch:
     """Samples a batch of n-step transitions, in the environment's units.
 
@@ -83,7 +92,16 @@ def sample(
     Given `state`, a window of discrete actions ends before one that its policy would not take.
 
     Given logged `data`, the batch's first `config.data_share` is drawn uniformly from that.
+
+    Given `goals`, each transition is relabelled with probability `config.hindsight`.
     """
+
+    def windows(source: Replay, cursor: Cursor, rows: priorities.Rows) -> Batch:
+        relabelling = None
+        if goals and config.hindsight is not None:
+            relabelling = goals.relabelling(source, cursor, rows, draws.goal_bits, config.hindsight)
+        return source.windows(cursor, rows, config.n_step, config.gamma, is_off_policy, relabelling)
+
     importance = is_off_policy = None
     if replay.priorities is None or draws.uniforms is None:
         rows = draws.bits % jnp.uint32(cursor.filled)
@@ -92,13 +110,23 @@ def sample(
         importance = (priority.min() / priority) ** config.importance_exponent
     if state and state.actions.choices:
         is_off_policy = functools.partial(_is_off_policy, config, state)
-    batch = replay.windows(cursor, rows, config.n_step, config.gamma, is_off_policy)
-    batch = batch._replace(rows=rows, importance=importance)
+    batch = windows(replay, cursor, rows)._replace(rows=rows, importance=importance)
     if data is not None:
         start, whole = draws.bits % jnp.uint32(data.capacity), Cursor(0, data.capacity)
-        logged = data.windows(whole, start, config.n_step, config.gamma, is_off_policy)
-        batch = _mixed(config, logged, batch)
+        batch = _mixed(config, windows(data, whole, start), batch)
+    if config.image_features and config.random_shift and replay.layout.frames.images:
+        batch = _augmented(config, replay.layout.observations, batch, draws)
     return batch._replace(noise=draws.noise, key=draws.key)
+
+
+def _augmented(config: Config, observations: Packing, batch: Batch, draws: Draws) -> Batch:
+    """Shifts the images of `obs` and `next_obs` independently, with a key hashed from the draws."""
+    keys_of_both = jax.random.split(keys.wrap(jnp.stack([draws.bits[0], draws.bits[-1]])))
+    obs, next_obs = (
+        encoder.randomly_shifted(key, observations, obs, config.random_shift)
+        for key, obs in zip(keys_of_both, (batch.obs, batch.next_obs), strict=True)
+    )
+    return batch._replace(obs=obs, next_obs=next_obs)
 
 
 def _mixed(config: Config, logged: Batch, online: Batch) -> Batch:
@@ -141,7 +169,7 @@ def _is_off_policy(
 
     Unlike a noisy continuous action, another discrete action is no small step from the policy's.
     """
-    rows = state.units.normalize_obs(obs.reshape(-1, obs.shape[-1]))
+    rows = models.observed(state, obs.reshape(-1, obs.shape[-1]))
     greedy = models.choose(config, state, state.actor.weights, rows).action.reshape(action.shape)
     return ((greedy > 0) != (action > 0)).any(-1)
 

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import importlib.metadata
 import math
+import re
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -30,6 +31,8 @@ type Behaviour = dict[str, str]
 type _Series = Float[np.ndarray, " length"]
 
 TOLERANCE = 1e-3
+# Warp numbers its functions and their calls in the order in which a process traces them.
+_WARP_COUNTERS = re.compile(r"(?<=func_wrapper_)\d+|(?<=call_id = )\d+")
 
 
 def of(function: Callable[..., PyTree], *args: PyTree) -> dict[str, str]:
@@ -90,6 +93,7 @@ def _jit_unoptimised(function: Callable[..., PyTree], *_cache_key: Hashable) -> 
 
 
 def _of_text(text: str) -> dict[str, str]:
+    text = _WARP_COUNTERS.sub("", text)
     return {f"{_libraries()} on {programs.platform()}": hashlib.sha256(text.encode()).hexdigest()}
 
 

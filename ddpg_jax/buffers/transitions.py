@@ -167,6 +167,7 @@ class Batch(NamedTuple):
         update_number: The number of this update, for custom parts. It counts from the start of the
             run, as if the warm-up had made updates too.
         is_logged: With logged data, whether each transition came from it.
+        pixels: Once the images in `obs` are encoded, the normalised observation that it was before.
     """
 
     obs: Float[Array, "batch obs"]
@@ -182,3 +183,4 @@ class Batch(NamedTuple):
     steps: Scalar | None = None
     update_number: Int[Array, ""] | None = None
     is_logged: Bool[Array, " batch"] | None = None
+    pixels: Float[Array, "batch _"] | None = None

@@ -91,10 +91,24 @@ class Config(struct.PyTreeNode):
     """The actor's widths. None: those in hidden."""
     actor_observation: tuple[str, ...] | None = fields.key_names()
     """Keys of a dict observation that the actor sees, or "*". None: all but privileged_state."""
+    critic_observation: tuple[str, ...] | None = fields.key_names()
+    """Keys of a dict observation that the critics see. None: all."""
     frame_stack: int = fields.count(1, most=64)
     """How many of the environment's latest observations the agent sees, on a new first axis."""
     action_repeat: int = fields.count(1, most=1000)
     """How many of the environment's steps each action is held for. They count as one step."""
+    image_features: int | None = fields.count(50, most=2**16, optional=True)
+    """The numbers that each network makes of the encoded images. None: no encoder, so that an image
+    is a vector like any other."""
+    image_channels: int = fields.count(32, most=4096)
+    """The channels of each of the encoder's four convolutions."""
+    random_shift: int = fields.count(4, least=0, most=1024)
+    """The most pixels by which each sampled image is shifted, as in DrQ. 0: no augmentation."""
+    hindsight: float | None = fields.number(None, most=1)
+    """The fraction of samples whose goal is replaced by one that was reached later. None: off."""
+    mean_episode_length: int | None = fields.count(None)
+    """Replay has room for the final observations of episodes that are this long on average.
+    None: 16, or less where that is known to be needed."""
     critics: int = fields.count(1, most=64)
     """How many critics learn side by side."""
     target_reduction: Reduction = fields.choice("min", get_args(Reduction))
@@ -107,6 +121,9 @@ class Config(struct.PyTreeNode):
     """Standard deviation of TD3's target smoothing, on actions scaled to [-1, 1]. None: off."""
     target_noise_clip: float = fields.number(0.5)
     """The bound to which the target noise is clipped."""
+    update_noise_clip: float | None = fields.number(None)
+    """As in DrQ-v2, both losses add exploration noise, clipped to this bound, to the online actor's
+    actions, and there is no target actor. None: off."""
 
     atoms: int | None = fields.count(None, least=2, most=4096)
     """Atoms of a categorical critic. None: a scalar critic."""
@@ -173,6 +190,7 @@ class Config(struct.PyTreeNode):
     init_state: Part | None = fields.part(parts.FUNCTION)
     after_update: Part | None = fields.part(parts.FUNCTION)
     update: Part | None = fields.part(parts.FUNCTION)
+    goal_reward: Part | None = fields.part(parts.FUNCTION)
 
     def __new__(cls, *_: object, **settings: object) -> Self:
         # An unknown name gets a suggestion here, before `__init__` would raise a TypeError.
@@ -230,13 +248,17 @@ class Config(struct.PyTreeNode):
         reads_hidden = builtin_critic or (builtin_actor and not self.actor_hidden)
         shapes_actor = self.architecture in ("residual", "batch_norm")
         reads_architecture = builtin_critic or (builtin_actor and shapes_actor)
+        in_update = self.update_noise_clip is not None
         # For each requirement: whether it is met, and the fields that have it. The last one wins.
         needs = {
             "critics above 1": (self.critics > 1, ["target_reduction", "actor_reduction"]),
             "Gaussian noise": (self.noise == "gaussian", ["noise_correlation"]),
             "a decay": ((self.lr_decay_steps, self.noise_decay_steps) != (None, None), ["decay"]),
             **{name: (getattr(self, name) is not None, names) for name, names in _SWITCHES.items()},
-            "parameter_noise=None": (self.parameter_noise is None, _ACTION_NOISE),
+            "parameter_noise=None": (
+                self.parameter_noise is None,
+                [] if in_update else _ACTION_NOISE,
+            ),
             "num_envs above 0": (not self.is_offline, _ONLINE),
             "a custom part that reads it": (False, ["extra", *(f"extra.{x}" for x in self.extra)]),
             "a built-in network": (reads_hidden, ["hidden"]),
@@ -340,6 +362,14 @@ class Config(struct.PyTreeNode):
                 yield f"architecture 'residual' needs equal widths in {name}, one for each block."
         if self.temperature is not None and self.target_noise is not None:
             yield "target_noise needs a deterministic actor; with a temperature, targets are noisy."
+        has_other_noise = self.temperature is not None or self.target_noise is not None
+        if self.update_noise_clip is not None and has_other_noise:
+            yield "update_noise_clip needs temperature=None and target_noise=None."
+        if self.hindsight is not None and self.action_repeat > 1:
+            yield (
+                "hindsight needs action_repeat=1, as the goals between two stored observations are "
+                "not known. Repeat the action inside the environment."
+            )
         if (self.value_min is None) != (self.value_max is None):
             yield "value_min and value_max go together: give both or neither."
         if self.value_min is not None and self.atoms is None:
@@ -370,6 +400,8 @@ _SWITCHES = {
     "priority_exponent": ["importance_exponent", "importance_steps"],
     "noise_decay_steps": ["noise_decay_to"],
     "lr_decay_steps": ["lr_decay_to"],
+    "image_features": ["image_channels", "random_shift"],
+    "hindsight": ["goal_reward"],
 }
 # The fields that are read by the built-in part that each custom part replaces.
 _REPLACED = {

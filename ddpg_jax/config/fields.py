@@ -28,9 +28,9 @@ def _static(default: object, **limits: object) -> Any:
     return struct.field(pytree_node=False, default=default, metadata=metadata)
 
 
-def count[T](default: T, least: int = 1, most: int = 2**30) -> T:
-    """Declares a static whole number."""
-    return _static(default, count=(least, most))
+def count[T](default: T, least: int = 1, most: int = 2**30, optional: bool = False) -> T:
+    """Declares a static whole number. It may be None if it is `optional`, or by default."""
+    return _static(default, count=(least, most), optional=optional or default is None)
 
 
 def ratio(default: int) -> float:

@@ -84,6 +84,24 @@ _CROSSQ = {
     "adam_beta1": 0.5,
 }
 
+# DrQ-v2 (Yarats et al. 2022), as its authors run the control suite's tasks of medium difficulty.
+_DRQ = {
+    "frame_stack": 3,
+    "action_repeat": 2,
+    "hidden": (1024, 1024),
+    "batch_size": 256,
+    "n_step": 3,
+    "critics": 2,
+    "actor_reduction": "min",
+    "actor_lr": 1e-4,
+    "critic_lr": 1e-4,
+    "tau": 0.01,
+    "updates_per_step": 0.5,
+    "noise_scale": 1.0,
+    "noise_decay_steps": 500_000,
+    "update_noise_clip": 0.3,
+}
+
 # The default, with SimBa's residual networks (Lee et al. 2025), AdamW and a categorical critic.
 _LARGE = {
     "architecture": "residual",
@@ -106,6 +124,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "d4pg": _PLAIN | _D4PG,
     "sac": _PLAIN | _SAC,
     "crossq": _PLAIN | _SAC | _CROSSQ,
+    "drq": _PLAIN | _DRQ,
     "large": _LARGE,
 }
 

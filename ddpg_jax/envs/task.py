@@ -27,6 +27,8 @@ from ddpg_jax.spaces.framing import Framing
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import flat_bounds
 
+_NO_LIMIT = 2**30
+
 
 class Episode(struct.PyTreeNode):
     """An episode in progress.
@@ -114,6 +116,20 @@ class Task:
     def bounds(self) -> AffineBijector:
         """The affine map from [-1, 1] onto the bounds of the flat action."""
         return AffineBijector(*flat_bounds(self.action_spec, self.actions.size))
+
+    @property
+    def stated_time_limit(self) -> int:
+        """The most steps of the agent in an episode, as far as the default parameters tell."""
+        params = self.env.default_params
+        with jax.ensure_compile_time_eval():
+            # Libraries truncate by themselves, and `time_limit` is then only a backstop.
+            of_libraries = (
+                getattr(self.env, "max_episode_steps", None),
+                getattr(params, "max_steps_in_episode", None),
+            )
+            limits = [x for x in (self.env.time_limit(params), *of_libraries) if not is_traced(x)]
+            limit = min((int(x) for x in limits if x and x < _NO_LIMIT), default=_NO_LIMIT)
+        return max(-(-limit // self.framing.action_repeat), 1)
 
     def to_env_action(self, action: Float[Array, "*batch action"]) -> Float[Array, "*batch action"]:
         """Maps an action in about [-1, 1] to a valid flat action, even if the actor has diverged.

@@ -1,10 +1,14 @@
 """Checks that an environment's first steps give valid data to learn from."""
 
+import math
+
 import numpy as np
 from jaxtyping import Float
 
+from ddpg_jax.buffers.layout import narrow_parts
 from ddpg_jax.buffers.transitions import is_valid
 from ddpg_jax.spaces.packing import Packing
+from ddpg_jax.spaces.specs import is_float
 
 # A problem must persist for this many steps, so that a rare bad step is never mistaken for one.
 STEPS = 32
@@ -23,7 +27,8 @@ def diagnose(packing: Packing, obs: _Entries, next_obs: _Entries, reward: np.nda
     is_invalid = ~(is_valid(obs) & is_valid(next_obs))
     is_dropped = is_invalid.any(1) | ~is_valid(reward)
     if not is_dropped.all():
-        return _lost_in_float32(packing, obs[~is_dropped], next_obs[~is_dropped])
+        obs, next_obs = obs[~is_dropped], next_obs[~is_dropped]
+        return _lost_in_float32(packing, obs, next_obs) or _lost_in_replay(packing, next_obs)
     # Name the reward or the entry of the observation that is invalid most often.
     entry = int(is_invalid.sum(0).argmax())
     name = packing.entry_name(entry)
@@ -36,6 +41,22 @@ def diagnose(packing: Packing, obs: _Entries, next_obs: _Entries, reward: np.nda
         f"{len(values)}. Observations and rewards must be finite and below 1e16, and a discrete "
         f"value within its bounds. Clip it in the environment, for example to a sensor's range."
     )
+
+
+def _lost_in_replay(packing: Packing, obs: _Entries) -> str | None:
+    """Names an array whose values its declared dtype, in which replay stores it, cannot hold."""
+    ends = np.cumsum([math.prod(part.shape) for part in packing.parts])
+    by_part = dict(zip(packing.parts, np.split(obs, ends[:-1], 1), strict=True))
+    for part in narrow_parts(packing):
+        values, rounding = by_part[part], 0.01 if is_float(part.dtype) else 0
+        with np.errstate(invalid="ignore", over="ignore"):
+            stored = values.astype(part.dtype).astype(np.float64)
+        if not part.choices and (is_lost := ~np.isclose(stored, values, rounding, rounding)).any():
+            return (
+                f"{part.path} is declared as {part.dtype}, in which replay stores it, but has the "
+                f"value {values[is_lost][0]:g}. Declare the dtype that it has."
+            )
+    return None
 
 
 def _lost_in_float32(packing: Packing, obs: _Entries, next_obs: _Entries) -> str | None:

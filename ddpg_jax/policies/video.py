@@ -47,7 +47,8 @@ def record(
         raise InputError(f"A video's name must end in .gif or .mp4, got {path.name}.")
     if write is _write_mp4:
         require_extra("av", "An .mp4, unlike a .gif,", "video")
-    task, fps = playing.task_for(env, policy, env_params, env_ranges), 1 / env.env.step_seconds
+    task = playing.task_for(env, policy, env_params, env_ranges)
+    fps = 1 / (env.env.step_seconds * task.framing.action_repeat)
     stride = math.ceil(fps / _MAX_FPS - 1e-6)
     with contextlib.closing(playing.render_episode(env, task, policy, seed)) as renders:
         frames = (

@@ -57,7 +57,15 @@ def without_trial(env: StaticEnv, config: Config, device: JaxDevice) -> KernelCh
     if config.kernels == "xla" or (config.kernels == "auto" and not _could_pay(device)):
         return KernelChoice(None)
     obstacle = availability.obstacle(device)
-    if not obstacle and not _is_covered(Trial.of(Task.of(env, config), config, 1, device)):
+    task = Task.of(env, config)
+    if not obstacle and config.image_features and task.observations.images:
+        obstacle = "they do not cover networks with an image encoder"
+    if (
+        not obstacle
+        and task.observations.for_critic(config.critic_observation) != task.observations
+    ):
+        obstacle = "they do not cover critics that see only part of an observation"
+    if not obstacle and not _is_covered(Trial.of(task, config, 1, device)):
         obstacle = _UNCOVERED
     if obstacle:
         return _or_refusal(config, KernelChoice(None, obstacle))

@@ -35,7 +35,7 @@ _STRUCTURE = (
 )
 # Numbers that switch a part on, each with a value to stand in for it, as the run's may be traced.
 _SWITCHES = {
-    **{"temperature": 0.2, "target_noise": 0.2},
+    **{"temperature": 0.2, "target_noise": 0.2, "update_noise_clip": 0.3},
     **{"gradient_clip": 1.0, "weight_decay": 0.1, "adam_beta1": 0.5},
 }
 # Rounding flips a few ReLUs, which moves a gradient by the square root of their share: 2% in TF32

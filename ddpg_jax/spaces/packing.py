@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Self
 
 import jax
@@ -21,6 +21,8 @@ from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec, SpecTree, is_f
 # MuJoCo Playground's key for what a simulator knows, and a real robot's sensors would not.
 PRIVILEGED = "privileged_state"
 EVERY_KEY = "*"
+# The encoder's convolutions leave nothing of a smaller one.
+SMALLEST_IMAGE = 16
 # Libraries write "unbounded" as float32's largest value, or as a half or so of it.
 _LARGEST_BOUND = 1e30
 # MuJoCo's mjMAXVAL, which dm_control gives an actuator that has no control range.
@@ -52,6 +54,22 @@ class Part:
     def size(self) -> int:
         """The length of its flat vector."""
         return self.choices.size if self.choices else math.prod(self.shape)
+
+    @property
+    def image_axes(self) -> tuple[int, int] | None:
+        """The axes of its height and width, if it is an image: bytes with two long axes in a row.
+
+        Any other axes, such as those of colours and of stacked frames, are channels.
+        """
+        sides = {axis: min(pair) for axis, pair in enumerate(itertools.pairwise(self.shape))}
+        if (
+            self.dtype != np.uint8
+            or self.choices
+            or max(sides.values(), default=0) < SMALLEST_IMAGE
+        ):
+            return None
+        first = max(sides, key=sides.__getitem__)
+        return first, first + 1
 
     @property
     def read_as(self) -> DTypeLike:
@@ -138,8 +156,22 @@ class Packing:
         (part,) = self.parts
         return part.choices
 
+    @property
+    def images(self) -> tuple[Part, ...]:
+        """The parts that are images."""
+        return tuple(part for part in self.parts if part.image_axes)
+
+    @property
+    def vectors(self) -> Self:
+        """The packing of the parts that are not images."""
+        return self.only(set(self.parts) - set(self.images))
+
     def __str__(self) -> str:
         return ", ".join(map(str, self.parts))
+
+    def only(self, parts: Collection[Part]) -> Self:
+        """Returns the packing of some of its parts, in their order here."""
+        return dataclasses.replace(self, parts=tuple(x for x in self.parts if x in parts))
 
     def matches(self, other: Self) -> bool:
         """Whether both have the same parts."""
@@ -156,17 +188,29 @@ class Packing:
 
     def for_actor(self, keys: Sequence[str] | None) -> Self:
         """Returns the packing of what the actor sees, given `Config.actor_observation`."""
+        unprivileged = self.only(set(self.parts) - set(self.under(PRIVILEGED)))
+        return self._seen_by("actor", keys, unprivileged)
+
+    def for_critic(self, keys: Sequence[str] | None) -> Self:
+        """Returns the packing of what the critics see, given `Config.critic_observation`."""
+        return self._seen_by("critic", keys, self)
+
+    def _seen_by(self, network: str, keys: Sequence[str] | None, default: Self) -> Self:
         if keys is None:
-            chosen = set(self.parts) - set(self.under(PRIVILEGED))
+            seen = default
         elif EVERY_KEY in keys:
-            chosen = set(self.parts)
+            seen = self
         elif missing := [key for key in keys if not self.under(key)]:
-            raise InputError(f"actor_observation names {missing[0]!r}, but there is only {self}.")
+            raise InputError(
+                f"{network}_observation names {missing[0]!r}, but there is only {self}."
+            )
         else:
-            chosen = {part for key in keys for part in self.under(key)}
-        if not any(part.size for part in chosen):
-            raise InputError(f"The actor would see nothing of {self}. Set actor_observation.")
-        return dataclasses.replace(self, parts=tuple(x for x in self.parts if x in chosen))
+            seen = self.only({part for key in keys for part in self.under(key)})
+        if not seen.size:
+            raise InputError(
+                f"The {network} would see nothing of {self}. Set {network}_observation."
+            )
+        return seen
 
     def select(self, flat: Float[Array, "*batch size"], subset: Self) -> Float[Array, "*batch _"]:
         """Takes from flat vectors the parts of a packing that this one `covers`."""
@@ -174,7 +218,7 @@ class Packing:
         if paths == wanted:
             return flat
         by_path = {part.path: piece for part, piece in self.pieces(flat).items()}
-        return jnp.concatenate([by_path[path] for path in wanted], -1)
+        return jnp.concatenate([by_path[path] for path in wanted] or [flat[..., :0]], -1)
 
     def pieces(self, flat: Float[AnyArray, "*batch size"]) -> dict[Part, AnyArray]:
         """Cuts flat vectors into those of each part."""

@@ -22,6 +22,7 @@ from unittest import mock
 import accelerators
 import breadth
 import environments
+import goals_and_pixels
 import jax
 import numpy as np
 import searching
@@ -441,6 +442,11 @@ SECTIONS = {
         environments.collecting,
         environments.other_tasks,
         environments.mujoco,
+        goals_and_pixels.replay_layouts,
+        goals_and_pixels.hindsight_cost,
+        goals_and_pixels.hindsight_speed,
+        goals_and_pixels.parking,
+        goals_and_pixels.pixels,
         searching.methods,
         searching.search_time,
         searching.honesty,

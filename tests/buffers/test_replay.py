@@ -6,25 +6,28 @@ from scipy import stats
 import ddpg_jax as dj
 from ddpg_jax import Config
 from ddpg_jax.algorithm import sampling
+from ddpg_jax.buffers.layout import Layout
 from ddpg_jax.buffers.priorities import Priorities, depth
 from ddpg_jax.buffers.replay import Cursor, Replay
 from ddpg_jax.buffers.transitions import Outcome, Transition
 from ddpg_jax.spaces.packing import Packing
 
+VECTOR = Packing.of_observation(dj.BoundedArraySpec((2,), np.float32))
+PACKED = Layout(VECTOR, VECTOR, 3)
 add = jax.jit(Replay.add)
 windows = jax.jit(Replay.windows, static_argnames="n_step")
 
 
 @jax.jit
 def sample(config, replay, cursor):
-    size = replay.rows.shape[-1] - 2 * replay.obs_size - 2
+    size = replay.layout.action_size
     actions = Packing.of_action(dj.BoundedArraySpec((size,), np.float32, -1, 1))
     return dj.Buffer(replay, cursor, actions).sample(config, jax.random.key(0))
 
 
 def filled(rng, capacity, num_envs, steps, prioritized=False):
     """A buffer, and the same history as a plain list. `obs` holds each row's step and env."""
-    replay, cursor, history = Replay.empty(capacity, num_envs, 2, 3, prioritized), Cursor(), []
+    replay, cursor, history = Replay.empty(capacity, num_envs, PACKED, prioritized), Cursor(), []
     for step in range(steps):
         transition = Transition(
             obs=np.float32([[step, env] for env in range(num_envs)]),

@@ -79,7 +79,7 @@ class Checkpoint:
             partial.mkdir()
             parts = {"agent": _write_part(partial / "agent", state.arrays | history)}
             for i, block in enumerate(state.replay):
-                parts[f"replay-{i}"] = _write_part(partial / f"replay-{i}", {"rows": block})
+                parts[f"replay-{i}"] = _write_part(partial / f"replay-{i}", block)
             header = {
                 "members": list(self.members),
                 "steps": self.steps,
@@ -115,7 +115,7 @@ class Checkpoint:
             arrays = _with_critic_in_tuple(arrays)
         if version <= _LAST_WITH_FLOAT_REPLAY:  # The episodes under way have unknown returns.
             arrays[".returns"] = np.where(arrays[".episodes.length"], np.float32("nan"), 0)
-        return Snapshot(*position, history, arrays, (part(name)["rows"] for name in blocks))
+        return Snapshot(*position, history, arrays, map(part, blocks))
 
 
 class Checkpoints:

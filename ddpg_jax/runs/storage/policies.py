@@ -160,12 +160,13 @@ def _with_metadata(tensors: dict[str, np.ndarray], **metadata: str) -> bytes:
     return safetensors.numpy.save(tensors, {"format_version": str(files.VERSION), **metadata})
 
 
-def _units(stored: dict[str, Any]) -> Units:
+def _units(header: Json, stored: dict[str, Any]) -> Units:
     observations, rewards = [
         RunningStatistics(**stored[x]) if x in stored else None for x in ("observations", "rewards")
     ]
     extremes = Extremes(**stored["extremes"]) if "extremes" in stored else None
-    return Units(AffineBijector(**stored["bounds"]), observations, rewards, extremes)
+    with_images = _packings(header)[0] if header.get("encodes_images") else None
+    return Units(AffineBijector(**stored["bounds"]), observations, rewards, extremes, with_images)
 
 
 def _tree(tensors: _Tensors) -> dict[str, Any]:
@@ -177,15 +178,18 @@ def _tree(tensors: _Tensors) -> dict[str, Any]:
 def _bare_policy(header: Json, tensors: _Tensors) -> Policy:
     """Returns a policy that lacks its network."""
     tree, framing = _tree(tensors), Framing(**header.get("framing", {}))
-    return Policy(None, *_packings(header), tree["weights"], _units(tree["units"]), framing=framing)
+    units = _units(header, tree["units"])
+    return Policy(None, *_packings(header), tree["weights"], units, framing=framing)
 
 
 def _bare_critic(header: Json, tensors: _Tensors) -> QFunction:
     """Returns critics that lack their network."""
     tree, (observations, actions) = _tree(tensors), _packings(header)
     weights = tuple(tree["weights"][str(i)] for i in range(len(tree["weights"])))
-    scales = _units(tree["units"]), tree["value_unit"], tree.get("support")
-    return QFunction(None, observations, actions, weights, *scales)
+    scales = _units(header, tree["units"]), tree["value_unit"], tree.get("support")
+    unseen = header.get("unseen", ())
+    seen = observations.only([part for part in observations.parts if part.path not in unseen])
+    return QFunction(None, observations, actions, weights, *scales, seen=seen)
 
 
 def _with_actor(header: Json, tensors: _Tensors, custom_actor: object) -> Policy:
@@ -200,11 +204,16 @@ def _with_actor(header: Json, tensors: _Tensors, custom_actor: object) -> Policy
 
 
 def _header(trained: Policy | QFunction) -> dict[str, Any]:
-    return {
+    header = {
         "network": _describe_network(trained),
         "observations": _describe(trained.observations),
         "actions": _describe(trained.actions),
-    } | ({"framing": vars(trained.framing)} if isinstance(trained, Policy) else {})
+        "encodes_images": trained.units.with_images is not None,
+    }
+    if isinstance(trained, Policy):
+        return header | {"framing": vars(trained.framing)}
+    unseen = [part.path for part in trained.observations.parts if part not in trained.seen.parts]
+    return header | {"unseen": unseen}
 
 
 def _packings(header: Json) -> tuple[Packing, Packing]:
@@ -225,12 +234,8 @@ def _verified[T: (Policy, QFunction)](trained: T, network: dict[str, Any]) -> T:
 def _digests(trained: Policy | QFunction) -> dict[str, str]:
     obs, action = (np.zeros((1, x.size), "f") for x in (trained.observations, trained.actions))
     if isinstance(trained, Policy):
-        return digests.of(
-            lambda x, obs: modules.apply(trained.network, x, obs), trained.weights, obs
-        )
-    return digests.of(
-        lambda *inputs: trained.network.outputs(*inputs), trained.weights, obs, action
-    )
+        return digests.of(lambda *inputs: trained.outputs(*inputs), trained.weights, obs)
+    return digests.of(lambda *inputs: trained.outputs(*inputs), trained.weights, obs, action)
 
 
 def _describe_network(trained: Policy | QFunction) -> dict[str, Any]:

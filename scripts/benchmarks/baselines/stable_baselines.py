@@ -2,9 +2,11 @@
 
     stable_baselines.py PACKAGE rate ENV PRESET HIDDEN BATCH CAPACITY UPDATES
     stable_baselines.py PACKAGE zoo
+    stable_baselines.py PACKAGE hindsight ENV HIDDEN BATCH STEPS
 
 PACKAGE is `sbx` or `stable_baselines3`. `rate` prints updates a second for each line of its input,
-and `zoo` the return of the RL Zoo's DDPG recipe on Pendulum.
+and `zoo` the return of the RL Zoo's DDPG recipe on Pendulum. `hindsight` prints steps a second
+as `rate` does, for SAC with `HerReplayBuffer`.
 """
 
 import importlib
@@ -13,11 +15,12 @@ import time
 
 import gymnasium
 import numpy as np
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.noise import NormalActionNoise
 
 
-def agent(package, env, hidden, preset="plain", **settings):
+def agent(package, env, hidden, preset="plain", policy="MlpPolicy", **settings):
     if preset not in ("sac", "crossq"):
         shape = gymnasium.make(env).action_space.shape
         settings["action_noise"] = NormalActionNoise(np.zeros(shape), np.full(shape, 0.1))
@@ -25,7 +28,7 @@ def agent(package, env, hidden, preset="plain", **settings):
     if preset == "crossq":
         hidden = {"pi": [min(width, 256) for width in hidden], "qf": hidden}
     return getattr(importlib.import_module(package), name)(
-        "MlpPolicy",
+        policy,
         env,
         learning_rate=1e-3,
         policy_kwargs={"net_arch": hidden},
@@ -45,10 +48,25 @@ def rate(package, env, preset, *sizes):
         buffer_size=capacity,
         learning_starts=1,
     )
+    serve(model, updates)
+
+
+def hindsight(package, env, *sizes):
+    hidden, batch, steps = map(int, sizes)
+    settings = {"replay_buffer_class": HerReplayBuffer, "buffer_size": 100_000, "batch_size": batch}
+    # It can sample only finished episodes.
+    model = agent(
+        package, env, [hidden] * 2, "sac", "MultiInputPolicy", learning_starts=600, **settings
+    )
+    model.learn(600)
+    serve(model, steps)
+
+
+def serve(model, steps):
     for _ in sys.stdin:
         start = time.perf_counter()
-        model.learn(updates, reset_num_timesteps=False)
-        print(updates / (time.perf_counter() - start), flush=True)
+        model.learn(steps, reset_num_timesteps=False)
+        print(steps / (time.perf_counter() - start), flush=True)
 
 
 def zoo(package):
@@ -61,4 +79,4 @@ def zoo(package):
 
 if __name__ == "__main__":
     package, job, *arguments = sys.argv[1:]
-    {"rate": rate, "zoo": zoo}[job](package, *arguments)
+    {"rate": rate, "hindsight": hindsight, "zoo": zoo}[job](package, *arguments)
