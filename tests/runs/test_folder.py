@@ -62,7 +62,7 @@ def test_a_moved_folder_gives_what_a_sweep_in_memory_gives(folder, monkeypatch):
 
 def test_other_tools_can_read_the_files_as_the_docs_describe(folder):
     about = json.loads((folder / "run.json").read_text())
-    assert (about["format_version"], about["plan"]["space"]) == (5, SPACE)
+    assert (about["format_version"], about["plan"]["space"]) == (6, SPACE)
     assert about["machines"][0]["versions"]["jax"] == jax.__version__
     number = pd.read_parquet(folder / "results.parquet").query("member == 3").policy_file.iloc[-1]
     path = folder / f"policies/{number:06}.safetensors"

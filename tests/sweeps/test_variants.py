@@ -211,7 +211,7 @@ def test_a_member_is_the_run_that_train_gives_for_its_variant_and_environment(fi
     assert (runs.config(0, "far"), runs.config(1)) == (config, BASE)
     alone = dj.train(Slider(), config, 0)
     curve = runs.curves.query("variant == 'ours' and env == 'far'")
-    assert curve.step.tolist() == [300, 600]
+    assert curve.step.tolist() == [0, 300, 600]
     assert_same_bits(curve["return"].to_numpy(), alone.returns)
     assert_same_bits(runs.policy(1), alone.policy)
     assert_same_bits(runs.state(1, ENVS).agent.learner, alone.state.agent.learner)
