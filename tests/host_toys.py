@@ -10,19 +10,22 @@ from types import SimpleNamespace
 
 import dm_env
 import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from toys import Slider
+from toys import Slider, assert_close
 
 import ddpg_jax as dj
 from ddpg_jax.backends import keys
+from ddpg_jax.buffers.transitions import Outcome
 from ddpg_jax.envs.host import trial
 
-# Of the episodes that only try an environment, or record how it behaves.
+# Of the episodes that only try an environment, record how it behaves, or evaluate at step 0.
 TRIAL_SEEDS = {
     *trial.SEEDS,
     *(keys.episode_seeds(keys.root(0), keys.Purpose.REEVALUATE, 1, i)[0] for i in range(4)),
+    *(keys.episode_seeds(keys.root(0), keys.Purpose.EVALUATE, 0, i)[0] for i in range(4)),
 }
 TimeStep = collections.namedtuple("TimeStep", "step_type reward discount observation")
 
@@ -161,6 +164,18 @@ class Watched(Walk):
             mutex = ctypes.create_string_buffer(128)
             for _ in range(2):
                 ctypes.CDLL(None).pthread_mutex_lock(mutex)
+
+
+def assert_no_false_transition(result):
+    """A row that is not an episode's last leads to the next, and the clock says which are."""
+    log = jax.tree.map(lambda x: np.asarray(x).reshape(4, -1, *x.shape[1:]), result.transitions)
+    running = log.outcome[:, :-1] == Outcome.RUNNING
+    goes_on = running & (log.outcome[:, 1:] != Outcome.DROPPED)
+    np.testing.assert_array_equal(log.next_obs[:, :-1][goes_on], log.obs[:, 1:][goes_on])
+    assert (log.obs[:, 1:][~running][:, 1] == 0).all()
+    sound = log.outcome != Outcome.DROPPED
+    moved = np.concatenate([log.action, np.ones_like(log.action)], -1)
+    assert_close((log.next_obs - log.obs)[sound], moved[sound])
 
 
 def changed(**attributes):

@@ -16,7 +16,7 @@ from ddpg_jax import envs
 from ddpg_jax.backends.keys import key_of
 from ddpg_jax.backends.types import PRNGKey, PyTree
 from ddpg_jax.buffers.transitions import is_valid
-from ddpg_jax.envs.host import closing
+from ddpg_jax.envs.host import closing, worker_choice
 from ddpg_jax.envs.host.environment import HostEnvironment
 from ddpg_jax.envs.host.simulators import ObservationReader, scalar
 from ddpg_jax.envs.params import Variation, flatten_params
@@ -132,7 +132,11 @@ def _on_host(task: Task, actions: np.ndarray, notes: list[str]) -> list[_Played]
 
     host, reader = task.env, ObservationReader(task.observation_spec)
     if host.single_instance_reason:
-        notes.append(f"it trains only with num_envs=1, since {host.single_instance_reason}.")
+        is_isolated = not worker_choice.why_no_isolation(host, None)
+        how = "with a process for each instance" if is_isolated else "only with num_envs=1"
+        notes.append(f"it trains {how}, since {host.single_instance_reason}.")
+    if host.vector_size:
+        notes.append(f"it is a vector, which trains with num_envs={host.vector_size}.")
 
     def parts(obs: PyTree) -> list[Any]:
         return copy.deepcopy(reader.leaves(obs))  # The simulator may change them in place.

@@ -8,9 +8,9 @@ from typing import Any
 
 from ddpg_jax.backends.jax_internals import is_under_transformation
 from ddpg_jax.envs.card_game import CardGame
-from ddpg_jax.envs.host import simulators
+from ddpg_jax.envs.host import styles, vector
 from ddpg_jax.envs.host.closing import OpenEnvs, SimulatorThread
-from ddpg_jax.envs.host.environment import HostEnvironment, numeric_defaults, probe
+from ddpg_jax.envs.host.environment import HostEnvironment, numeric_defaults, probe, probe_vector
 from ddpg_jax.envs.libraries import GYMNAX, LIBRARIES, descends_from
 from ddpg_jax.envs.protocol import Environment, Step
 from ddpg_jax.envs.static_env import StaticEnv
@@ -35,13 +35,15 @@ def resolve(env: EnvLike) -> StaticEnv:
         # The function may make a JAX environment from tracers, which belong to this thread.
         with OpenEnvs(SimulatorThread(in_place=is_under_transformation())) as open_envs:
             with open_envs.tracking_children():
-                instance = open_envs.thread.call(simulators.call_factory, env)
+                instance = open_envs.thread.call(styles.call_factory, env)
             if static := _as_jax_env(instance):
                 return static
             return probe(env, instance, open_envs, numeric_defaults(env, instance))
     if static := _as_jax_env(env):
         return static
-    if simulators.simulator_class(env):
+    if vector.is_vector(env):
+        return probe_vector(env)
+    if styles.simulator_class(env):
         raise InputError(
             f"Training needs several of this {type(env).__name__}, so pass a function that makes "
             f"one, as in `lambda: gymnasium.make(...)`, rather than the environment itself."
@@ -147,7 +149,7 @@ def _as_jax_env(env: object) -> StaticEnv | None:
     """Adapts a pure JAX environment of any supported library. Returns None for anything else."""
     if isinstance(env, Environment):
         return StaticEnv.of(env)
-    if simulators.simulator_class_by_base(env):
+    if styles.simulator_class_by_base(env):
         return None
     # A wrapper need have no base class. gymnax's have no `unwrapped`, but forward `step_env`.
     forwarded = getattr(env, "step_env", None)

@@ -15,7 +15,16 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium import spaces, wrappers
-from host_toys import AgentsWalk, DmWalk, JaxWalk, Lab, Unseeded, Walk, changed
+from host_toys import (
+    AgentsWalk,
+    DmWalk,
+    JaxWalk,
+    Lab,
+    Unseeded,
+    Walk,
+    assert_no_false_transition,
+    changed,
+)
 from toys import TINY, assert_close, assert_same_bits, assert_same_runs, stored, sweep
 
 import ddpg_jax as dj
@@ -30,18 +39,6 @@ from ddpg_jax.population.placement import Placement
 from ddpg_jax.population.wave import Member
 
 SHORT = TINY.replace(steps=80)
-
-
-def assert_no_false_transition(result):
-    """A row that is not an episode's last leads to the next, and the clock says which are."""
-    log = jax.tree.map(lambda x: np.asarray(x).reshape(4, -1, *x.shape[1:]), result.transitions)
-    running = log.outcome[:, :-1] == Outcome.RUNNING
-    goes_on = running & (log.outcome[:, 1:] != Outcome.DROPPED)
-    np.testing.assert_array_equal(log.next_obs[:, :-1][goes_on], log.obs[:, 1:][goes_on])
-    assert (log.obs[:, 1:][~running][:, 1] == 0).all()
-    sound = log.outcome != Outcome.DROPPED
-    moved = np.concatenate([log.action, np.ones_like(log.action)], -1)
-    assert_close((log.next_obs - log.obs)[sound], moved[sound])
 
 
 @pytest.mark.parametrize("make", [functools.partial(Walk, start=0.5), DmWalk, AgentsWalk])
@@ -376,7 +373,7 @@ SHARED = Walk()
         (lambda: SHARED, "a new environment each time"),
         (lambda size: SHARED, "without arguments.*size"),
         (lambda: None, "it made None"),
-        (lambda: gymnasium.vector.SyncVectorEnv([Walk]), "not a vector"),
+        (lambda: gymnasium.vector.SyncVectorEnv([Walk]), "Set num_envs=1"),
         (lambda: wrappers.ClipReward(wrappers.NormalizeObservation(Walk()), 0), "out NormalizeObs"),
         (lambda: wrappers.NormalizeReward(Walk()), "Leave out NormalizeReward"),
         (changed(observation_space=spaces.Text(5)), "must be a Gymnasium Box"),

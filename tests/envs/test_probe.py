@@ -126,9 +126,8 @@ def test_handles_on_one_real_simulator_are_found_out(name):
 def test_instances_that_cannot_run_side_by_side_are_refused(make, count_compiles):
     cause = "the port is in use" if make in (Rig, Hijacked) else "share one simulator"
     with count_compiles() as compiles, pytest.raises(dj.InputError, match=f"{cause}.*num_envs=1"):
-        dj.train(make, TINY, 0)
+        dj.train(make, TINY.replace(workers=0), 0)
     assert not {"jit(turn)", "jit(init)"} & set(compiles)
-    assert "only with num_envs=1" in dj.check(make)
 
 
 @pytest.mark.parametrize("make", [OneWorld, Rig])

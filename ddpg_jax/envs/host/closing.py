@@ -129,12 +129,18 @@ def close(*groups: OpenEnvs) -> list[str]:
         except Exception as error:
             failures.append(f"{type(env).__name__}.close raised {error!r}")
     if failures:
-        _kill([child for group in groups for child in group.children])
+        kill([child for group in groups for child in group.children])
         warnings.warn(f"{failures[0]}. Going on without it.", RuntimeWarning, stacklevel=2)
     return failures
 
 
-def _kill(children: Sequence[psutil.Process]) -> None:
+def untracked() -> contextlib.AbstractContextManager[object]:
+    """Returns a context for starting processes that no environment is to be held to own."""
+    return _tracking_lock
+
+
+def kill(children: Sequence[psutil.Process]) -> None:
+    """Kills processes with all of their descendants."""
     for child in children:
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in [*child.children(recursive=True), child]:

@@ -5,16 +5,21 @@
 
 import dataclasses
 import inspect
+import statistics
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ddpg_jax.backends.programs import is_traced
 from ddpg_jax.backends.types import PRNGKey
 from ddpg_jax.config.settings import as_plain, identity
+from ddpg_jax.envs.host import provenance, vector
 from ddpg_jax.envs.host.closing import OpenEnvs
-from ddpg_jax.envs.host.simulators import EnvFactory, RawEnv, Simulator, describe_error, wrap
+from ddpg_jax.envs.host.simulators import EnvFactory, RawEnv, Simulator, describe_error
+from ddpg_jax.envs.host.styles import wrap
 from ddpg_jax.envs.host.trial import SpacesChanged, Trial, ignoring_simulator_errors
 from ddpg_jax.envs.params import Overrides
 from ddpg_jax.envs.protocol import EnvParams, EnvState, Hosted, Observation, Specs, Step
@@ -24,6 +29,20 @@ from ddpg_jax.spaces.specs import BoundedArraySpec, SpecTree
 
 # How often to try opening a second instance, since one failure may be chance.
 _ATTEMPTS = 3
+
+
+class WorkerTrial(NamedTuple):
+    """What went wrong when an environment was tried in worker processes, each as a phrase.
+
+    Attributes:
+        obstacle: Why it cannot run there.
+        changed: A setting that has another value there.
+        sharing: Why two instances cannot be open at once even in two processes.
+    """
+
+    obstacle: str | None = None
+    changed: str | None = None
+    sharing: str | None = None
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -39,6 +58,13 @@ class HostEnvironment(Hosted):
         render_kwargs: Further keyword arguments for an instance that is to render.
         diagnoses: The result of `diagnose` for each set of parameters that has been tried.
         single_instance_reason: Why two instances cannot be open at once, or None if they can.
+        vector_size: The number of environments in an instance that is a vector, and otherwise 0.
+        stepping_seconds: The median time that it took to compute a step.
+        seeded_steps: The result of `Trial.seeded_steps`, or None if that does not repeat.
+        is_self_contained: Whether it repeats even if another instance is used in between.
+        classes: The user's classes among its own and its wrappers'.
+        registered_id: Its id in Gymnasium's registry, if it has one.
+        worker_trials: Holds the result of trying it in workers, once there is one.
         starts_processes: False once probing has seen it start no child process. Tracking those is
             slow.
     """
@@ -53,6 +79,13 @@ class HostEnvironment(Hosted):
     render_kwargs: dict[str, str]
     diagnoses: dict[Hashable, str | None]
     single_instance_reason: str | None
+    vector_size: int
+    stepping_seconds: float
+    seeded_steps: np.ndarray | None
+    is_self_contained: bool
+    classes: list[type]
+    registered_id: str
+    worker_trials: list[WorkerTrial] = dataclasses.field(default_factory=list)
     starts_processes: bool = True
 
     def simulator(self, params: Overrides, rendering: bool = False) -> Simulator:
@@ -122,6 +155,12 @@ def probe(
     def inspect_env() -> HostEnvironment:
         trial = Trial(simulator := wrap(env))
         trial.take_step()
+        diagnosis, steps, core = (
+            trial.diagnose(),
+            trial.repeated_steps(),
+            getattr(env, "unwrapped", env),
+        )
+        other = _second_instance(make, trial, open_envs)
         return HostEnvironment(
             make=make,
             default_params=defaults,
@@ -129,10 +168,18 @@ def probe(
             arguments=simulator.arguments(),
             max_episode_steps=simulator.time_limit(),
             step_seconds=simulator.step_seconds() or Hosted.step_seconds,
-            adapted_class=type(getattr(env, "unwrapped", env)).__name__,
+            adapted_class=type(core).__name__,
             render_kwargs=render_kwargs,
-            diagnoses={identity(defaults): trial.diagnose()},
-            single_instance_reason=_single_instance_reason(make, trial, open_envs),
+            diagnoses={identity(defaults): diagnosis},
+            single_instance_reason=other if isinstance(other, str) else None,
+            vector_size=simulator.size if isinstance(simulator, vector.VectorSimulator) else 0,
+            stepping_seconds=statistics.median(trial.durations),
+            seeded_steps=steps,
+            is_self_contained=isinstance(other, Trial)
+            and steps is not None
+            and trial.repeated_steps(steps, other) is not None,
+            classes=provenance.user_classes(env),
+            registered_id=getattr(getattr(core, "spec", None), "id", ""),
         )
 
     try:
@@ -146,8 +193,22 @@ def probe(
     return StaticEnv.of(host)
 
 
-def _single_instance_reason(make: EnvFactory, first: Trial, open_envs: OpenEnvs) -> str | None:
-    """Returns why a second instance cannot be used while the first is open, or None if it can."""
+def probe_vector(env: RawEnv) -> StaticEnv:
+    """Probes a copy of a vector environment, and refuses one that differs from its copies."""
+    make = vector.copier(env)
+    with OpenEnvs() as open_envs:
+        with open_envs.tracking_children():
+            copy = open_envs.thread.call(make)
+        static = probe(make, copy, open_envs, {})
+    assert isinstance(static.env, HostEnvironment)
+    steps = static.env.seeded_steps
+    if steps is not None and Trial(wrap(env)).repeated_steps(steps) is None:
+        raise vector.not_copyable(env)
+    return static
+
+
+def _second_instance(make: EnvFactory, first: Trial, open_envs: OpenEnvs) -> Trial | str:
+    """Returns the trial of a second instance, or why none can be used while the first is open."""
     for _ in range(_ATTEMPTS):
         try:
             open_envs.envs.append(env := make())
@@ -160,14 +221,14 @@ def _single_instance_reason(make: EnvFactory, first: Trial, open_envs: OpenEnvs)
             failure = f"with a second one open, it raised {error!r}"
     else:
         return failure
-    if env is first.simulator.env:
+    if any(env is earlier for earlier in open_envs.envs[:-1]):
         raise InputError("The function must make a new environment each time it is called.")
     if first.shares_state_with(second):
         return (
             "its instances share one simulator, so using one changes what another sees (a global, "
             "a class attribute, a server, or PyBullet's default client)"
         )
-    return None
+    return second
 
 
 def numeric_defaults(make: EnvFactory, env: object = None) -> Overrides:

@@ -6,13 +6,17 @@ arguments and the numbers in its source.
 """
 
 import ast
+import dataclasses
 import hashlib
 import inspect
 import os
 import re
+import sys
 import textwrap
 from collections.abc import Iterator
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
 
 from ddpg_jax.config.parts import name_of
 
@@ -27,15 +31,8 @@ type _Constants = dict[str, object]
 
 def of(env: object) -> dict[str, str]:
     """Returns named facts about an environment, as text that is the same in every process."""
-    layers = [env]
-    while inner := vars(layers[-1]).get("env"):
-        layers.append(inner)
-    classes = [cls for layer in layers for cls in type(layer).__mro__ if _is_user_class(cls)]
-    attributes = [item for cls in classes for item in vars(cls).items()]
-    sources: _Sources = {}
-    constants = {k: x for k, x in attributes if k[:2] != "__"}
-    for attribute in (x for name, x in attributes if name not in ("render", "close")):
-        _collect_source(getattr(attribute, "fget", attribute), sources, constants)
+    layers, classes = _layers(env), user_classes(env)
+    sources, constants = _sources_and_constants(classes)
     source = hashlib.sha256("\n".join(sorted(sources.values())).encode()).hexdigest()
     return (
         {"source": source[:12], "wrappers": ", ".join(type(x).__name__ for x in layers[:-1])}
@@ -43,6 +40,47 @@ def of(env: object) -> dict[str, str]:
         | {name: repr(x) for name, x in constants.items() if isinstance(x, int | float | str)}
         | {f"argument {k}": name_of(x) for k, x in _arguments(layers) if k != "render_mode"}
     )
+
+
+def user_classes(env: object) -> list[type]:
+    """Returns the classes of an environment and of its wrappers, without those of frameworks."""
+    return [cls for layer in _layers(env) for cls in type(layer).__mro__ if _is_user_class(cls)]
+
+
+def settings(classes: list[type]) -> dict[str, str]:
+    """Returns as text the plain values of class attributes, and of globals that the classes read.
+
+    A script may have changed these since their module was imported.
+    """
+    values = _sources_and_constants(classes)[1]
+    for name, x in list(values.items()):
+        is_own_module = isinstance(x, ModuleType) and x.__name__ not in sys.stdlib_module_names
+        if is_own_module and not _INSTALLED.search(getattr(x, "__file__", None) or ""):
+            values |= {f"{name}.{k}": value for k, value in vars(x).items() if k[:2] != "__"}
+    plain = int | float | str | list | tuple | dict | np.ndarray | SimpleNamespace
+    texts = {
+        name: repr(x)
+        for name, x in values.items()
+        # Gymnasium's vector environments write to the metadata of their environments' class.
+        if (isinstance(x, plain) or dataclasses.is_dataclass(x)) and name != "metadata"
+    }
+    return {name: text for name, text in texts.items() if " at 0x" not in text}
+
+
+def _layers(env: object) -> list[object]:
+    layers = [env]
+    while inner := getattr(layers[-1], "__dict__", {}).get("env"):
+        layers.append(inner)
+    return layers
+
+
+def _sources_and_constants(classes: list[type]) -> tuple[_Sources, _Constants]:
+    attributes = [item for cls in classes for item in vars(cls).items()]
+    sources: _Sources = {}
+    constants = {k: x for k, x in attributes if k[:2] != "__"}
+    for attribute in (x for name, x in attributes if name not in ("render", "close")):
+        _collect_source(getattr(attribute, "fget", attribute), sources, constants)
+    return sources, constants
 
 
 def changes(stored: dict[str, str], current: dict[str, str], repeats: bool) -> list[str]:

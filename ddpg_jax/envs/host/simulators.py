@@ -17,8 +17,8 @@ from jax.tree_util import KeyPath
 from ddpg_jax.backends.types import AnyArray, PyTree, Scalar
 from ddpg_jax.envs.libraries import descends_from
 from ddpg_jax.envs.protocol import Observation, Specs
-from ddpg_jax.errors import InputError, SimulatorError
-from ddpg_jax.spaces.packing import Packing
+from ddpg_jax.errors import InputError
+from ddpg_jax.spaces.packing import Packing, Part
 from ddpg_jax.spaces.specs import BoundedArraySpec, DiscreteSpec, SpecTree
 
 # A user's environment object. It need not have a base class, and is known by its methods.
@@ -28,6 +28,7 @@ type EnvFactory = Callable[..., RawEnv]
 
 # `StepType.LAST`, in both dm_env and TF-Agents.
 _LAST = 2
+_NUMBER = float | int | np.generic
 
 
 class GymnasiumSimulator:
@@ -40,9 +41,8 @@ class GymnasiumSimulator:
     discount = 1.0
 
     def __init__(self, env: RawEnv) -> None:
-        self.env, self.info = env, None
-        if hasattr(self.env, "single_action_space"):
-            raise InputError("Make one environment, not a vector of them: num_envs batches it.")
+        self.env = env
+        self.info: Any = None
         layer = self.env
         while layer is not None:
             if getattr(layer, "update_running_mean", False):
@@ -50,7 +50,7 @@ class GymnasiumSimulator:
                     f"Leave out {type(layer).__name__}: each copy of the environment would keep "
                     f"statistics of its own, and the policy none. The trainer normalises by itself."
                 )
-            layer = vars(layer).get("env") if hasattr(layer, "wrapper_spec") else None
+            layer = vars(layer).get("env") if hasattr(layer, "unwrapped") else None
         keywords = inspect.signature(env.reset).parameters
         takes_seed = "seed" in keywords or any(x.kind == x.VAR_KEYWORD for x in keywords.values())
         if descends_from(env, "gym.core.Env") or not takes_seed:
@@ -62,8 +62,8 @@ class GymnasiumSimulator:
 
     def specs(self) -> Specs:
         """Returns the specs of the observation and of the action."""
-        observation_spec = _space_to_spec(self.env.observation_space, "observation")
-        return observation_spec, _space_to_spec(self.env.action_space, "action")
+        observation_spec = space_to_spec(self.env.observation_space, "observation")
+        return observation_spec, space_to_spec(self.env.action_space, "action")
 
     def time_limit(self) -> int:
         """Returns the environment's own time limit, or 0 if it states none."""
@@ -118,8 +118,8 @@ class TimeStepSimulator:
 
     def __init__(self, env: RawEnv) -> None:
         self.env, self.discount = env, 1.0
-        if getattr(self.env, "batched", False):
-            raise InputError("Make one environment, not a batch of them: num_envs batches it.")
+        if getattr(env, "batched", False) or hasattr(env, "all_env_ids"):
+            raise InputError("Make one environment, or a batch with Gymnasium's vector API.")
 
     def specs(self) -> Specs:
         observation_spec = _convert_spec(self.env.observation_spec(), "observation")
@@ -172,7 +172,7 @@ class ObservationReader:
     def leaves(self, obs: Observation) -> list[AnyArray]:
         """Returns each part unchecked and uncopied, so the next step may overwrite it."""
         try:
-            return [functools.reduce(lambda x, get: get(x), path, obs) for path in self._paths]
+            return [functools.reduce(_look_up, path, obs) for path in self._paths]
         except (LookupError, TypeError, AttributeError):
             return self.packing.leaves(obs)  # Slower, and says what is wrong.
 
@@ -182,13 +182,21 @@ class ObservationReader:
         for part, array in zip(self.packing.parts, arrays, strict=True):
             if array.dtype.kind not in "biuf":
                 raise InputError(f"{part.path} must hold numbers, but is {array.tolist()!r:.200}.")
-            part.check_shape(array.shape)
+            if array.shape != part.shape:
+                part.check_shape(array.shape)
+            if array.dtype != np.uint8 and is_bytes(part) and not np.isin(array, range(256)).all():
+                raise InputError(f"{part.path} is declared as uint8, but holds other numbers.")
         return arrays
+
+
+def is_bytes(part: Part) -> bool:
+    """Whether a part of an observation is kept as bytes on its way to the device, like an image."""
+    return len(part.shape) > 1 and part.dtype == np.uint8 and not part.choices
 
 
 def scalar(name: str, value: Any) -> Any:
     """Returns a reward or a flag as one number. `name` says which it is, for the error."""
-    if isinstance(value, float | int | np.generic):
+    if isinstance(value, _NUMBER):
         return value
     if value is None or np.size(value) != 1:
         raise InputError(f"{name} must be one number, of shape () or (1,); got {value!r}.")
@@ -215,50 +223,8 @@ def describe_error(error: Exception) -> str:
     return f"The environment raised {type(error).__name__}: {str(error).rstrip('.')}."
 
 
-def simulator_class_by_base(env: object) -> type[Simulator] | None:
-    """Returns the simulator class for an environment that has a library's base class, or None."""
-    if descends_from(env, "gymnasium.core.Env", "gym.core.Env"):
-        return GymnasiumSimulator
-    if descends_from(env, "dm_env._environment.Environment"):
-        return TimeStepSimulator
-    return None
-
-
-def simulator_class(env: object) -> type[Simulator] | None:
-    """Returns the simulator class for an environment, by its base class or else its methods."""
-    if kind := simulator_class_by_base(env):
-        return kind
-    if hasattr(env, "action_space") and hasattr(env, "observation_space"):
-        return GymnasiumSimulator
-    if hasattr(env, "action_spec") and hasattr(env, "observation_spec"):
-        return TimeStepSimulator
-    return None
-
-
-def wrap(env: RawEnv) -> Simulator:
-    """Wraps a host environment of any style."""
-    if (kind := simulator_class(env)) is None:
-        raise InputError(
-            f"The function must make an environment with `observation_space` and `action_space` "
-            f"(Gymnasium) or with `observation_spec()` and `action_spec()` (dm_env, TF-Agents); "
-            f"it made {env!r}."
-        )
-    return kind(env)
-
-
-def call_factory(make: EnvFactory) -> RawEnv:
-    """Calls the user's function without arguments, and explains any error that it raises."""
-    try:
-        inspect.signature(make).bind()
-    except TypeError as error:
-        name = getattr(make, "__name__", make)
-        raise InputError(f"{name} must make an environment without arguments: {error}.") from None
-    try:
-        return make()
-    except InputError:
-        raise
-    except Exception as error:
-        raise SimulatorError(f"Making the environment raised {error!r}.") from error
+def _look_up(tree: PyTree, get: Callable[[PyTree], PyTree]) -> PyTree:
+    return get(tree)
 
 
 def _getters(path: KeyPath) -> list[Callable[[PyTree], PyTree]]:
@@ -271,7 +237,8 @@ def _getters(path: KeyPath) -> list[Callable[[PyTree], PyTree]]:
     ]
 
 
-def _space_to_spec(space: object, name: str) -> SpecTree:
+def space_to_spec(space: object, name: str) -> SpecTree:
+    """Converts a Gymnasium space, or a nest of them."""
     from gymnasium import spaces  # Slow to import.
 
     dtype: Any = getattr(space, "dtype", None)
@@ -285,9 +252,9 @@ def _space_to_spec(space: object, name: str) -> SpecTree:
         case spaces.MultiBinary():
             return BoundedArraySpec(space.shape, dtype, 0, 1, name)
         case spaces.Dict():
-            return {key: _space_to_spec(part, f"{name}[{key!r}]") for key, part in space.items()}
+            return {key: space_to_spec(part, f"{name}[{key!r}]") for key, part in space.items()}
         case spaces.Tuple():
-            return tuple(_space_to_spec(part, f"{name}[{i}]") for i, part in enumerate(space))
+            return tuple(space_to_spec(part, f"{name}[{i}]") for i, part in enumerate(space))
     raise InputError(
         f"The {name} space must be a Gymnasium Box, Discrete, MultiDiscrete, MultiBinary, or a "
         f"Dict or Tuple of those; got {space!r}."

@@ -33,11 +33,14 @@ class Trial:
     """A trial run of one simulator.
 
     It resets the simulator at once, since some set their spaces only then.
+
+    Attributes:
+        durations: The seconds that each of its steps has taken.
     """
 
     def __init__(self, simulator: Simulator) -> None:
         self.simulator, self._seeds = simulator, itertools.cycle(SEEDS)
-        self._generator = np.random.default_rng(0)
+        self._generator, self.durations = np.random.default_rng(0), list[float]()
         first = simulator.reset(next(self._seeds))
         self.specs = simulator.specs()
         self._reader = ObservationReader(self.specs[0])
@@ -75,6 +78,29 @@ class Trial:
                 has_seen_enough = count >= _MIN_STEPS or time.monotonic() > deadline
                 if count >= validity.STEPS or (has_seen_enough and not problem):
                     return problem
+        return None
+
+    def seeded_steps(self, other: "Trial | None" = None) -> Float[np.ndarray, " numbers"]:
+        """Returns the numbers of a few steps from a fixed seed, with `other` used between them."""
+        generator, numbers = np.random.default_rng(1), [self._reset(SEEDS[0])]
+        for index in range(_MIN_STEPS):
+            action = self._random_action(generator)
+            if other and index % _DISTURBING_STEPS == 1:
+                other._run(SEEDS[index], action)
+            obs, reward, is_over = self._step(action)
+            numbers.append(np.append(obs, reward))
+            if is_over:
+                numbers.append(self._reset(SEEDS[-1 - index]))
+        return np.concatenate(numbers)
+
+    def repeated_steps(
+        self, known: np.ndarray | None = None, other: "Trial | None" = None
+    ) -> Float[np.ndarray, " numbers"] | None:
+        """Returns `seeded_steps` if they equal those that are `known`, or else a second run's."""
+        with ignoring_simulator_errors(), _preserving_global_rngs():
+            first = self.seeded_steps() if known is None else known
+            if np.array_equal(first, self.seeded_steps(other), equal_nan=True):
+                return first
         return None
 
     def shares_state_with(self, other: "Trial") -> bool:
@@ -146,15 +172,19 @@ class Trial:
         return self._entries(obs)
 
     def _step(self, action: np.ndarray) -> tuple[Float[np.ndarray, " entries"], float, bool]:
+        start = time.perf_counter()
         obs, reward, terminated, truncated = self.simulator.step(action.copy()[0])
+        self.durations.append(time.perf_counter() - start)
         ends = scalar("terminated", terminated), scalar("truncated", truncated)
         return self._entries(obs), float(scalar("reward", reward)), any(ends)
 
     def _entries(self, obs: Observation) -> Float[np.ndarray, " entries"]:
         return self._reader.packing.entries(self._reader.arrays(obs))
 
-    def _random_action(self) -> Shaped[np.ndarray, "1 ..."]:
-        spec, flat = self.specs[1], self._generator.random((1, self._actions.size))
+    def _random_action(
+        self, generator: np.random.Generator | None = None
+    ) -> Shaped[np.ndarray, "1 ..."]:
+        spec, flat = self.specs[1], (generator or self._generator).random((1, self._actions.size))
         if is_float(spec.dtype):
             low, high = raveled_bounds(spec)
             flat = (low * (1 - flat) + high * flat).clip(low, high)
