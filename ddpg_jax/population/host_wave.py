@@ -14,7 +14,7 @@ import numpy as np
 from jax.stages import Lowered
 from jaxtyping import Array, Float, Shaped, UInt32
 
-from ddpg_jax.agent import agent, evaluation, host_rollout
+from ddpg_jax.agent import agent, evaluation, goals, host_rollout
 from ddpg_jax.agent.agent import AgentState, StepContext
 from ddpg_jax.agent.best import Best
 from ddpg_jax.agent.host_rollout import Collected, playing_at_once
@@ -305,13 +305,7 @@ def _reader(replay: Replay, cursor: Cursor, obs_bytes: int) -> Callable[[int], T
     return read
 
 
-_newest = jax.jit(
-    jax.vmap(
-        lambda r, c, s, b: r.newest(c._replace(row=c.row - b * r.num_envs), s),
-        (0, None, None, None),
-    ),
-    static_argnums=2,
-)
+_newest = jax.jit(jax.vmap(Replay.newest, (0, None, None, None)), static_argnums=2)
 _cut = jax.jit(jax.vmap(Replay.truncate, (0, None, 0)), donate_argnums=0)
 
 
@@ -349,6 +343,7 @@ def take_turn(
     """Finishes the step that `rows` come from, if the clock spans one, and begins the next."""
     (config, root), span, data = member, Span.of(shared[0]), shared[1]
     task, capacity = Task.of(env, config), bundler.unbundle(held).replay.capacity
+    run_goals = goals.of(task, config)
 
     def context_at(index: Array) -> tuple[StepContext, agent.Draws]:
         step = span.start.plus(index)
@@ -358,14 +353,14 @@ def take_turn(
     def finish(state: AgentState) -> AgentState:
         context, draws = context_at(jnp.int32(0))
         if config.is_offline:
-            return agent.update(config, state, context, draws, data)
+            return agent.update(config, state, context, draws, data, run_goals)
         step, dropped = Collected.of(task, state.episodes.obs, rows), state.dropped
         episodes = state.episodes.replace(obs=step.obs, length=step.length)
         state = agent.act(task, config, state, context, draws)[0].replace(episodes=episodes)
-        state, cursor = agent.store(config, state, context, step.transition)
+        state, cursor = agent.store(config, state, context, step.transition, run_goals)
         is_faulty = (step.transition.outcome == int(Outcome.DROPPED)) & ~step.is_idle
         state = state.replace(dropped=dropped.plus(is_faulty.sum()))
-        return agent.update(config, state, context._replace(cursor=cursor), draws, data)
+        return agent.update(config, state, context._replace(cursor=cursor), draws, data, run_goals)
 
     held = loops.only_if(
         span.length > 0, lambda x: bundler.bundle(finish(bundler.unbundle(x))), held
