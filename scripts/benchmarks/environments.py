@@ -1,9 +1,12 @@
 """The benchmark's sections on physics and host environments."""
 
+import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gymnasium
 import jax
 import matplotlib
 from matplotlib.figure import Figure
@@ -23,6 +26,8 @@ def steps_a_second(env, config, members=1, duration=1.5):
     """A function that goes on training on a host environment, as `sweep` does, and times it."""
     population, groups, workers = compiled(config, members, env)
     waves = [population.wave(group) for group in groups]
+    for wave in waves:
+        wave.train_chunk()  # The evaluation at step 0.
 
     def turn():
         def work(index):
@@ -51,6 +56,38 @@ def hopper():
             settings = preset, hidden, batch, ENDLESS["buffer_size"], 500
             with serving([*PACKAGES, package, "rate", "Hopper-v4", *settings]) as theirs:
                 row(preset, hidden, batch, package, *take_turns(ours, theirs), target)
+
+
+class Busy(gymnasium.Wrapper):
+    """Pendulum, padded to 1 ms of Python in each step."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("Pendulum-v1", disable_env_checker=True))
+
+    def step(self, action):
+        end = time.thread_time() + 1e-3
+        result = self.env.step(action)
+        while time.thread_time() < end:
+            pass
+        return result
+
+
+def serve_busy():
+    """Trains on `Busy` with the default `workers`, and prints a rate for each line of input."""
+    turn = steps_a_second(Busy, dj.Config(**ENDLESS, warmup_steps=0), duration=3)
+    for _ in sys.stdin:
+        print(turn(), flush=True)
+
+
+def workers():
+    """Steps a second of one agent whose simulator holds Python's lock, under `taskset`."""
+    header("Two cores", "One core", "Ratio", "Target")
+    first, second, *_ = sorted(os.sched_getaffinity(0))
+    with (
+        serving(["taskset", "-c", f"{first},{second}", sys.executable, __file__]) as two,
+        serving(["taskset", "-c", first, sys.executable, __file__]) as one,
+    ):
+        row(*take_turns(two, one), "1.7x")
 
 
 def collecting():
@@ -126,3 +163,7 @@ def mujoco():
             ROOT / "docs" / "mujoco.svg",
             metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]),
         )
+
+
+if __name__ == "__main__":
+    serve_busy()
