@@ -31,7 +31,7 @@ class Filmed(dj.Wrapper):
 env = Filmed(dj.make("Pendulum-v1"))
 config = dj.Config.preset(
     "drq",
-    steps=16_000,
+    steps=8000,
     hidden=(128, 128),
     batch_size=64,
     image_channels=16,

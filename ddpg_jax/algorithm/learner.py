@@ -133,10 +133,20 @@ def _builtin_update(
         tau: Scalar | None = None if updates_actor is False else config.tau
     else:
         tau = jnp.where(updates_actor, config.tau, 0)
+
+    def loss_of_critics(weights: Params) -> LossAndInfo:
+        """Also returns the features of any images, so that the actor need not encode them again."""
+        encoded = models.training_encoder(weights, state, batch)
+        loss, info = critic_loss(weights, config, state, encoded)
+        return loss, {"info": info, "features": None if batch.pixels is None else encoded.obs}
+
     with jax.named_scope("critic"):
-        loss = functools.partial(critic_loss, config=config, state=state, batch=batch)
-        critic, info = minimize(config, loss, state.critic, config.critic_lr, tau, is_taken)
-    state = state.replace(critic=critic)
+        critic, more = minimize(
+            config, loss_of_critics, state.critic, config.critic_lr, tau, is_taken
+        )
+    state, info = state.replace(critic=critic), more["info"]
+    if batch.pixels is not None:
+        batch = batch._replace(obs=more["features"])
 
     @jax.named_scope("actor")
     def update_actor(carry: _ActorCarry) -> _ActorCarry:

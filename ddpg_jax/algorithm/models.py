@@ -128,7 +128,7 @@ def encoded(config: Config, state: LearnerState, batch: Batch) -> Batch:
 def training_encoder(weights: Params, state: LearnerState, batch: Batch) -> Batch:
     """Returns the batch with `obs` as a function of any image encoder among `weights`.
 
-    A loss trains the encoder by using that. XLA computes the features only once.
+    A loss trains the encoder by using that.
     """
     if batch.pixels is None:
         return batch

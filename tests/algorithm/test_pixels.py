@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 import optax
 import pytest
+from pixel_toys import ACTION, Camera
 from toys import assert_same_bits, slow, sweep
 
 import ddpg_jax as dj
@@ -21,32 +22,7 @@ from ddpg_jax.spaces.packing import Packing
 
 TINY = {"hidden": (8, 8), "batch_size": 4, "image_channels": 3, "image_features": 5}
 SHORT = dj.Config(steps=60, num_envs=2, evals=1, eval_episodes=1, warmup_steps=10, **TINY)
-ACTION = dj.BoundedArraySpec((2,), np.float32, -1, 1)
 close = functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=2e-5)
-
-
-class Camera(dj.Environment):
-    """Its image and its clock both show the time. The reward is the time too."""
-
-    def observation_spec(self, params):
-        image = dj.BoundedArraySpec((17, 18, 2), np.uint8)
-        return {"clock": dj.BoundedArraySpec((1,), np.float32), "image": image}
-
-    def action_spec(self, params):
-        return ACTION
-
-    def time_limit(self, params):
-        return 7
-
-    def reset(self, key, params):
-        return self.observe(0), 0
-
-    def step(self, key, time, action, params):
-        return dj.Step(self.observe(time + 1), time + 1, time + 1, False, info={"time": time + 1})
-
-    def observe(self, time):
-        pattern = np.random.default_rng(0).integers(200, size=(17, 18, 2), dtype=np.int32)
-        return {"clock": jnp.float32(time)[None], "image": jnp.uint8(pattern + time)}
 
 
 @pytest.mark.parametrize(
