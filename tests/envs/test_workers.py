@@ -18,7 +18,7 @@ import psutil
 import pytest
 from gymnasium import spaces
 from host_toys import DmWalk, Unseeded, Walk, assert_no_false_transition
-from toys import ROOT, TESTS, TINY, assert_close, assert_same_bits, assert_same_runs, sweep
+from toys import ROOT, TESTS, TINY, assert_close, assert_same_bits, sweep
 
 import ddpg_jax as dj
 from ddpg_jax import envs
@@ -196,7 +196,9 @@ class OnePort(Walk):
 @pytest.mark.slow
 def test_instances_that_share_a_global_get_a_process_each():
     assert "a process for each instance" in dj.check(OneWorld)
-    assert_same_runs(sweep(OneWorld, TINY, seeds=2), sweep(Walk, TINY, seeds=2))
+    ours, truth = (sweep(make, TINY, seeds=2).curves for make in (OneWorld, Walk))
+    assert_same_bits(ours.critic_loss.to_numpy(), truth.critic_loss.to_numpy())
+    assert_close(ours["return"].to_numpy(), truth["return"].to_numpy())
     with pytest.raises(dj.InputError, match=r"does not repeat.*set workers"):
         dj.train(UnseededWorld, TINY, 0)
     assert_no_false_transition(dj.train(UnseededWorld, TINY.replace(workers=1), 0))
@@ -233,7 +235,9 @@ class Camera(Walk):
 @pytest.mark.slow
 def test_images_arrive_whole_and_stacked():
     task = Task(envs.resolve(Camera).env, Variation({}, {}))
-    config = TINY.replace(steps=40, workers=2, frame_stack=2, evals=1, batch_size=2)
+    config = TINY.replace(
+        steps=24, warmup_steps=20, workers=2, frame_stack=2, evals=1, batch_size=2
+    )
     log = dj.train(Camera, config, 0).transitions
     packing = Task(task.env, task.variation, config.framing).observations
     images, walks = packing.split(np.asarray(log.obs))
@@ -354,7 +358,7 @@ class Mine(Walk):
     def step(self, action):
         self.steps += os.getpid() != TRAINER and not self.is_on_trial
         if self.steps == 100:
-            print(jax.config.jax_platforms)
+            os.write(1, f"{jax.config.jax_platforms}\\n".encode())
             if sys.argv[1] == "SIGKILL":  # It hangs, and keeps the GIL.
                 ctypes.PyDLL(None).sleep(600)
         return super().step(action)

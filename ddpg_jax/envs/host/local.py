@@ -30,6 +30,7 @@ class LocalStepper(Stepper):
         super().__init__(task, records, thread)
         self._rendering, self._reader = rendering, ObservationReader(task.frame_spec)
         self._simulators: dict[int, Simulator] = {}
+        self._has_ranges = bool(task.variation.env_ranges)
         self._lengths = [0] * len(records)
         self._limits = [task.env.time_limit(task.params)] * len(records)
 
@@ -46,14 +47,13 @@ class LocalStepper(Stepper):
 
     def _reset(self, slot: int, start: Start) -> None:
         # Parameters are arguments of the constructor, so new ones need a new simulator.
-        has_ranges = bool(self._task.variation.env_ranges)
-        if has_ranges and self._simulators.pop(slot, None):
+        if self._has_ranges and self._simulators.pop(slot, None):
             closing.close(self.open_envs.pop(slot))
         if slot in self._simulators:
             return self._begin(slot, start.seed)
         # Each then needs a thread of its own, so that a `close` that hangs holds up no other.
         opened = self.open_envs.setdefault(
-            slot, OpenEnvs() if has_ranges else OpenEnvs(self._thread)
+            slot, OpenEnvs() if self._has_ranges else OpenEnvs(self._thread)
         )
         if self._env.single_instance_reason:  # One that has failed is still open.
             closing.close(opened)
@@ -74,7 +74,10 @@ class LocalStepper(Stepper):
                 raise futures.CancelledError
             try:
                 if slot in self._simulators:
-                    self.open_envs[slot].thread.call(self._step, slot, actions[slot])
+                    if self._has_ranges:
+                        self.open_envs[slot].thread.call(self._step, slot, actions[slot])
+                    else:
+                        self._step(slot, actions[slot])
                     if reads_info:
                         self.infos[slot] = dict(numbers_in(self._simulators[slot].info))
                     continue

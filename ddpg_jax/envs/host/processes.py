@@ -89,6 +89,7 @@ class Worker:
         with contextlib.suppress(ProcessLookupError, PermissionError):  # A dead worker's orphans.
             os.killpg(self.process.pid, signal.SIGKILL)
         self._vector.processes[0].join()
+        del self._vector.error_queue  # Or an exit by SIGTERM would warn of its semaphores.
 
     def _is_running(self) -> bool:
         """Asks the system, as `multiprocessing` would ask a server that SIGTERM may have ended."""

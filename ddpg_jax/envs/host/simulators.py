@@ -168,6 +168,8 @@ class ObservationReader:
     def __init__(self, spec: SpecTree) -> None:
         self.packing = Packing.of_observation(spec)
         self._paths = [_getters(path) for path, _ in jax.tree.leaves_with_path(spec)]
+        # Most observations are one array that is exactly as declared, and need no more checks.
+        self._plain = (spec.shape, spec.dtype) if isinstance(spec, BoundedArraySpec) else None
 
     def leaves(self, obs: Observation) -> list[AnyArray]:
         """Returns each part unchecked and uncopied, so the next step may overwrite it."""
@@ -178,6 +180,8 @@ class ObservationReader:
 
     def arrays(self, obs: Observation) -> list[np.ndarray]:
         """Like `leaves`, but checks that each part is a numeric array of its declared shape."""
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._plain:
+            return [obs]
         arrays = list(map(np.asarray, self.leaves(obs)))
         for part, array in zip(self.packing.parts, arrays, strict=True):
             if array.dtype.kind not in "biuf":

@@ -95,9 +95,16 @@ class WorkerStepper(Stepper):
         return pickled(self._env, _Share, self._task, len(self.records))
 
     def reset(self, starts: Mapping[int, Start], keeps_others: bool) -> Failures:
-        for index in {slot % self._count for slot in starts} - self._workers.keys():
-            self._workers[index] = self._all.start(self._build)
-        return self._call("reset", list(starts), lambda own: [[starts[slot] for slot in own]])
+        failures = {}
+        for slot in starts:
+            try:
+                if (index := slot % self._count) not in self._workers:
+                    self._workers[index] = self._all.start(self._build)
+            except (OSError, EOFError, WorkerDied) as error:
+                failures[slot] = error
+        return failures | self._call(
+            "reset", list(starts), lambda own: [[starts[slot] for slot in own]]
+        )
 
     def step(self, slots: Sequence[int], actions: Actions, reads_info: bool) -> Failures:
         self.infos = {}
