@@ -59,10 +59,11 @@ def located(kind=Located):
     return functools.partial(kind, os.getpid())
 
 
-def test_a_pool_in_workers_gives_the_records_of_one_without():
-    task = Task(envs.resolve(Camera).env, Variation({}, {}))
+def assert_workers_collect_the_same(env):
+    """Returns the first step that was collected, and the task."""
+    task = Task(envs.resolve(env).env, Variation({}, {}))
     owners = [Owner(keys.root(0), task.variation)] * 3
-    actions = np.random.default_rng(0).uniform(-1, 1, (20, 3, 1)).astype(np.float32)
+    actions = np.random.default_rng(0).uniform(-1, 1, (10, 3, task.actions.size)).astype(np.float32)
 
     def collected(workers):
         with contextlib.closing(Pool(task, owners, 3, workers=workers)) as pool:
@@ -71,7 +72,22 @@ def test_a_pool_in_workers_gives_the_records_of_one_without():
             return [host_rollout.collect(pool, x, step, 3) for step, x in enumerate(actions)]
 
     assert_same_bits(rows := collected(2), collected(0))
-    assert rows[0][0].nbytes < 2 * (Camera.image(0).size + 40)  # The images are still bytes.
+    return rows[0], task
+
+
+def test_a_pool_in_workers_collects_the_same_with_images_as_bytes():
+    rows, _ = assert_workers_collect_the_same(Camera)
+    assert rows[0].nbytes < 2 * (Camera.image(0).size + 40)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["highway_env:parking-v0", "gymnasium_robotics:PointMaze_UMaze-v3"]
+)
+def test_third_party_environments_run_in_workers(name):
+    _, task = assert_workers_collect_the_same(f"gymnasium:{name}")
+    assert task.env.is_self_contained
+    assert not any(worker_choice.tried(task.env))
 
 
 @pytest.mark.slow
@@ -88,8 +104,6 @@ def test_workers_give_the_same_bits():
         (Walk, {"env_ranges": {"pay": (2, 3)}, "env_params": {"edge": 1.2}}),
         (DmWalk, {"frame_stack": 2, "action_repeat": 3}),
         ("gymnasium:CartPole-v1", {}),
-        ("gymnasium:highway_env:parking-v0", {"eval_episodes": 1, "evals": 1, "steps": 80}),
-        ("gymnasium:gymnasium_robotics:PointMaze_UMaze-v3", {"eval_episodes": 1}),
     ],
 )
 def test_a_run_resumes_with_another_number_of_workers_to_the_same_bits(env, changes):
