@@ -22,7 +22,7 @@ from ddpg_jax.backends.types import PRNGKey, PyTree, Scalar
 from ddpg_jax.envs import mjx_models, mjx_warp
 from ddpg_jax.envs.mjx_models import SCALED_FIELDS, Randomizer
 from ddpg_jax.envs.protocol import Environment, EnvParams, EnvState, Observation, Step
-from ddpg_jax.envs.slim_state import Slimming, pose_field, zeros
+from ddpg_jax.envs.slim_state import Kept, Slimming, pose_field, zeros
 from ddpg_jax.envs.static_env import StaticEnv
 from ddpg_jax.errors import InputError
 from ddpg_jax.spaces.specs import BoundedArraySpec, SpecTree
@@ -48,7 +48,7 @@ class _Variant(NamedTuple):
 class _Extras(NamedTuple):
     """The last entry of a state. Checkpoints store these names, and older ones lack the arrays."""
 
-    for_metrics: list[jax.Array]
+    for_metrics: Kept
     model_key: KeyData | None
 
 

@@ -16,6 +16,8 @@ from ddpg_jax.backends.jax_internals import without_dead_code
 from ddpg_jax.backends.types import PyTree
 
 _POSE_FIELDS = {"qpos": "qpos", "q": "qpos", "mocap_pos": "mocap_pos", "mocap_quat": "mocap_quat"}
+# None stands for an empty array. XLA crashes on one in a loop of Warp's steps on two devices.
+type Kept = list[jax.Array | None]
 
 
 class Slimming(NamedTuple):
@@ -54,22 +56,23 @@ class Slimming(NamedTuple):
         both = _needed_leaves(jaxpr, dynamics, scratch, results + [True] * metrics)
         return cls(shapes, dynamics, [a and not b for a, b in zip(both, dynamics, strict=True)])
 
-    def compress(self, state: PyTree) -> tuple[list[jax.Array], list[jax.Array]]:
+    def compress(self, state: PyTree) -> tuple[Kept, Kept]:
         """Returns the leaves for the dynamics, and those for the metrics."""
         pairs = list(zip(jax.tree.leaves(state), jax.tree.leaves(self.shapes), strict=True))
 
-        def marked(marks: list[bool]) -> list[jax.Array]:
-            return [jnp.asarray(x, like.dtype) for x, like in itertools.compress(pairs, marks)]
+        def marked(marks: list[bool]) -> Kept:
+            chosen = itertools.compress(pairs, marks)
+            return [jnp.asarray(x, like.dtype) if like.size else None for x, like in chosen]
 
         return marked(self.for_dynamics), marked(self.for_metrics)
 
-    def expand(self, for_dynamics: list[jax.Array], for_metrics: list[jax.Array]) -> PyTree:
+    def expand(self, for_dynamics: Kept, for_metrics: Kept) -> PyTree:
         """Rebuilds the library's state, with zeros for the leaves that were not kept."""
         shapes, structure = jax.tree.flatten(self.shapes)
-        kept: dict[int, jax.Array] = {}
+        kept: dict[int, jax.Array | None] = {}
         for marks, leaves in (self.for_dynamics, for_dynamics), (self.for_metrics, for_metrics):
             kept.update(zip(itertools.compress(itertools.count(), marks), leaves, strict=True))
-        leaves = [kept[i] if i in kept else zeros(like) for i, like in enumerate(shapes)]
+        leaves = [zeros(like) if kept.get(i) is None else kept[i] for i, like in enumerate(shapes)]
         return jax.tree.unflatten(structure, leaves)
 
 

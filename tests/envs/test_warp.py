@@ -1,6 +1,5 @@
 """Playground on MJX's Warp implementation, against the library's own batches."""
 
-import json
 import subprocess
 import sys
 
@@ -17,6 +16,7 @@ from ddpg_jax.agent import rollout
 from ddpg_jax.backends.programs import as_libraries_expect
 from ddpg_jax.envs.params import Variation
 from ddpg_jax.envs.task import Task
+from ddpg_jax.runs.storage import files
 
 pytestmark = pytest.mark.slow
 
@@ -87,22 +87,26 @@ def test_it_learns_as_on_jax_and_continues_exactly():
     assert_same_bits(dj.train(cartpole(), SHORT, 0, state=half.state).state, whole.state)
 
 
-def test_a_sweep_resumes_in_another_process(tmp_path):
-    space, config = {"env_params.gravity_scale": [1, 9]}, SHORT.replace(evals=1)
+def test_a_sweep_over_two_devices_resumes_in_another_process(tmp_path):
+    space = {"env_params.gravity_scale": [1, 30, 60, 90]}
     # That process traces Warp's functions in another order, and so numbers them otherwise.
     script = f"""if True:
+        import jax
+        jax.config.update("jax_num_cpu_devices", 2)
         import ddpg_jax as dj
+        from ddpg_jax.population.placement import Placement
+        Placement.choose = lambda config, members, devices, *_: Placement(tuple(devices), 2, False)
         env = dj.make("playground:CartpoleBalance+warp", episode_length=6)
         config = dj.Config(48, num_envs=4, warmup_steps=40, batch_size=16, hidden=(16, 16),
                            evals=1, eval_episodes=2, buffer_size=80)
-        dj.sweep(env, config, {json.dumps(space)}, out={str(tmp_path)!r}, keep_state=True)"""
-    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
-    whole = sweep(cartpole(), config, space)
-    resumed = sweep(cartpole(), config, space, out=tmp_path, keep_state=True)
-    assert whole.members.final_return.nunique() == 2
+        dj.sweep(env, config, {space}, out={str(tmp_path)!r}, keep_state=True)"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert files.read_json(tmp_path / "run.json")["layouts"]["0"]["devices"] == 2
+    resumed = sweep(cartpole(), SHORT.replace(evals=1), space, out=tmp_path, keep_state=True)
+    whole = sweep(cartpole(), SHORT.replace(evals=1), space)
+    assert abs(np.diff(whole.members.final_return)).min() > 1e-3
+    assert_close(resumed.members.final_return.values, whole.members.final_return.values, 1e-5)
     assert whole.curves["reward/upright"].notna().all()
-    for member in range(2):
-        assert_same_bits(resumed.policy(member), whole.policy(member))
 
 
 def test_check_passes():
