@@ -70,7 +70,7 @@ class Bundler:
 
     def split(self, joined: Sequence[Array]) -> dict[int, Array]:
         """Inverts `join`, giving each small leaf by its index."""
-        small = {}
+        small: dict[int, Array] = {}
         for vector, group in zip(joined, self.groups, strict=True):
             pieces = jax.lax.split(vector, [math.prod(self.shapes[i]) for i in group])
             small |= {i: x.reshape(self.shapes[i]) for i, x in zip(group, pieces, strict=True)}

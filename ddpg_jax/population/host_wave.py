@@ -332,7 +332,7 @@ def _jitted(placement: Placement, bundler: Bundler, _key: Hashable) -> Programs:
     def turn(env: StaticEnv, *inputs: PyTree) -> PyTree:
         return take_turn(env, bundler, *inputs)
 
-    others = map(jit, (greedy, evaluate, join, split))
+    others = jit(greedy), jit(evaluate), jit(join), jit(split)
     return Programs(jit_init(placement), jit(turn, donate_argnums=3), *others)
 
 

@@ -16,6 +16,13 @@ from ddpg_jax.buffers.transitions import Outcome
 from ddpg_jax.envs.host import processes
 
 
+@pytest.fixture(autouse=True)
+def _with_the_package_preloaded(request):
+    """Or each process of an `AsyncVectorEnv` would import JAX."""
+    if request.node.get_closest_marker("slow"):
+        processes.start_server()
+
+
 class Timed(Walk):
     """Reports the time, and at a reset a number that is no step's."""
 
@@ -28,8 +35,6 @@ class Timed(Walk):
 
 
 def vector(mode=AutoresetMode.NEXT_STEP, kind=SyncVectorEnv, **options):
-    if kind is AsyncVectorEnv:
-        processes.start_server()  # Or each of its processes would import JAX.
     return kind([Timed] * 4, autoreset_mode=mode, **options)
 
 

@@ -47,7 +47,8 @@ class LocalStepper(Stepper):
 
     def _reset(self, slot: int, start: Start) -> None:
         # Parameters are arguments of the constructor, so new ones need a new simulator.
-        if self._has_ranges and self._simulators.pop(slot, None):
+        if self._has_ranges and slot in self._simulators:
+            del self._simulators[slot]
             closing.close(self.open_envs.pop(slot))
         if slot in self._simulators:
             return self._begin(slot, start.seed)
@@ -87,7 +88,7 @@ class LocalStepper(Stepper):
             self._outcomes[slot] = NO_TRANSITION
         return failures
 
-    def _step(self, slot: int, action: np.ndarray | np.generic) -> None:
+    def _step(self, slot: int, action: np.ndarray) -> None:
         """Holds the action for `action_repeat` steps, or to the episode's end."""
         simulator, length, total, discount = self._simulators[slot], self._lengths[slot], 0.0, 1.0
         for _ in range(self._task.framing.action_repeat):

@@ -19,6 +19,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import cloudpickle  # type: ignore[import-untyped]
 import jax
 import numpy as np
 import psutil
@@ -109,8 +110,6 @@ class PackedError:
     """An exception on its way from a worker, which keeps its text even if it cannot be pickled."""
 
     def __init__(self, error: BaseException) -> None:
-        import cloudpickle
-
         self._text, self._pickled = f"{type(error).__name__}: {error}", b""
         self._traceback = "".join(traceback.format_exception(error))
         with contextlib.suppress(Exception):
@@ -118,8 +117,6 @@ class PackedError:
 
     def unpacked(self) -> Exception:
         """Returns the exception, with the worker's traceback as a note."""
-        import cloudpickle
-
         error: Exception = RuntimeError(self._text)
         with contextlib.suppress(Exception):
             error = cloudpickle.loads(self._pickled)
@@ -154,7 +151,6 @@ def _without_main_script() -> Iterator[None]:
 
 def _as_env(build: bytes, environ: dict[str, str]) -> Any:
     """Returns the environment that `AsyncVectorEnv` asks for, which only passes calls on."""
-    import cloudpickle
     import gymnasium
 
     built = functools.cache(lambda: cloudpickle.loads(build)())

@@ -8,7 +8,7 @@ observation, and the true one is in its info. With DISABLED, `reset` takes a mas
 import collections
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -44,7 +44,7 @@ class VectorSimulator(GymnasiumSimulator):
 
     def __init__(self, env: RawEnv) -> None:
         super().__init__(env)
-        core = getattr(env, "unwrapped", env)
+        core: RawEnv = getattr(env, "unwrapped", env)
         # Gymnasium's vectors write their mode to metadata that others of their kind share.
         mode = getattr(core, "autoreset_mode", getattr(env, "metadata", {}).get("autoreset_mode"))
         self._mode = getattr(mode, "value", mode)
@@ -127,7 +127,7 @@ class VectorSimulator(GymnasiumSimulator):
         terminated, truncated = (np.array(x, bool).reshape(self.size) for x in ends)
         before, self._has_ended = self._latest, terminated | truncated
         self._keep(obs)
-        for index in np.flatnonzero(self._has_ended) if self._mode == "SameStep" else ():
+        for index in np.flatnonzero(self._has_ended).tolist() if self._mode == "SameStep" else ():
             self._check_final(before[index], self.reached(index), self._latest[index])
         self.is_restarting = self._has_ended & (self._mode == "NextStep")
         return np.reshape(reward, self.size), terminated, truncated
@@ -168,7 +168,8 @@ class VectorSimulator(GymnasiumSimulator):
 
     def _keep(self, obs: Observation) -> None:
         leaves, structure = jax.tree.flatten(obs)
-        self._latest = list(map(structure.unflatten, zip(*map(np.array, leaves), strict=True)))
+        rows = zip(*map(np.array, leaves), strict=True)
+        self._latest = [jax.tree.unflatten(structure, row) for row in rows]
 
 
 def _row(info: Mapping[str, Any] | None, index: int) -> Iterator[tuple[str, Any]]:
@@ -199,14 +200,15 @@ def copier(env: RawEnv) -> EnvFactory:
     """Returns a function that makes a vector environment again, as it was first made."""
     import gymnasium  # Slow to import.
 
-    if env is getattr(env, "unwrapped", None):
+    is_wrapped, kind = env is not getattr(env, "unwrapped", None), cast(EnvFactory, type(env))
+    if not is_wrapped:
         if descends_from(env, _ENVPOOL):
             return lambda: _with_new_envpool(env, 0)
         if isinstance(env.spec, gymnasium.envs.registration.EnvSpec):
             return lambda: gymnasium.make_vec(env.spec)
-        if type(env) in (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv):
+        if kind in (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv):
             names = {"autoreset_mode", "context", "shared_memory", "daemon"} & vars(env).keys()
-            make = functools.partial(type(env), **{name: vars(env)[name] for name in names})
+            make = functools.partial(kind, **{name: vars(env)[name] for name in names})
             if isinstance(env.env_fns, list | tuple):
                 return lambda: make(env.env_fns)
     raise not_copyable(env)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
+import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
 from ddpg_jax.envs.host import closing
@@ -34,7 +35,6 @@ def pickled(env: HostEnvironment, build: Callable[..., object], *args: object) -
 
     The trainer's script may have registered it, and a worker does not run that.
     """
-    import cloudpickle
     import gymnasium
 
     spec = gymnasium.registry.get(env.registered_id)
@@ -67,7 +67,7 @@ class Workers:
 
     def close(self) -> None:
         """Closes the simulators of those that still run, and ends them."""
-        running, failures = [x for x in self._workers if not x.has_ended], []
+        running, failures = [x for x in self._workers if not x.has_ended], list[str]()
         try:
             for worker in running:
                 worker.send("close")
