@@ -20,7 +20,7 @@ from ddpg_jax import envs
 from ddpg_jax.agent import agent, custom_parts, logged_data, loop
 from ddpg_jax.agent import eval_env as eval_envs
 from ddpg_jax.agent.agent import AgentState, TrainState
-from ddpg_jax.agent.continuation import continued, resized, within_bounds
+from ddpg_jax.agent.continuation import continued, in_layout, resized, within_bounds
 from ddpg_jax.agent.evaluation import Callback, Evaluation, evaluate
 from ddpg_jax.agent.prior import Prior, unused_data_error
 from ddpg_jax.agent.schedule import Schedule, Span
@@ -110,13 +110,14 @@ def _train(
     prepared = agent.prepare(env, config)
     eval_envs.check_specs(env, Variation.of(prepared))
     env = custom_parts.keyed(env, prepared)
-    prior = _prior(Task.of(env, prepared), config, state, init, data)
+    prior = _prior(task := Task.of(env, prepared), config, state, init, data)
     schedule, prefilled = Schedule.of(config, state.steps if state else 0, allow_finished=True), 0
     if state is not None:
         prefilled = max(state.cursor.filled - state.steps, 0) // config.vector_size
         # Rounded up to a power of two, so that many short continuations compile for few sizes.
         capacity = Schedule.capacity_for(config, 1 << (prefilled + schedule.last - 1).bit_length())
-        state = within_bounds(resized(state, capacity), Task.of(env, prepared).bounds)
+        state = resized(in_layout(state, agent.layout_of(task, prepared)), capacity)
+        state = within_bounds(state, task.bounds)
         schedule = dataclasses.replace(schedule, capacity=capacity, first_cursor=state.cursor)
     member = Member(prepared, root)
     _check_memory(env, schedule, member, prior)
@@ -173,8 +174,7 @@ class _Run:
         if schedule.first == schedule.last and not envs.is_hosted(env):  # It only evaluates.
             return self._as_one_program()
         device = available_devices()[0]
-        tuned = should_tune(member.config, 1, device.platform)
-        placement = Placement((device,), 1, tuned, self.tiling)
+        placement = Placement((device,), 1, self._is_tuned(device.platform), self.tiling)
         start = None
         if state is not None:
             shapes = agent.init.eval_shape(env, schedule.capacity, *member, self.prior)
@@ -183,12 +183,18 @@ class _Run:
             return self._on_host(placement)
         return self._on_device(placement, start)
 
+    def _is_tuned(self, platform: str) -> bool:
+        config = self.member.config
+        return should_tune(
+            config, 1, platform, config.encodes(Task.of(self.env, config).observations)
+        )
+
     def _as_one_program(self) -> _Outcome:
         env, schedule, member, state = self.env, self.schedule, self.member, self.state
         bounds = itertools.pairwise([schedule.first, *schedule.stops])
         spans = [(schedule.span(start, stop), schedule.span(stop, stop)) for start, stop in bounds]
         intervals = jax.tree.map(lambda *leaves: np.stack(leaves), *spans)
-        tuned = should_tune(member.config, 1, programs.platform())
+        tuned = self._is_tuned(programs.platform())
         # Tiles of a given state would be written beside it, at twice the memory.
         inputs = member, self.prior
         can_tile = state is None and programs.is_traced(inputs) and not env.has_tracers
@@ -339,7 +345,7 @@ def _check_memory(env: envs.StaticEnv, schedule: Schedule, member: Member, prior
     rows = max(schedule.capacity, config.eval_episodes, config.batch_size * config.n_step)
     rows = max(rows, config.batch_size * math.ceil(config.updates_per_step))
     is_large = rows >= _ROWS_WORTH_CHECKING or working_bytes(config) >= _BYTES_WORTH_CHECKING
-    if is_large or config.actor or config.critic:
+    if is_large or config.actor or config.critic or Task.of(env, config).observations.images:
         shapes = agent.init.eval_shape(env, schedule.capacity, *member, prior)
         footprint = Footprint.of(config, schedule, shapes)
         footprint.check_fits(free_bytes(available_devices()[:1]))

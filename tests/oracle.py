@@ -112,6 +112,12 @@ class Learner:
     def values(self, outputs):
         return special.softmax(outputs, 2) @ self.support if self.config.atoms else outputs[..., 0]
 
+    def clipped_noise(self, action, normal):
+        """What DrQ-v2 adds to an action. It counts as a constant."""
+        limit = self.config.update_noise_clip
+        noise = np.clip(self.config.noise_scale * normal, -limit, limit)
+        return FREE * np.clip(action + noise, -1, 1) - action
+
     def target(self, batch, s2):
         c = self.config
         weights = (self.actor.targets or self.actor.weights)[0]
@@ -121,6 +127,8 @@ class Learner:
                 c.target_noise * batch.noise[0], -c.target_noise_clip, c.target_noise_clip
             )
             a2 = FREE * np.clip(a2 + noise, -1, 1)
+        if c.update_noise_clip is not None:
+            a2 = a2 + self.clipped_noise(a2, batch.noise[0])
         outputs = self.outputs(self.critics.targets or self.critics.weights, s2, a2)
         r = batch.reward / self.unit - batch.discount * self.alpha * log_density
         if not c.atoms:
@@ -152,8 +160,13 @@ class Learner:
             each = errors() ** (1 if c.atoms else 2)
             return np.mean(batch.weight * batch.importance * each.sum(0))
 
+        added = 0
+        if c.update_noise_clip is not None:
+            added = self.clipped_noise(self.act(self.actor.weights[0], s, 0)[0], batch.noise[1])
+
         def actor_loss():
             action, mean, log_density = self.act(self.actor.weights[0], s, batch.noise[1])
+            action = action + added
             q = reduce(
                 self.values(self.outputs(self.critics.weights, s, action)), c.actor_reduction
             )

@@ -289,7 +289,7 @@ def store(
     state: AgentState,
     context: StepContext,
     transition: Transition,
-    run_goals: Goals | None = None,
+    run_goals: Goals | None,
 ) -> tuple[AgentState, Cursor]:
     """Adds one vector step's transitions to the replay buffer and to the statistics."""
     cursor, is_taken = context.cursor, context.is_taken
@@ -314,7 +314,7 @@ def update(
     context: StepContext,
     draws: Draws,
     data: Replay | None,
-    run_goals: Goals | None = None,
+    run_goals: Goals | None,
 ) -> AgentState:
     """Makes one vector step's updates, once its transitions are stored."""
     steps = context.step.as_float() * config.vector_size

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ddpg_jax.agent import rollout
+from ddpg_jax.agent import goals, rollout
 from ddpg_jax.agent.agent import AgentState, Root
 from ddpg_jax.agent.schedule import Span, first_update_number
 from ddpg_jax.agent.scores import Scores, unused_name
@@ -113,7 +113,8 @@ def evaluate(
     draws = sampling.draws(config, state.replay.capacity, *words)._replace(uniforms=None)
     has_batch = config.is_offline or span.cursor.filled > 0
     cursor = span.cursor._replace(filled=jnp.maximum(span.cursor.filled, 1))
-    batch = sampling.sample(config, state.replay, cursor, draws, learner_state, data)
+    run_goals = goals.of(task, config)
+    batch = sampling.sample(config, state.replay, cursor, draws, learner_state, data, run_goals)
     importance = None if config.priority_exponent is None else jnp.ones_like(batch.weight)
     number = first_update_number(config, span.start)
     batch = batch._replace(importance=importance, steps=steps, update_number=number)

@@ -67,6 +67,12 @@ class Inputs:
         """The encoded images that the network sees."""
         return self.seen.images if self.channels else ()
 
+    @property
+    def activation_bytes(self) -> int:
+        """Estimates what the encoders hold for one transition in an update: four copies a layer."""
+        images = self.observations.images if self.channels else ()
+        return 4 * 4 * len(_STRIDES) * sum(map(self._feature_size, images))
+
     def init(self, key: PRNGKey, encoded: Iterable[Part], size: int | None) -> Params:
         """Returns the parameters of a trunk with `size` outputs, and encoders for some images."""
         if not self.images:

@@ -45,7 +45,7 @@ def init(
     actions, observations = Packing.of_action(action_spec), Packing.of_observation(observation_spec)
     config.as_arrays()  # Raises if a hyperparameter is invalid.
     scales_obs, scales_rewards = config.normalize_observations, config.reward_scale is not None
-    key, has_encoder = keys.key_of(seed), bool(config.image_features and observations.images)
+    key, has_encoder = keys.key_of(seed), config.encodes(observations)
     actor_inputs, critic_inputs = (
         Inputs(observations, seen, config.image_channels if has_encoder else None)
         for seen in (

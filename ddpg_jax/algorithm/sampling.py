@@ -114,7 +114,7 @@ def sample(
     if data is not None:
         start, whole = draws.bits % jnp.uint32(data.capacity), Cursor(0, data.capacity)
         batch = _mixed(config, windows(data, whole, start), batch)
-    if config.image_features and config.random_shift and replay.layout.frames.images:
+    if config.random_shift and config.encodes(replay.layout.observations):
         batch = _augmented(config, replay.layout.observations, batch, draws)
     return batch._replace(noise=draws.noise, key=draws.key)
 

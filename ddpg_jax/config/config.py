@@ -19,6 +19,7 @@ from ddpg_jax.config.parts import NoiseProcess, Part
 from ddpg_jax.config.presets import preset_settings
 from ddpg_jax.errors import InputError, unknown_name
 from ddpg_jax.spaces.framing import Framing
+from ddpg_jax.spaces.packing import Packing
 
 Architecture = Literal["layer_norm", "plain", "paper", "residual", "batch_norm"]
 Reduction = Literal["min", "mean", "first"]
@@ -241,6 +242,10 @@ class Config(struct.PyTreeNode):
     def uses_data(self) -> bool:
         """Whether its batches hold logged transitions."""
         return self.is_offline or self.data_share is not None
+
+    def encodes(self, observations: Packing) -> bool:
+        """Whether its networks have an image encoder for these observations."""
+        return self.image_features is not None and bool(observations.images)
 
     def ignored(self) -> dict[str, str]:
         """Maps each field that no built-in part reads here to what it needs to have an effect."""

@@ -12,7 +12,7 @@ from ddpg_jax.config.fields import is_sequence
 from ddpg_jax.config.presets import PRESETS
 
 # What a `Config` means in a sweep depends on its nearest preset, so a newer preset must not draw
-# one away from these. It competes only for a `Config` with an architecture that these all lack.
+# one away from these. It competes only for a `Config` with a `_family` that these all lack.
 _FIRST_PRESETS = ("default", "plain", "paper", "td3", "d4pg", "sac", "large")
 
 
@@ -62,9 +62,14 @@ def nearest_preset(config: Config) -> tuple[str, dict[str, Any]]:
         settings, base = config.settings(), Config.preset(preset).settings()
         return {name: x for name, x in settings.items() if identity(x) != identity(base[name])}
 
-    architectures = {name: Config.preset(name).architecture for name in PRESETS}
+    families = {name: _family(Config.preset(name)) for name in PRESETS}
     candidates = list(_FIRST_PRESETS)
-    if config.architecture not in map(architectures.get, _FIRST_PRESETS):
-        candidates += [name for name in PRESETS if architectures[name] == config.architecture]
+    if _family(config) not in map(families.get, _FIRST_PRESETS):
+        candidates += [name for name in PRESETS if families[name] == _family(config)]
     preset = min(candidates, key=lambda name: len(changes(name)))
     return preset, changes(preset)
+
+
+def _family(config: Config) -> Hashable:
+    """The choices that came into the package together with a preset."""
+    return config.architecture, config.update_noise_clip is not None

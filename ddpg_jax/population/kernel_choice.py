@@ -58,7 +58,7 @@ def without_trial(env: StaticEnv, config: Config, device: JaxDevice) -> KernelCh
         return KernelChoice(None)
     obstacle = availability.obstacle(device)
     task = Task.of(env, config)
-    if not obstacle and config.image_features and task.observations.images:
+    if not obstacle and config.encodes(task.observations):
         obstacle = "they do not cover networks with an image encoder"
     if (
         not obstacle

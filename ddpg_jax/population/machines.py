@@ -93,15 +93,17 @@ class Footprint:
     @classmethod
     def of(cls, config: Config, schedule: Schedule, shapes: AgentState) -> Self:
         """Estimates it from the shapes of a member's state, as `eval_shape` gives them."""
-        replay, row = _bytes(shapes.replay), 4 * shapes.replay.rows.shape[1]
+        replay, layout = _bytes(shapes.replay), shapes.replay.layout
+        row = 4 * (2 * layout.observations.size + layout.action_size + 2)
         sampling = config.batch_size * (
             row * (config.n_step + 4) + 4 * math.ceil(config.updates_per_step)
         )
         episode = 4 * _bytes(shapes.episodes) // config.vector_size + 8 * max(config.hidden)
         acting = episode * max(config.num_envs, config.eval_episodes)
         policy = _bytes((shapes.learner.actor.weights, shapes.learner.units))
-        results = 2 * policy + 64 * len(schedule.stops)
+        results = 2 * policy + 96 * len(schedule.stops)
         working = working_bytes(config) + _bytes(shapes.learner) // 4 + sampling + acting
+        working += shapes.learner.actor_inputs.activation_bytes * config.batch_size
         critics = _bytes(shapes.learner.critic.weights)
         return cls(replay, _bytes(shapes) - replay, working, results, critics, schedule.capacity)
 

@@ -50,7 +50,13 @@ class Placement:
 
     @classmethod
     def choose(
-        cls, config: Config, members: int, devices: Sequence[JaxDevice], fitting: int, tuned: bool
+        cls,
+        config: Config,
+        members: int,
+        devices: Sequence[JaxDevice],
+        fitting: int,
+        tuned: bool,
+        has_encoder: bool = False,
     ) -> Self:
         """Places `members`, of which `fitting` fit in one accelerator's or the host's memory."""
         if devices[0].platform != "cpu":
@@ -64,7 +70,7 @@ class Placement:
         alone = cls(devices, 1, tuned)
         round_size = alone.lanes * len(devices) * tile
         pays = tile in _CPU_TILES and members >= 2 * round_size and fitting >= round_size
-        is_known_small = config.actor is None and config.critic is None
+        is_known_small = config.actor is None and config.critic is None and not has_encoder
         return cls(devices, tile, tuned) if pays and is_known_small else alone
 
     @property
@@ -185,12 +191,12 @@ def working_bytes(config: Config) -> int:
     return 4 * (1 + config.critics) * per_network
 
 
-def should_tune(config: Config, members: int, platform: str) -> bool:
+def should_tune(config: Config, members: int, platform: str, has_encoder: bool = False) -> bool:
     """Returns whether to compile for a single core.
 
     That suits all but a large member with cores to spare.
     """
-    is_large = config.batch_size * _inner_weights(config) >= _LARGE_PASS
+    is_large = has_encoder or config.batch_size * _inner_weights(config) >= _LARGE_PASS
     return programs.can_tune(platform) and not (is_large and 2 * members <= cores())
 
 

@@ -425,7 +425,9 @@ class Runs(Tables):
         """A member's environment, configuration and root key."""
         self._row(member)
         index, name, seed = self.plan.place(int(member))
-        return self.environment(name, env), self.plan.configuration(index, name), keys.root_of(seed)
+        resolved = self.environment(name, env)
+        plan = self.manifest.migrated({name: resolved}).plan
+        return resolved, plan.configuration(index, name), keys.root_of(seed)
 
     def _where_to_play(self, member: int, env: object) -> tuple[envs.StaticEnv, Variation]:
         """The environment and the parameters of a member's evaluations, or `env` in its place."""

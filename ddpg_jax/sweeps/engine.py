@@ -164,7 +164,7 @@ class Engine:
 
     def _resumed(self, population: Population, job: Job, start: int) -> Wave | None:
         try:
-            saved = checkpoints.read_wave(job.starts[start], job.members)
+            saved = checkpoints.read_wave(job.starts[start], job.members, job.group.replay_shapes)
             return job.start(population, saved)
         except DamagedError as error:
             self._emit(events.Logged(f"{error} Going back to an earlier state."))

@@ -19,6 +19,7 @@ from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm.policy import Trained
 from ddpg_jax.backends import keys, programs
 from ddpg_jax.backends.kernels.shapes import Tiling
+from ddpg_jax.buffers.replay import Replay
 from ddpg_jax.config.config import Config
 from ddpg_jax.config.extra import Extra
 from ddpg_jax.config.settings import identity
@@ -131,6 +132,11 @@ class Group:
     def _shapes(self) -> agent.AgentState:
         return agent.init.eval_shape(self.env, self.schedule.capacity, *self.example, self.prior)
 
+    @property
+    def replay_shapes(self) -> Replay:
+        """The shapes and the layout of a member's replay buffer."""
+        return self._shapes.replay
+
     @functools.cached_property
     def footprint(self) -> Footprint:
         return Footprint.of(self.example.config, self.schedule, self._shapes)
@@ -171,9 +177,10 @@ class Group:
                 is_as_asked = config.kernels in ("auto", "fused" if kept.tiling else "xla")
                 return kept if is_as_asked else dataclasses.replace(kept, tiling=choose(self, kept))
         fitting = max(math.floor(min(SHARE_OF_MEMORY * free / size.total, 2**40)), 1)
-        tuned = should_tune(config, total, devices[0].platform)
+        has_encoder = config.encodes(self._shapes.learner.observations)
+        tuned = should_tune(config, total, devices[0].platform, has_encoder)
         at_once = 1 if single_instance_reason(self.env) else count
-        placed = Placement.choose(config, at_once, devices, fitting, tuned)
+        placed = Placement.choose(config, at_once, devices, fitting, tuned, has_encoder)
         return dataclasses.replace(placed, tiling=choose(self, placed))
 
 

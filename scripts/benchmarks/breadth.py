@@ -160,7 +160,7 @@ def tasks(scratch, count):
 
     def resume():
         shutil.rmtree(copy := scratch / "copy", ignore_errors=True)
-        sweep(shutil.copytree(stopped, copy), callback=lambda _: True)
+        sweep(shutil.copytree(stopped, copy), callback=lambda x: x["step"] > 0)
 
     steps = sweep(out).best.steps
     sweep(stopped, callback=lambda x: x["member"] >= count // 2 and x["step"] >= steps // 2)

@@ -12,10 +12,12 @@ from scipy import special
 from toys import TINY, assert_close, slow, sweep
 
 import ddpg_jax as dj
+from ddpg_jax.buffers.layout import Layout
 from ddpg_jax.buffers.replay import Cursor, Replay
 from ddpg_jax.config.presets import PRESETS
 from ddpg_jax.envs.card_game import CardGame
 from ddpg_jax.spaces.choices import Choices
+from ddpg_jax.spaces.packing import Packing
 
 SUMS = np.arange(21)[:, None]
 
@@ -160,7 +162,8 @@ def test_exploration_samples_the_softmax_and_the_gradient_follows_the_values():
 
 
 def test_a_window_ends_before_an_off_policy_action():
-    replay = Replay.empty(6, 1, 1, 1, prioritized=False)
+    number = Packing.of_observation(dj.BoundedArraySpec((1,), np.float32))
+    replay = Replay.empty(6, 1, Layout(number, number, 1))
     for row, action in enumerate([1, 0, 0, 1, 0, 0]):
         step = dj.Transition.of([[row]], [[action]], [10**row], [[row + 1]], [False])
         replay = replay.add(Cursor(row, row), step)

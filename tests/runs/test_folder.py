@@ -182,14 +182,14 @@ def test_checkpoints_are_joined_a_block_at_a_time():
     rows, read = np.arange(5 * 12 * 2).reshape(5, 12, 2), []
 
     def saved(members, ends):
-        blocks = (read.append(x) or x for x in np.split(rows[members], ends, 1))
+        blocks = (read.append(x) or {"rows": x} for x in np.split(rows[members], ends, 1))
         return snapshot.Snapshot(1, 12, Cursor(), {}, {"w": np.array(members)}, blocks)
 
     joined = snapshot.joined([saved([0, 1], [5, 10]), saved([2], [3, 6, 9]), saved([3, 4], [])])
     blocks = iter(joined.replay)
     first = next(blocks)
     assert len(read) == 3
-    np.testing.assert_array_equal(np.concatenate([first, *blocks], 1), rows)
+    np.testing.assert_array_equal(np.concatenate([x["rows"] for x in (first, *blocks)], 1), rows)
 
 
 def test_kept_members_stay_in_their_own_layout_when_the_sweep_grows(tmp_path, capsys, monkeypatch):

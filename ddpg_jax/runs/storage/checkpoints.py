@@ -17,7 +17,7 @@ import numpy as np
 import safetensors.numpy
 
 from ddpg_jax.algorithm.normalize import Extremes
-from ddpg_jax.buffers.replay import Cursor
+from ddpg_jax.buffers.replay import Cursor, Replay
 from ddpg_jax.population import snapshot
 from ddpg_jax.population.placement import Layout
 from ddpg_jax.population.snapshot import Snapshot
@@ -222,11 +222,14 @@ class Saver:
         self._on_saved(checkpoint)
 
 
-def read_wave(checkpoints: Sequence[Checkpoint], members: Sequence[int]) -> Snapshot:
-    """Reads a wave from checkpoints at one step that hold its members between them."""
+def read_wave(checkpoints: Sequence[Checkpoint], members: Sequence[int], like: Replay) -> Snapshot:
+    """Reads a wave from checkpoints at one step that hold its members between them.
+
+    They may be of different formats, so each is given the layout of `like` first.
+    """
     holder = {member: checkpoint for checkpoint in checkpoints for member in checkpoint.members}
     runs = itertools.groupby(members, holder.__getitem__)
-    return snapshot.joined([checkpoint.read(list(held)) for checkpoint, held in runs])
+    return snapshot.joined([snapshot.in_layout(x.read(list(held)), like) for x, held in runs])
 
 
 def _with_critic_in_tuple(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

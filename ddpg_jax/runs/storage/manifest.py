@@ -48,6 +48,7 @@ class Manifest:
         priors: For `init` and `data`, if it was given them, a hash of each environment's.
         eval_envs: The description of each separate evaluation environment, by training's name.
         lacks_curve: The curve to rank by was found missing, so no search has acted on it.
+        predates_encoder: It was begun before format 6, and has not been `migrated` yet.
     """
 
     plan: Plan
@@ -62,6 +63,7 @@ class Manifest:
     priors: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     eval_envs: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     lacks_curve: bool = False
+    predates_encoder: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -78,6 +80,7 @@ class Manifest:
         """Inverts `as_json`."""
         # Before format 4, "programs" had digests that held only for one version of this package.
         others = {name: x for name, x in content.items() if name not in ("plan", "programs")}
+        others.setdefault("predates_encoder", "image_features" not in content["plan"]["config"])
         return cls(Plan.from_json(content["plan"]), **others)
 
     def as_json(self) -> dict[str, Any]:
@@ -93,16 +96,20 @@ class Manifest:
         return dataclasses.replace(self, plan=self.plan.with_parts(parts))
 
     def migrated(self, envs: Mapping[str, StaticEnv]) -> Self:
-        """Keeps an old folder's actors seeing `privileged_state`, as they did when it began.
+        """Keeps an old folder's networks seeing what they did when it began.
 
-        That changed with format 4, which is also the first to record environments' behaviour.
+        Before format 6, images were flattened. Before format 4, which is the first to record
+        environments' behaviour, actors saw `privileged_state`.
         """
-        old = {name for name, x in self.environments.items() if "behaviour" not in x} & envs.keys()
-        tasks = (Task(envs[name].env, Variation({}, {})) for name in old)
-        if not any(task.observations.under(PRIVILEGED) for task in tasks):
-            return self
-        config = self.plan.config | {"actor_observation": (EVERY_KEY,)}
-        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, config=config))
+        changes: dict[str, Any] = {}
+        for name in self.environments.keys() & envs.keys() if self.predates_encoder else ():
+            observations = Task(envs[name].env, Variation({}, {})).observations
+            if observations.images:
+                changes["image_features"] = None
+            if "behaviour" not in self.environments[name] and observations.under(PRIVILEGED):
+                changes["actor_observation"] = (EVERY_KEY,)
+        plan = dataclasses.replace(self.plan, config=self.plan.config | changes)
+        return dataclasses.replace(self, plan=plan, predates_encoder=False)
 
     def extended(
         self, folder: Path | None, plan: Plan, keep_state: bool, finished: np.ndarray
