@@ -89,8 +89,8 @@ def test_a_host_environment_is_refused_with_the_way_to_wrap_it(env):
 
 
 def test_options_reach_gymnaxs_constructor():
-    env = dj.make("Reacher-misc", num_joints=3)
-    assert env.action_spec(env.default_params).shape == (3,)
+    env = dj.make("DeepSea-bsuite", size=4)
+    assert env.observation_spec(env.default_params).shape == (4, 4)
 
 
 @pytest.mark.parametrize(
