@@ -26,7 +26,8 @@ nav:
   - pretraining.md
   - sweeps.md
   - search.md
-  - environments.md
+  - Environments:
+      [environments.md, host-environments.md, playground.md, wrappers.md, goals.md, pixels.md]
   - policies.md
   - accelerators.md
   - kernels.md

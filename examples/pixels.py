@@ -13,22 +13,14 @@ class Filmed(dj.Wrapper):
     def observation_spec(self, params):
         return dj.BoundedArraySpec((SIDE, SIDE), jnp.uint8)
 
-    def reset(self, key, params):
-        obs, state = self.env.reset(key, params)
-        return self.frame(obs), state
-
-    def step(self, key, state, action, params):
-        step = self.env.step(key, state, action, params)
-        return step._replace(obs=self.frame(step.obs))
-
-    def frame(self, obs):
+    def observation(self, obs, state, params):
         y, x = jnp.meshgrid(*[jnp.linspace(1.2, -1.2, SIDE)] * 2, indexing="ij")
         along = jnp.clip(y * obs[0] + x * obs[1], 0, 1)
         distance = jnp.hypot(y - along * obs[0], x - along * obs[1])
         return (255 * jnp.clip(1.5 - 8 * distance, 0, 1)).astype(jnp.uint8)
 
 
-env = Filmed(dj.make("Pendulum-v1"))
+env = Filmed("Pendulum-v1")
 config = dj.Config.preset(
     "drq",
     steps=8000,

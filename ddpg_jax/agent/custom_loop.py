@@ -14,7 +14,7 @@ from ddpg_jax.agent.schedule import Schedule
 from ddpg_jax.algorithm import learner, sampling
 from ddpg_jax.algorithm.losses import Info
 from ddpg_jax.algorithm.models import LearnerState
-from ddpg_jax.backends import keys
+from ddpg_jax.backends import keys, programs
 from ddpg_jax.backends.types import PRNGKey, PyTree
 from ddpg_jax.buffers.layout import Layout
 from ddpg_jax.buffers.replay import Cursor, Replay
@@ -57,8 +57,7 @@ class Buffer(struct.PyTreeNode):
         replay = self.replay
         transitions.check(replay.num_envs, replay.layout.observations.size, self.actions.size)
         if transitions.reward.ndim == 1:
-            cursor = self.cursor.advance(replay.num_envs, replay.capacity)
-            return self.replace(replay=replay.add(self.cursor, transitions), cursor=cursor)
+            transitions = jax.tree.map(lambda x: x[None], transitions)
         if transitions.reward.size > replay.capacity:
             raise InputError(
                 f"These {transitions.reward.size:,} transitions do not fit in a buffer_size of "
@@ -114,7 +113,21 @@ def prefill(env: object, config: Config, seed: int | PRNGKey, log: Transition) -
     prepared = agent.prepare(env, config)
     capacity = Schedule.capacity_for(config, len(steps.reward))
     state = agent.init(custom_parts.keyed(env, prepared), capacity, prepared, keys.root(seed))
+    _check_room_for_ends(state.replay, steps)
     replay = Buffer.around(state.replay, state.learner.actions).add(steps).replay
     check_actions(log, Task.of(env, prepared).bounds)
     state = state.replace(learner=learner.observe(prepared, state.learner, steps), replay=replay)
     return agent.TrainState(state.without_records(), 0, Cursor().advance(capacity, capacity))
+
+
+def _check_room_for_ends(replay: Replay, steps: Transition) -> None:
+    """Refuses a log, such as a shuffled one, that would lose final observations at once."""
+    if replay.layout.is_packed or programs.is_traced(steps):
+        return
+    assert replay.episodes is not None
+    if (ends := int(steps.has_finished.sum(0).max())) >= replay.episodes.slots:
+        raise InputError(
+            f"The log's episodes, or its runs of consecutive rows, last about "
+            f"{len(steps.reward) / ends:.1f} steps, and replay would lose most of their final "
+            f"observations. Set mean_episode_length=1, in the run's config too."
+        )

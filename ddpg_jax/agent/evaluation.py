@@ -133,7 +133,7 @@ def evaluate(
         "predicted_return": scores.mean(first_q - scores.tail * last_q),
         "discounted_return": scores.mean(scores.discounted),
         "episode_length": scores.mean(scores.length),
-        "dropped": state.dropped.as_float(),
+        "dropped": state.dropped.plus(state.replay.count_lost(span.cursor)).as_float(),
         "broken_episodes": scores.broken.sum(dtype=jnp.int32),
     }
     if config.temperature is not None:

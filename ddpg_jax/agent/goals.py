@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from ddpg_jax.algorithm.hindsight import Goals, goal_part
 from ddpg_jax.backends.fingerprints import Fingerprint
-from ddpg_jax.backends.programs import as_libraries_expect
+from ddpg_jax.backends.programs import as_libraries_expect, is_traced
 from ddpg_jax.config.config import Config
 from ddpg_jax.envs.host import goals as host_goals
 from ddpg_jax.envs.host.environment import HostEnvironment
@@ -19,11 +19,16 @@ from ddpg_jax.spaces.packing import Packing
 
 
 def of(task: Task, config: Config) -> Goals | None:
-    """Returns the goals of a run with hindsight replay."""
+    """Returns the goals of a run with hindsight replay.
+
+    Given concrete parameters it fetches and checks `compute_reward`, which opens a simulator. So
+    that is done before a run's own are open.
+    """
     if config.hindsight is None or config.goal_reward or not isinstance(task.env, HostEnvironment):
         return of_config(config, task.observations, task.frames)
     part, params = goal_part(task.frames), task.variation.midpoint()
-    host_goals.reward_function(task.env, part)  # Refuses one that does not work.
+    if not is_traced(params):
+        host_goals.reward_function(task.env, part, params)
     reward = functools.partial(host_goals.computed_rewards, task.env, part, params)
     return Goals(task.observations, task.frames, reward)
 

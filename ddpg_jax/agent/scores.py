@@ -92,6 +92,11 @@ class Scores(NamedTuple):
         return curves
 
 
+def is_zero_unless_reported(curve: str) -> bool:
+    """Whether episodes that never reported a curve's number count as 0, as a success does."""
+    return curve in ("success", "success_once") or curve.endswith("_sum")
+
+
 class Tally(NamedTuple):
     """The scores so far of episodes that are being played.
 

@@ -9,7 +9,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Bool, Float, Shaped
 
 from ddpg_jax.config.config import Config
 from ddpg_jax.spaces.packing import Packing, Part
@@ -17,6 +17,8 @@ from ddpg_jax.spaces.packing import Packing, Part
 # Frames as they are stored: the array `FLOATS`, and one for each narrow part, by its path.
 type Stored = dict[str, Shaped[Array, "*batch _"]]
 FLOATS = "floats"
+# The relative error of bfloat16, with a margin.
+ROUNDING = 0.01
 
 # Up to this many numbers, one wide row is faster to read than two, and its memory matters little.
 _LARGEST_PACKED = 16
@@ -66,7 +68,7 @@ class Layout:
 
     @classmethod
     def for_any_transitions(cls, config: Config, observations: Packing, actions: Packing) -> Self:
-        """Returns a layout that assumes nothing of episodes or frames, and so loses nothing."""
+        """Returns a layout that has room for every final observation, and knows of no frames."""
         is_packed, has_hindsight = not observations.images, config.hindsight is not None
         return cls(observations, observations, actions.size, 1, is_packed, has_hindsight)
 
@@ -129,6 +131,11 @@ class Layout:
             values = stored[part.path].astype(part.read_as)
             pieces[part] = part.choices.one_hot(values) if part.choices else values
         return jnp.concatenate([pieces[part] for part in self.frames.parts], -1)
+
+    def can_store(self, frame: Float[Array, "*batch frame"]) -> Bool[Array, "*batch"]:
+        """Whether frames have only values that their declared dtypes can hold, up to rounding."""
+        error = abs(self.restored(self.stored(frame)) - frame)
+        return (error <= ROUNDING * (1 + abs(frame))).all(-1)
 
     def zeros(self, count: int) -> Stored:
         """Allocates room for `count` frames."""

@@ -106,13 +106,17 @@ class Replay(struct.PyTreeNode):
         layout, episodes, tree = self.layout, self.episodes, self.priorities
         places = jnp.uint32(cursor.row) + jnp.arange(self.num_envs, dtype=jnp.uint32)
         frames = framing.unstack(layout.frames, transition.obs)
+        following = framing.unstack(layout.frames, transition.next_obs)[-1]
+        if self.narrow:
+            is_stored = layout.can_store(frames[-1]) & layout.can_store(following)
+            outcome = jnp.where(is_stored, transition.outcome, int(Outcome.DROPPED))
+            transition = transition._replace(outcome=outcome)
         frame, fields = layout.stored(frames[-1]), transition._asdict()
         fields |= {"obs": frame[FLOATS], "earlier_frames": _earlier_frames(frames)}
         if episodes is not None:
             fields["slot"] = episodes.slot
             is_dropped = transition.outcome == int(Outcome.DROPPED)
-            next_frame = layout.stored(framing.unstack(layout.frames, transition.next_obs)[-1])
-            episodes = episodes.written(places, next_frame, ~is_dropped & is_taken)
+            episodes = episodes.written(places, layout.stored(following), ~is_dropped & is_taken)
             episodes = episodes.ended((is_dropped | transition.has_finished) & is_taken)
 
         def write(array: Array, new: Array) -> Array:
@@ -129,10 +133,17 @@ class Replay(struct.PyTreeNode):
         return self.replace(rows=rows, narrow=narrow, episodes=episodes, priorities=tree)
 
     def extended(self, cursor: Cursor, steps: Transition) -> tuple[Self, Cursor]:
-        """Adds a stack of vector steps `[steps, envs]`, and returns the cursor after them too."""
+        """Adds a user's vector steps `[steps, envs]`, and returns the cursor after them too.
+
+        Those need not follow one another. Where frames are stored once, an episode is truncated
+        before a step that does not begin with the last one's `next_obs`.
+        """
 
         def add(carry: tuple[Self, Cursor], step: Transition) -> tuple[tuple[Self, Cursor], None]:
             replay, cursor = carry
+            if not self.layout.is_packed:
+                jumps = (replay.newest(cursor, 1).next_obs[0] != step.obs).any(1)
+                replay = replay.truncate(cursor, jumps & (cursor.filled > 0))
             return (replay.add(cursor, step), cursor.advance(self.num_envs, self.capacity)), None
 
         return jax.lax.scan(add, (self, Cursor(*map(jnp.int32, cursor))), steps)[0]
@@ -211,9 +222,9 @@ class Replay(struct.PyTreeNode):
             self.episodes.final,
             following,
         )
-        frames, has_frames = self._stack(cursor, index)
+        stack, has_frames = self._stack(cursor, index)
         is_whole = has_frames & (is_last | is_followed | (stored.discount == 0))
-        frames = [layout.restored(frame) for frame in (*frames, next_frame)]
+        frames = [layout.restored(frame) for frame in (*stack, next_frame)]
         return stored._replace(
             obs=framing.stack(layout.frames, frames[:-1]),
             outcome=jnp.where(is_whole, stored.outcome, float(Outcome.DROPPED)),
@@ -280,6 +291,14 @@ class Replay(struct.PyTreeNode):
         oldest_first = (jnp.arange(cursor.filled) + cursor.row - cursor.filled) % self.capacity
         log = self.read(cursor, jnp.uint32(oldest_first).reshape(-1, self.num_envs).T.ravel())
         return log._replace(outcome=log.outcome.astype(jnp.int32))
+
+    def count_lost(self, cursor: Cursor) -> Array:
+        """Counts the rows that are dropped only because a frame of theirs was overwritten."""
+        if self.layout.is_packed:
+            return jnp.int32(0)
+        rows, dropped = jnp.arange(self.capacity, dtype=jnp.uint32), float(Outcome.DROPPED)
+        was_whole = (self._fields(rows)["outcome"] != dropped) & (rows < jnp.uint32(cursor.filled))
+        return (was_whole & (self.read(cursor, rows).outcome == dropped)).sum(dtype=jnp.int32)
 
     def unpacked(self) -> Transition:
         """Returns every row as it lies, filled or not, as if the first were the oldest."""

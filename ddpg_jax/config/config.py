@@ -59,7 +59,7 @@ class Config(struct.PyTreeNode):
     normalize_observations: bool = fields.choice(True, (False, True))
     """Standardise observations by their running mean and standard deviation."""
     evals: int = fields.count(10, most=100_000)
-    """Evaluations, evenly spaced, the last at the end."""
+    """Evaluations after the one at step 0, evenly spaced, the last at the end."""
     eval_episodes: int = fields.count(16)
     """Fresh episodes, without noise, in each evaluation."""
 

@@ -24,10 +24,12 @@ from ddpg_jax.errors import InputError
 from ddpg_jax.spaces import framing
 from ddpg_jax.spaces.bijectors import AffineBijector
 from ddpg_jax.spaces.framing import Framing
-from ddpg_jax.spaces.packing import Packing
+from ddpg_jax.spaces.packing import SMALLEST_IMAGE, Packing
 from ddpg_jax.spaces.specs import flat_bounds
 
 _NO_LIMIT = 2**30
+# The parameters that hold the time limit in gymnax, Gymnasium and dm_control.
+_TIME_LIMITS = ("max_steps_in_episode", "max_episode_steps", "time_limit")
 
 
 class Episode(struct.PyTreeNode):
@@ -80,6 +82,12 @@ class Task:
         self.observation_spec = self.framing.stacked_spec(self.frame_spec)
         self.observations = Packing.of_observation(self.observation_spec)
         self.actions = Packing.of_action(self.action_spec)
+        for frame, stack in zip(self.frames.parts, self.observations.parts, strict=True):
+            if stack != frame and stack.image_axes and stack.image_axes[0] == 0:
+                raise InputError(
+                    f"A stack of {stack.shape[0]} frames of {frame} would be taken for an image "
+                    f"whose height is time. Set frame_stack below {SMALLEST_IMAGE}."
+                )
         if not self.observations.size or not self.actions.size:
             raise InputError("The observation and the action each need at least one number.")
 
@@ -119,8 +127,13 @@ class Task:
 
     @property
     def stated_time_limit(self) -> int:
-        """The most steps of the agent in an episode, as far as the default parameters tell."""
+        """The most steps of the agent in an episode, as far as that is known when compiling.
+
+        It is 1 if the run sets the limit, since that number is traced.
+        """
         params = self.env.default_params
+        if any(name.endswith(_TIME_LIMITS) for given in self.variation for name in given):
+            return 1
         with jax.ensure_compile_time_eval():
             # Libraries truncate by themselves, and `time_limit` is then only a backstop.
             of_libraries = (

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from ddpg_jax.buffers.layout import narrow_parts
+from ddpg_jax.buffers.layout import ROUNDING, narrow_parts
 from ddpg_jax.buffers.transitions import is_valid
 from ddpg_jax.spaces.packing import Packing
 from ddpg_jax.spaces.specs import is_float
@@ -48,7 +48,7 @@ def _lost_in_replay(packing: Packing, obs: _Entries) -> str | None:
     ends = np.cumsum([math.prod(part.shape) for part in packing.parts])
     by_part = dict(zip(packing.parts, np.split(obs, ends[:-1], 1), strict=True))
     for part in narrow_parts(packing):
-        values, rounding = by_part[part], 0.01 if is_float(part.dtype) else 0
+        values, rounding = by_part[part], ROUNDING if is_float(part.dtype) else 0
         with np.errstate(invalid="ignore", over="ignore"):
             stored = values.astype(part.dtype).astype(np.float64)
         if not part.choices and (is_lost := ~np.isclose(stored, values, rounding, rounding)).any():

@@ -131,7 +131,14 @@ class HostWave(Wave):
         self._gamma = np.array([member.config.gamma for member in population.padded(members)])
         self._first_members, self._has_turn = members, False
         self._first_step = self.step
+        if self._config.hindsight is not None:
+            with _only_simulator if self._is_sole_instance() else contextlib.nullcontext():
+                for config, _ in members:  # Each member's parameters have a reward of their own.
+                    goals.of(Task.of(population.env, config), config)
         self._open()
+
+    def _is_sole_instance(self) -> bool:
+        return _demands(self.population.env, self._config, self._schedule, 1)[0].is_sole_instance
 
     @property
     def state(self) -> AgentState:

@@ -149,7 +149,7 @@ def in_layout(snapshot: Snapshot, like: Replay) -> Snapshot:
     each = [jax.device_get(packed.replace(rows=x).in_layout(cursor, layout)) for x in rows]
     new = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
     table = {_EPISODES + path: x for path, x in leaves_by_path(new.episodes).items()}
-    block = {name: x[:, : cursor.filled] for name, x in _by_row(new).items()}
+    block = {name: np.asarray(x)[:, : cursor.filled] for name, x in _by_row(new).items()}
     return snapshot._replace(arrays=snapshot.arrays | table, replay=[block])
 
 

@@ -158,6 +158,7 @@ def replay(
         if np.ndim(seeds) == 0:
             listed = stages.fresh_seeds(runs.plan, stages.REPLAY, len(listed))
         resolved = {name: runs.environment(name, env) for name in runs.plan.envs}
+        runs = dataclasses.replace(runs, manifest=runs.manifest.migrated(resolved))
         names = {name: runs.manifest.environments[name]["registered_as"] for name in resolved}
         env_sources = names if env is None else resolved
         eval_sources = by_env("eval_env", eval_env, runs.plan.envs, lambda source: source)

@@ -439,6 +439,7 @@ SECTIONS = {
         accelerators.processes,
         accelerators.bfloat16,
         environments.hopper,
+        environments.workers,
         environments.collecting,
         environments.other_tasks,
         environments.mujoco,

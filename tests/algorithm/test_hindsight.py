@@ -172,3 +172,21 @@ def test_a_third_partys_goal_environment_needs_no_function(name):
     result = dj.train(f"gymnasium:{name}", SMALL.replace(num_envs=2, eval_episodes=1), 0)
     assert 0 <= result.metrics["success"][-1] <= 1
     assert np.isfinite(result.metrics["critic_loss"][-1])
+
+
+@pytest.mark.slow
+def test_a_simulator_of_which_one_may_be_open_gives_its_reward_too():
+    class Robot(HostReach):
+        is_open = False
+
+        def __init__(self, reach=0.1):
+            assert not Robot.is_open
+            Robot.is_open = True
+            super().__init__(reach)
+
+        def close(self):
+            Robot.is_open = False
+
+    config = SMALL.replace(num_envs=1, workers=0)
+    runs = sweep(Robot, config, {"env_params.reach": [0.1, 0.3]}, seeds=1)
+    assert not runs.members.failed.any()

@@ -164,3 +164,49 @@ def test_values_that_their_declared_dtype_cannot_hold_are_refused():
 
     with pytest.raises(dj.InputError, match="declared as uint8, in which replay stores it"):
         dj.train(Mislabelled(20, 1))
+
+
+def test_a_value_that_its_dtype_cannot_hold_drops_its_step():
+    history = episodes(0, 4, 1, ends=0)
+    history.next_obs[1, 0, 0] = history.obs[2, 0, 0] = 0.5
+    replay, cursor = filled(layout(1), 4 * ENVS, history)
+    assert (replay.newest(cursor, 4).outcome == int(Outcome.DROPPED))[:, 0].tolist() == [0, 1, 1, 0]
+
+
+def test_the_steps_that_are_lost_are_counted():
+    history = episodes(0, 700, 1, ends=0.4)
+    replay, cursor = filled(layout(1, 16), 600 * ENVS, history)
+    is_lost = compare(replay, cursor, history) & (history.outcome[-600:] != Outcome.TERMINATED)
+    assert replay.count_lost(cursor) == is_lost.sum() > 0
+
+
+def test_a_run_that_sets_its_time_limit_keeps_every_final_observation():
+    class Timed(Wide):
+        default_params = {"time_limit": 1000}  # noqa: RUF012
+
+    config = dj.Config(env_params={"time_limit": 4})
+    assert replay_bytes(Timed(20, 1), config) == 4e5 * (2 * 20 + 3)
+
+
+def test_a_buffer_of_images_takes_steps_that_do_not_follow_one_another():
+    config, image = dj.Config(num_envs=1, buffer_size=4), dj.BoundedArraySpec((16, 16), np.uint8)
+    action = dj.BoundedArraySpec((1,), np.float32, -1, 1)
+    buffer = dj.Buffer.empty(
+        config, jax.eval_shape(lambda: dj.learner.init(config, 0, image, action))
+    )
+    for shade in (1, 10, 11):
+        obs = np.full((1, 16, 16), shade)
+        buffer = jax.jit(dj.Buffer.add)(buffer, dj.Transition.of(obs, [[0]], [0], obs + 1, [False]))
+    log = buffer.replay.newest(buffer.cursor, 3)
+    assert log.next_obs[:, 0, 0].tolist() == [2, 11, 12]
+    assert log.outcome[:, 0].tolist() == [Outcome.TRUNCATED, Outcome.RUNNING, Outcome.RUNNING]
+
+
+@pytest.mark.slow
+def test_a_shuffled_log_is_not_prefilled_where_it_would_be_lost():
+    obs = np.random.default_rng(0).random((2, 5000, 17))
+    log = dj.Transition.of(obs[0], np.zeros((5000, 1)), np.zeros(5000), obs[1], np.zeros(5000))
+    with pytest.raises(dj.InputError, match="mean_episode_length=1"):
+        dj.prefill(Wide(17, 1), dj.Config(), 0, log)
+    state = dj.prefill(Wide(17, 1), dj.Config(mean_episode_length=1), 0, log)
+    np.testing.assert_array_equal(state.agent.replay.log(state.cursor).next_obs, log.next_obs)

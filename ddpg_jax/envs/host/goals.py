@@ -33,22 +33,29 @@ def computed_rewards(
         members = achieved.shape[: achieved.ndim - len(goal.shape) - 1]
         rewards = np.empty(achieved.shape[: len(members) + 1], np.float32)
         for member in np.ndindex(members):
-            own = tuple((name, as_plain(x[member])) for name, x in params.items())
-            rewards[member] = reward_function(env, goal, own)(achieved[member], desired[member])
+            own = reward_function(env, goal, {name: x[member] for name, x in params.items()})
+            rewards[member] = own(achieved[member], desired[member])
         return rewards
 
     shape = jax.ShapeDtypeStruct((len(achieved),), jnp.float32)
     return jax.pure_callback(on_host, shape, params, achieved, desired, vmap_method="broadcast_all")
 
 
-@functools.lru_cache(maxsize=256)
-def reward_function(
-    env: HostEnvironment, goal: Part, params: tuple[tuple[str, Hashable], ...] = ()
-) -> _Reward:
+def reward_function(env: HostEnvironment, goal: Part, params: Overrides) -> _Reward:
     """Returns `compute_reward` of an instance with these parameters, for rows of goals.
 
-    It is called on all rows at once if that gives the same as calling it on each.
+    The first call for some parameters opens and closes that instance. They are rounded as the
+    compiled program's are, so that a call from there finds it again.
     """
+    rounded = {k: np.asarray(x, jax.typeof(x).dtype) for k, x in params.items()}
+    return _reward_function(env, goal, tuple(sorted(as_plain(rounded).items())))
+
+
+@functools.lru_cache(maxsize=4096)
+def _reward_function(
+    env: HostEnvironment, goal: Part, params: tuple[tuple[str, Hashable], ...]
+) -> _Reward:
+    """It is called on all rows at once if that gives the same as calling it on each."""
     with OpenEnvs() as opened, opened.tracking_children():
         opened.envs.append(instance := opened.thread.call(env.simulator, dict(params)).env)
         try:
@@ -57,7 +64,8 @@ def reward_function(
             )
         except AttributeError:
             raise InputError(
-                f"hindsight needs a goal_reward, since {env.adapted_class} has no compute_reward."
+                f"hindsight needs a goal_reward, since {env.adapted_class} has no compute_reward, "
+                f"or is in a vector that hides it."
             ) from None
 
     def by_row(achieved: _Goals, desired: _Goals) -> Float[np.ndarray, " rows"]:

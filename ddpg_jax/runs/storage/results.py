@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
+from ddpg_jax.agent.scores import is_zero_unless_reported
 from ddpg_jax.population.snapshot import History
 from ddpg_jax.runs.objective import RETURN, Objective
 from ddpg_jax.runs.plan import Plan
@@ -86,6 +87,13 @@ class Results:
         """Returns a curve's value in each row, or NaN if there is no such curve."""
         if name == RETURN:
             return self.returns
+        values = self._reported(name)
+        if is_zero_unless_reported(name) and not np.isnan(values).all():
+            is_silent = np.isnan(values) & ~np.isnan(self._reported("episode_length"))
+            return np.where(is_silent & ~self.is_failing, 0, values)
+        return values
+
+    def _reported(self, name: str) -> Shaped[np.ndarray, " rows"]:
         return self.table[name] if name in self.curve_names else np.full(len(self.returns), np.nan)
 
     def row_scores(self, objective: Objective) -> Float[np.ndarray, " rows"]:
@@ -96,7 +104,8 @@ class Results:
     def check_curve(self, plan: Plan) -> None:
         """Refuses to rank by a curve of which no member in some environment has a value."""
         objective, env_of_row = plan.objective, plan.places[1][self.table["member"]]
-        has_value = ~np.isnan(self.curve(objective.curve))
+        is_return = objective.curve == RETURN
+        has_value = ~np.isnan(self.returns if is_return else self._reported(objective.curve))
         for env in np.unique(env_of_row[~self.is_failing & (self.table["step"] > 0)]):
             if not has_value[rows := env_of_row == env].any():
                 known = [x for x in self.curve_names if not np.isnan(self.curve(x)[rows]).all()]
