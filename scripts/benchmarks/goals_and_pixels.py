@@ -86,13 +86,8 @@ def hindsight_speed():
 
 
 def parking():
-    """The share of 100 fresh episodes that end parked."""
-    header("Seed", "Steps", "Success", "Seconds")
-    config = dj.Config(steps=50_000, hindsight=0.8, evals=1, eval_episodes=100)
-    for seed in range(3):
-        start = time.perf_counter()
-        success = dj.train(f"gymnasium:{PARKING}", config, seed).metrics["success"][-1]
-        row(seed, config.steps, f"{success:.0%}", time.perf_counter() - start)
+    """examples/parking.py, which prints its own score."""
+    runpy.run_path(str(ROOT / "examples" / "parking.py"))
 
 
 def pixels():
