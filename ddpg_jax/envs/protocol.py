@@ -37,7 +37,7 @@ class Step(NamedTuple):
     reward: ArrayLike
     terminated: ArrayLike
     truncated: ArrayLike = False
-    info: Mapping[str, PyTree] | None = None
+    info: Mapping[str, PyTree] = {}
 
 
 class Environment(abc.ABC):

@@ -139,9 +139,7 @@ class Wrapper(Environment):
 
     def step(self, key: PRNGKey, state: EnvState, action: jax.Array, params: EnvParams) -> Step:
         step = Step(*self.env.step(key, state, action, params))
-        return step._replace(
-            obs=self.observation(step.obs, step.state, params), info=step.info or {}
-        )
+        return step._replace(obs=self.observation(step.obs, step.state, params))
 
     def time_limit(self, params: EnvParams) -> int | jax.Array:
         return self.env.time_limit(params)

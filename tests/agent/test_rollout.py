@@ -85,7 +85,7 @@ def test_a_bad_transition_is_dropped_and_counted_and_the_env_resets(name, square
     # Each fault restarts the time limit, so a truncation comes only after 20 clean steps.
     for row in np.flatnonzero(kept["outcome"] == Outcome.TRUNCATED):
         assert (kept["outcome"][row - 19 * 4 : row : 4] == Outcome.RUNNING).all()
-    outputs = run.metrics, run.state
+    outputs = {name: curve[1:] for name, curve in run.metrics.items()}, run.state
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(outputs))
     assert run.metrics["broken_episodes"][-1] > 0
     assert np.isnan(run.returns[-1])

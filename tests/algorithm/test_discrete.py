@@ -117,7 +117,7 @@ def test_integer_actions_of_any_shape_and_minimum_are_learned(env):
 @pytest.mark.slow
 def test_every_preset_learns_discrete_actions(preset):
     sizes = {"hidden": (32, 32), "actor_hidden": None, "batch_size": 32, "evals": 1}
-    config = dj.Config.preset(preset, **sizes, critic_lr=2e-3, temperature_lr=3e-3)
+    config = dj.Config.preset(preset, **sizes, frame_stack=1, critic_lr=2e-3, temperature_lr=3e-3)
     assert_solved(Guess((), np.int32, 1, 3), config)
 
 

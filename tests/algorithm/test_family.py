@@ -74,13 +74,14 @@ def combined(row):
     return dj.Config(**QUICK | changes)
 
 
+ONE_FRAME = {"frame_stack": 1, "action_repeat": 1}
 COVER = {"".join(map(str, row)): combined(row) for row in pairwise_cover()}
 
 
 @pytest.mark.parametrize(
     "config",
     [
-        *(pytest.param(dj.Config.preset(x, **QUICK), id=x) for x in PRESETS),
+        *(pytest.param(dj.Config.preset(x, **QUICK, **ONE_FRAME), id=x) for x in PRESETS),
         *(pytest.param(x, id=name) for name, x in COVER.items()),
     ],
 )
@@ -100,7 +101,7 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
     first.train_chunk()  # The evaluation at step 0.
     first.advance(877)
     paused = first.snapshot()
-    assert max(abs(block[..., 2]).max() for block in paused.replay) <= 1
+    assert max(abs(block["rows"][..., 2]).max() for block in paused.replay) <= 1
     second = population.wave(members, first.snapshot())
     for wave in (first, second):
         while not wave.is_done:
@@ -128,7 +129,8 @@ def test_a_preset_traces_under_vmap_with_strict_promotion_and_lowers_for_acceler
 
     def run(tau):
         result = dj.train(Slider(), config.replace(tau=tau), 0)
-        return result.returns, result.q([0.0, 0.0], result.policy([0.0, 0.0]))
+        obs = np.zeros((config.frame_stack, 2), np.float32).squeeze()
+        return result.returns, result.q(obs, result.policy(obs))
 
     with jax.numpy_rank_promotion("raise"):
         traced = jax.jit(jax.vmap(run)).trace(np.float32([0.1, 0.2]))

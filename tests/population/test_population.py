@@ -61,7 +61,7 @@ def test_a_wave_restored_in_blocks_ends_in_the_same_bits(pause, monkeypatch):
     first.advance(pause - first.step)
     taken = first.snapshot()
     taken = taken._replace(replay=list(taken.replay))
-    assert sum(block.shape[1] for block in taken.replay) == min(4 * pause, 160)
+    assert sum(block["rows"].shape[1] for block in taken.replay) == min(4 * pause, 160)
     assert_same_bits(finish(tiled.wave(own, taken)), finish(first))
 
 
