@@ -26,6 +26,7 @@ MANY_COMPILES = [
     "goals.md",
     "host-environments.md",
     "pixels.md",
+    "policies.md",
     "playground.md",
     "wrappers.md",
     "own-parts.md",
@@ -63,6 +64,7 @@ def test_a_pages_examples_run(name):
         [
             "accelerators.md",
             "environments.md",
+            "configuration.md",
             "goals.md",
             "index.md",
             "playground.md",

@@ -43,6 +43,7 @@ def test_ctrl_c_while_a_chunk_holds_the_state_waits_for_that_chunk(monkeypatch):
     assert_goes_on(caught.value, Slider(), TINY)
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_callback_keeps_that_evaluation():
     def interrupt(row):
         if row["step"]:

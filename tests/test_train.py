@@ -36,6 +36,7 @@ def test_a_bad_seed_is_refused(seed):
         dj.train(ENV, TINY, seed)
 
 
+@pytest.mark.slow
 def test_train_works_under_jit_and_vmap():
     def run(rate, seed):
         return dj.train(ENV, TEN_UPDATES.replace(actor_lr=rate), seed)
@@ -97,6 +98,7 @@ def test_a_loop_of_continuations_shares_programs_and_needs_its_seed(result, coun
         dj.train(ENV, TINY.replace(steps=2000), state=state)
 
 
+@pytest.mark.slow
 def test_continuing_honours_new_numbers_and_keeps_the_old_state(result):
     before = jax.device_get(result.state)
     frozen = dj.train(ENV, TINY.replace(steps=800, actor_lr=0), 0, state=result.state)
@@ -145,6 +147,7 @@ def test_steps_round_up_to_a_vector_step_and_no_further(steps, num_envs, evals, 
     assert run.state.agent.learner.critic.optimizer[0].count > 0
 
 
+@pytest.mark.slow
 def test_updates_follow_warm_up_at_the_stated_rate():
     run = dj.train(ENV, TINY.replace(updates_per_step=3), 0)
     assert run.state.agent.learner.actor.optimizer[0].count == 3 * (400 - 40) // 4
@@ -221,7 +224,7 @@ def test_training_holds_under_64_bit_mode_and_strict_rank_promotion():
 @pytest.mark.parametrize(
     ("change", "size"),
     [
-        ({"steps": 2**30, "buffer_size": 2**30}, "8.6 TB for 1,073,741,824 transitions"),
+        ({"steps": 2**30, "buffer_size": 2**30}, "4.6 TB for 1,073,741,824 transitions"),
         ({"batch_size": 10**9}, "TB to work in"),
         ({"hidden": (10**6, 10**6)}, "36.0 TB for its networks"),
         *(

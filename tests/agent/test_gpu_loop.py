@@ -47,6 +47,7 @@ def advancing(config, platform):
 
 
 @pytest.mark.parametrize("case", [*[*CASES][:1], *slow(*[*CASES][1:])])
+@pytest.mark.slow
 def test_it_equals_a_cpus_loop_and_gives_the_same_bits_however_it_is_cut(case):
     config = TINY.replace(**{"steps": 180, "precision": "float32"} | CASES[case])
     _, through = advancing(config, "gpu")

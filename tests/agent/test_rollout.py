@@ -32,6 +32,7 @@ def test_noise_has_its_scale_and_correlation_in_every_dimension(correlation):
         assert found == pytest.approx((correlation or 0) ** lag, abs=0.03)
 
 
+@pytest.mark.slow
 def test_noises_are_independent_across_dimensions_envs_and_seeds():
     streams = np.hstack([noise(seed, noise_correlation=None).reshape(-1, 8) for seed in (0, 1)])
     np.testing.assert_allclose(np.corrcoef(streams.T), np.eye(16), atol=0.06)

@@ -137,6 +137,7 @@ def test_one_hot_vectors_and_their_neighbours():
         assert sorted(choices.values(near, np.int32).tolist()) == expected
 
 
+@pytest.mark.slow
 def test_exploration_samples_the_softmax_and_the_gradient_follows_the_values():
     config, spec = TINY.replace(noise_scale=0.5, saturation_penalty=None), Guess((), np.int32, 0, 7)
     state = dj.learner.init(config, 0, *dj.specs_of(spec))

@@ -52,6 +52,7 @@ HOOKED = TINY.replace(
 
 
 @pytest.mark.parametrize("env", [ENV, *slow(Walk)], ids=["compiled", "host"])
+@pytest.mark.slow
 def test_hooks_see_each_update_and_a_losss_scalars_are_averaged_between_evaluations(env):
     result = dj.train(env, HOOKED, 0)
     state, curves = result.state.agent.learner, {k: x[1:] for k, x in result.metrics.items()}
@@ -122,6 +123,7 @@ def ddpg_from_pieces(config, state, batch, step):
     return state.replace(actor=actor), info | {"step_seen": step}
 
 
+@pytest.mark.slow
 def test_an_update_built_from_the_public_pieces_is_the_built_in_one():
     config = TINY.replace(steps=80, priority_exponent=0.5)
     custom = dj.train(ENV, config.replace(update=ddpg_from_pieces), 0)

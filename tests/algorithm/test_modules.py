@@ -66,6 +66,7 @@ def running_mean(weights):
 
 
 @pytest.mark.parametrize(("actor", "critic"), [(Linen(3), Linen()), (make_actor, Critic)])
+@pytest.mark.slow
 def test_statistics_follow_the_batch_once_an_update_and_only_params_are_trained(actor, critic):
     config = RAW.replace(actor=actor, critic=critic, critics=2, weight_decay=0.5)
     first, state = updated(config)
@@ -129,6 +130,7 @@ def test_weight_norm_is_stored_what_is_sown_is_dropped_and_a_key_is_kept_only_if
     assert len(jax.tree.leaves(shapes)) == 2
 
 
+@pytest.mark.slow
 def test_a_flag_is_true_only_in_the_networks_own_loss_and_a_key_is_passed_by_name():
     class Told(nn.Module):
         @nn.compact

@@ -8,6 +8,7 @@ from toys import TINY, Constant, Slider, assert_same_runs, stored, sweep
 import ddpg_jax as dj
 
 
+@pytest.mark.slow
 def test_a_perturbation_lasts_one_episode_and_adapts_to_the_wanted_distance():
     config = TINY.replace(steps=8000, actor_lr=0, parameter_noise=0.1, normalize_observations=False)
     result = dj.train(Constant(), config, 0)

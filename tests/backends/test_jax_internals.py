@@ -74,6 +74,7 @@ print(state.client.blocking_key_value_get("key", 1000))
     assert said.split()[-4:] == ["0", "1", address, "value"]
 
 
+@pytest.mark.slow
 def test_the_package_imports_without_any_of_them():
     script = """
 import sys

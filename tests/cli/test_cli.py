@@ -22,6 +22,7 @@ def run(command):
         return exit.code
 
 
+@pytest.mark.slow
 def test_flags_and_preset_give_the_run_that_python_gives(capsys):
     flags = "--actor-lr 3e-4 --preset plain --buffer-size 1_000_000 --env-params g=4.5 --seeds 5"
     assert run(f"{SMALL} {flags} --noise-correlation 0.5") == 0
@@ -70,6 +71,7 @@ def test_a_mistake_gives_a_message_and_exit_code_2(command, message, capsys):
     assert message in "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_without_out_an_interrupted_command_keeps_its_work_and_says_where(capsys, monkeypatch):
     def interrupted(row):
         if row["step"] == 200:

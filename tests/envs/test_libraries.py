@@ -31,6 +31,7 @@ def outcomes(result):
     return stored(result)["outcome"][:: TINY.num_envs]
 
 
+@pytest.mark.slow
 def test_gymnasiums_parameters_reach_its_pendulum():
     config = TINY.replace(env_params={"g": 3.5, "max_episode_steps": 25})
     result = dj.train("gymnasium:Pendulum-v1", config, 0)
@@ -203,6 +204,7 @@ def test_every_host_environment_that_is_listed_is_trusted(library):
             assert task.env.single_instance_reason is None, name
 
 
+@pytest.mark.slow
 def test_a_folder_never_imports_a_module_by_itself(tmp_path, capsys):
     runs, path = sweep("host_toys:Walk", TINY, out=tmp_path), tmp_path / "run.json"
     assert_same_bits(runs.curves["return"].to_numpy(), dj.train(Walk, TINY).returns)

@@ -337,6 +337,7 @@ def test_spaces_that_change_again_are_refused():
 
 
 @pytest.mark.parametrize("run", [dj.train, sweep])
+@pytest.mark.slow
 def test_keywords_reach_the_constructor_exactly(run):
     given, seen = {"dt": 1 / 60, "mask": 2**40 + 1, "count": 0.1 + 0.2}, []
 

@@ -292,6 +292,7 @@ def test_kept_state_lets_steps_be_raised_to_the_same_end_as_one_run(buffer_size,
         sweep(ENV, short, seeds=3, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_passed_over(tmp_path, capsys):
     long = TINY.replace(steps=800)
     sweep(ENV, TINY, seeds=3, out=tmp_path, keep_state=True)

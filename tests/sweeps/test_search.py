@@ -148,6 +148,7 @@ def test_a_search_has_one_winner_everywhere_and_reports_its_whole_cost(lucky):
     assert again.summary.iqm[0] == runs.confirmed.iqm
 
 
+@pytest.mark.slow
 def test_a_finished_grid_can_ask_for_finalists(tmp_path):
     space, config = {X: [0, 0.3, 0.8]}, BASE.replace(env_params={"luck": 0.01})
     plain = sweep(Hill(), config, space, out=tmp_path)

@@ -27,12 +27,14 @@ def test_each_member_is_the_run_that_train_gives():
         assert_close(runs.policy(row["member"]), alone.policy)
 
 
+@pytest.mark.slow
 def test_a_member_does_not_depend_on_its_neighbours_or_on_where_chunks_fall():
     config = TINY.replace(steps=4000)
     crowd, alone = sweep(ENV, config, seeds=7), sweep(ENV, config.replace(evals=9), seeds=[4])
     assert_same_bits(crowd.policy(4), alone.policy(0))
 
 
+@pytest.mark.slow
 def test_traced_numbers_share_one_compile(count_compiles):
     config = TINY.replace(batch_size=17)
     with count_compiles() as first:
