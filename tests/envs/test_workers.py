@@ -111,7 +111,11 @@ def test_a_run_resumes_with_another_number_of_workers_to_the_same_bits(env, chan
     half = dj.train(env, config.replace(steps=config.steps - 12, workers=1), 0)
     resumed = dj.train(env, config.replace(workers=2), 0, state=half.state)
     whole = dj.train(env, config.replace(workers=0), 0)
-    assert_same_bits((resumed.state, resumed.returns[-1]), (whole.state, whole.returns[-1]))
+    # Resizing a buffer renumbers its episodes' slots, so replay is compared by what it holds.
+    outcomes = (
+        (x.state.agent.replace(replay=None), x.transitions, x.returns[-1]) for x in (resumed, whole)
+    )
+    assert_same_bits(*outcomes)
 
 
 class Slow(Located):
