@@ -14,6 +14,7 @@ from workloads import SINGLE, started
 import ddpg_jax as dj
 
 PARKING, MAZE = "highway_env:parking-v0", "gymnasium_robotics:PointMaze_UMaze-v3"
+SIZES = (64, 128), (256, 256)
 
 
 class DriftToGoal(Drift):
@@ -37,6 +38,11 @@ class DriftToGoal(Drift):
 
 def sparse_reward(achieved, desired):
     return -jnp.float32(jnp.linalg.norm(achieved - desired) > 0.05)
+
+
+def sac(hidden, batch):
+    sizes = {"hidden": (hidden, hidden), "batch_size": batch}
+    return dj.Config.preset("sac", **sizes, **ENDLESS, warmup_steps=0)
 
 
 def update_seconds(env, config, updates):
@@ -63,24 +69,22 @@ def hindsight_cost():
         sides = config.replace(hindsight=0.8, goal_reward=sparse_reward), config
         times = [update_seconds(DriftToGoal(10), x, updates) for x in sides]
         row("In JAX", preset, *take_turns(*times), "1.3x")
-    for preset in ("default", "sac"):
-        config = dj.Config.preset(preset, **ENDLESS, warmup_steps=0)
+    for hidden, batch in SIZES:
+        config = sac(hidden, batch)
         rates = [
             steps_a_second(f"gymnasium:{MAZE}", config.replace(hindsight=x)) for x in (0.8, None)
         ]
         times = [lambda rate=rate, n=config.num_envs: 1e6 * n / rate() for rate in rates]
-        row("PointMaze", preset, *take_turns(*times), "1.3x")
+        row("PointMaze", f"sac, {hidden} wide", *take_turns(*times), "1.3x")
 
 
 def hindsight_speed():
     """SAC with one environment and one update a step, against Stable-Baselines3's."""
     header("Task", "Hidden", "Batch", "Ours", "Theirs", "Ratio", "Target")
     for name in (MAZE, PARKING):
-        for hidden, batch in [(64, 128), (256, 256)]:
-            sizes = {"hidden": (hidden, hidden), "batch_size": batch, "warmup_steps": 0}
-            config = dj.Config.preset("sac", **sizes, **ENDLESS, hindsight=0.8)
-            ours = steps_a_second(f"gymnasium:{name}", config)
-            command = [*PACKAGES, "stable_baselines3", "hindsight", name, hidden, batch, 100]
+        for hidden, batch in SIZES:
+            ours = steps_a_second(f"gymnasium:{name}", sac(hidden, batch).replace(hindsight=0.8))
+            command = [*PACKAGES, "stable_baselines3", "hindsight", name, hidden, batch, 50]
             with serving(command) as theirs:
                 row(name.partition(":")[2], hidden, batch, *take_turns(ours, theirs), "3x")
 
