@@ -94,6 +94,7 @@ def test_a_policy_leaves_the_critics_free_and_what_only_they_see_to_be_learned()
     assert_close(new.variance[:3], obs.var(0)[:3], 1e-3)
 
 
+@pytest.mark.slow
 def test_a_stored_categorical_critic_keeps_its_values_and_data_leaves_its_normalisers(
     first, tmp_path
 ):

@@ -139,6 +139,7 @@ class ShortOrLong(Constant):
 
 
 @pytest.mark.without_nan_check
+@pytest.mark.slow
 def test_evaluation_favours_neither_short_episodes_nor_broken_ones():
     def run(breaks):
         config = TINY.replace(eval_episodes=2000, env_params={"short_breaks": breaks})

@@ -55,6 +55,7 @@ def sample(output, noise):
     return FREE * np.tanh(u), log_density[:, FREE].sum(1)
 
 
+@pytest.mark.slow
 def test_updates_equal_the_numpy_oracle_across_the_end_of_the_warm_up():
     rng, sizes = np.random.default_rng(0), {"hidden": (5, 4), "actor_hidden": (4,)}
     config = dj.Config.preset("crossq", **sizes, policy_delay=2, temperature_lr=0, temperature=0.3)

@@ -121,6 +121,7 @@ def test_every_preset_learns_discrete_actions(preset):
     assert_solved(Guess((), np.int32, 1, 3), config)
 
 
+@pytest.mark.slow
 def test_one_hot_vectors_and_their_neighbours():
     rng = np.random.default_rng(0)
     for _ in range(5):

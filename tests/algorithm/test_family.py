@@ -124,6 +124,7 @@ def test_it_learns_through_faults_in_place_and_resumes_exactly(config):
 
 
 @pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"default", "plain", "paper"}))
+@pytest.mark.slow
 def test_a_preset_traces_under_vmap_with_strict_promotion_and_lowers_for_accelerators(preset):
     config = dj.Config.preset(preset, **QUICK)
 

@@ -24,6 +24,7 @@ def test_values_bootstrap_through_a_time_limit(preset, n_step):
 
 
 @pytest.mark.parametrize("reward", [1, -1e4])
+@pytest.mark.slow
 def test_values_stop_at_termination_and_are_in_reward_units(reward):
     run = dj.train(Constant(terminates=True), LONG.replace(env_params={"reward": reward}), 0)
     time = np.arange(10)

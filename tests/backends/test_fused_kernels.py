@@ -133,6 +133,7 @@ def test_each_kernel_equals_the_plain_pass(shape):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_the_epilogue_is_adamw_and_the_polyak_update(shape):
     (nets, inputs, dy), has_target = random_arrays(shape), shape.batch % 2
     mean, square, target = (random_arrays(shape, seed)[0] for seed in (1, 2, 3))

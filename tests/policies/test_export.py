@@ -133,6 +133,7 @@ def runs(tmp_path_factory):
     return sweep(Slider(), TINY, {"tau": [0.1, 0.2]}, seeds=3, out=tmp_path_factory.mktemp("runs"))
 
 
+@pytest.mark.slow
 def test_the_command_exports_the_best_or_a_chosen_member(runs, tmp_path):
     obs = np.float32([[0.3, 0], [-0.9, 0]])
     own = runs.members[runs.members.tau == runs.best.tau]

@@ -184,6 +184,7 @@ def test_a_trial_that_fails_leaves_the_run_to_xla_and_is_not_remembered(monkeypa
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_train_has_the_trial_made_for_the_members_of_a_users_vmaps(trials):
     def run(rate):
         return dj.train(Slider(), TINY.replace(actor_lr=rate)).returns

@@ -73,6 +73,7 @@ def test_it_resumes_exactly_and_compiles_nothing_more(runs, tmp_path, count_comp
     assert resumed.cost.updates < 1.5 * runs.cost.updates
 
 
+@pytest.mark.slow
 def test_saves_that_are_cut_short_never_cost_the_last_whole_one(runs, tmp_path, monkeypatch):
     def run(until, seen):
         def callback(row):

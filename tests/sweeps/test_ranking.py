@@ -197,6 +197,7 @@ def test_an_unfit_eval_env_is_refused(entry, eval_env, config, message):
         entry(Slider(), config, eval_env=eval_env)
 
 
+@pytest.mark.slow
 def test_the_curves_have_the_info_and_the_swept_settings_from_step_0_on():
     curves = sweep(Costly(), TINY, {REWARD: [2, 1, 3]}).curves
     assert curves.step.tolist() == [0, 200, 400] * 3

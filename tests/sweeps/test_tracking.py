@@ -51,6 +51,7 @@ def points_of(runs, member):
     )
 
 
+@pytest.mark.slow
 def test_tensorboard_has_one_curve_for_each_member_however_often_it_resumes(tmp_path):
     board = tmp_path / "runs" / "board"
     for callback in (stop_after(4), stop_after(15), None, None):
